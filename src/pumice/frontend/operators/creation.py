@@ -1,0 +1,35 @@
+"""Tensors made from numbers, and operators that make nothing."""
+
+from pumice.frontend.registry import aten, translates
+from pumice.ir import DType, Operand, TensorType, Value, as_value, build, fill
+
+
+@translates(aten.full.default, aten.full_like.default, aten.fill.Scalar)
+def full(_shape: object, number: Operand, *, out: TensorType) -> Value:
+    return build.broadcast(as_value(number, out.dtype), out.shape)
+
+
+@translates(aten.scalar_tensor.default)
+def scalar_tensor(number: Operand, *, out: TensorType) -> Value:
+    return as_value(number, out.dtype)
+
+
+@translates(
+    aten.empty.memory_format, aten.empty_strided.default, aten.empty_permuted.default, aten.empty_like.default
+)
+def empty(*_layout: object, out: TensorType) -> Value:
+    return fill(0, out.dtype, out.shape)
+
+
+@translates(aten.arange.start_step)
+def arange(start: Operand, _end: Operand, step: Operand = 1, *, out: TensorType) -> Value:
+    whole = not any(isinstance(x, float) for x in (start, step))
+    dtype = (
+        DType.INT64 if whole and out.dtype is DType.INT64 else DType.INT32 if whole else out.dtype.arithmetic
+    )
+    return build.iota(out.shape, 0, dtype) * as_value(step, dtype) + as_value(start, dtype)
+
+
+@translates(aten._assert_tensor_metadata.default)
+def checked_while_tracing(*_args: object, **_kwargs: object) -> None:
+    return None

@@ -1,0 +1,78 @@
+"""The table of translations. An operator is supported exactly when its function accepts the node."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+
+from pumice.errors import UnsupportedError
+from pumice.ir import TensorType, Value
+
+aten: Any = torch.ops.aten
+F = TypeVar("F", bound=Callable[..., Any])
+
+# These choose the result's type, which is known already, or concern only PyTorch's own memory.
+_IGNORED = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit"})
+
+
+@dataclass(frozen=True)
+class Translation:
+    function: Callable[..., Any]
+    signature: inspect.Signature
+    promotes: bool
+
+    def __call__(self, args: Sequence[Any], kwargs: dict[str, Any], result: TensorType | None) -> Any:
+        kwargs = {name: argument for name, argument in kwargs.items() if name not in _IGNORED}
+        if self.promotes and result is not None:
+            wide = result.dtype.arithmetic
+            args = [x.to(wide) if isinstance(x, Value) else x for x in args]
+        if "out" in self.signature.parameters:
+            kwargs["out"] = result
+        try:
+            self.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise UnsupportedError(f"this form of the call is not translated: {error}") from error
+        return self.function(*args, **kwargs)
+
+
+TRANSLATIONS: dict[OpOverload, Translation] = {}
+
+
+def translates(*operators: OpOverload | OpOverloadPacket, promote: bool = False) -> Callable[[F], F]:
+    """Register a function that takes the operator's arguments, with tensors as IR values.
+
+    It raises `UnsupportedError` for a call that it cannot handle. A keyword `out` receives the type of the
+    (first) result. With `promote`, tensors arrive converted to the type in which that result is computed.
+    Either way, what the function returns is converted to the result's type.
+    """
+
+    def register(function: F) -> F:
+        for overload in _overloads(operators):
+            assert overload not in TRANSLATIONS, f"{overload} is translated twice"
+            TRANSLATIONS[overload] = Translation(function, inspect.signature(function), promote)
+        return function
+
+    return register
+
+
+def axis_of(x: Value | int, dim: int) -> int:
+    """A dimension counted from zero. A tensor of rank 0 is treated as having one."""
+    return dim % max(x.rank if isinstance(x, Value) else x, 1)
+
+
+def _overloads(operators: Sequence[OpOverload | OpOverloadPacket]) -> Iterator[OpOverload]:
+    for operator in operators:
+        if isinstance(operator, OpOverload):
+            yield operator
+        else:
+            every = (getattr(operator, name) for name in operator.overloads())
+            yield from (overload for overload in every if _is_functional(overload))
+
+
+def _is_functional(overload: OpOverload) -> bool:
+    """A packet also holds `out=` forms, and TorchScript's for plain numbers."""
+    schema = overload._schema
+    return not schema.is_mutable and all(isinstance(x.type, torch.TensorType) for x in schema.returns)

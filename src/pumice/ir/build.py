@@ -1,0 +1,140 @@
+"""Functions that make values, working out each result's type. Axes count from zero."""
+
+from collections.abc import Iterable, Sequence
+
+from pumice.ir import ops
+from pumice.ir.indexing import Index, axes, broadcast_index, flatten, unflatten
+from pumice.ir.scalar import Scalar, identity
+from pumice.ir.symbolic import Size, product
+from pumice.ir.types import Array, DType, Number
+from pumice.ir.value import Operand, Value, as_value, broadcast_shapes, fill
+
+
+def constant(name: str, array: Array) -> Value:
+    dtype = DType.of(array.dtype)
+    assert dtype is not None, f"{name} has the type {array.dtype}"
+    return Value(ops.Constant(ops.Weight(name, array)), [], dtype, array.shape)
+
+
+def iota(shape: Sequence[Size], axis: int, dtype: DType = DType.INT32) -> Value:
+    """Each element's position along `axis`. The other axes have size one."""
+    line = tuple(size if position == axis else 1 for position, size in enumerate(shape))
+    return Value(ops.Iota(axes(line)[axis]), [], DType.INT32, line).to(dtype)
+
+
+def view(x: Value, shape: Sequence[Size], index: Index) -> Value:
+    if 0 in shape:
+        return fill(0, x.dtype, shape)
+    if tuple(shape) == x.shape and index == axes(x.shape):
+        return x
+    return Value(ops.View(index), [x], x.dtype, shape)
+
+
+def reshape(x: Value, shape: Sequence[Size]) -> Value:
+    shape = tuple(shape)
+    if 0 in shape:
+        return fill(0, x.dtype, shape)
+    return view(x, shape, unflatten(flatten(axes(shape), shape), x.shape))
+
+
+def permute(x: Value, order: Sequence[int]) -> Value:
+    shape = tuple(x.shape[axis] for axis in order)
+    return view(x, shape, tuple(axes(shape)[list(order).index(axis)] for axis in range(x.rank)))
+
+
+def transpose(x: Value) -> Value:
+    """Swap the last two axes."""
+    return permute(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
+
+
+def broadcast(x: Value, shape: Sequence[Size]) -> Value:
+    return view(x, shape, broadcast_index(axes(tuple(shape)), x.shape))
+
+
+def narrow(x: Value, axis: int, start: Size, length: Size, step: int = 1) -> Value:
+    shape = (*x.shape[:axis], length, *x.shape[axis + 1 :])
+    index = list(axes(shape))
+    index[axis] = start + index[axis] * step
+    return view(x, shape, tuple(index))
+
+
+def squeeze(x: Value, dropped: Iterable[int]) -> Value:
+    gone = set(dropped)
+    return reshape(x, [size for axis, size in enumerate(x.shape) if axis not in gone])
+
+
+def unsqueeze(x: Value, axis: int) -> Value:
+    return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+def pad(x: Value, before: Sequence[Size], after: Sequence[Size], number: Operand = 0) -> Value:
+    shape = tuple(size + low + high for size, low, high in zip(x.shape, before, after, strict=True))
+    if shape == x.shape:
+        return x
+    filler = as_value(number, x.dtype)
+    if 0 in x.shape:
+        return broadcast(filler, shape)
+    return Value(ops.Pad(tuple(before)), [x, filler], x.dtype, shape)
+
+
+def concat(parts: Sequence[Value], axis: int) -> Value:
+    parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
+    first = parts[0]
+    shape = (*first.shape[:axis], sum(part.shape[axis] for part in parts), *first.shape[axis + 1 :])
+    return first if len(parts) == 1 else Value(ops.Concat(axis), parts, first.dtype, shape)
+
+
+def gather(x: Value, sources: Sequence[int | Value], shape: Sequence[Size], wraps: bool = False) -> Value:
+    """For each axis of `x`, `sources` has an axis of the result or a tensor of positions."""
+    op = ops.Gather(tuple(None if isinstance(source, Value) else source for source in sources), wraps)
+    return Value(op, [x, *(source for source in sources if isinstance(source, Value))], x.dtype, shape)
+
+
+def reduce(kind: Scalar, x: Value, over: Iterable[int]) -> Value:
+    reduced = tuple(sorted(axis for axis in set(over) if x.shape[axis] != 1))
+    shape = tuple(1 if axis in reduced else size for axis, size in enumerate(x.shape))
+    if 0 in x.shape:
+        return fill(identity(kind, x.dtype), x.dtype, shape)
+    return Value(ops.Reduce(kind, reduced), [x], x.dtype, shape) if reduced else x
+
+
+def mean(x: Value, over: Sequence[int]) -> Value:
+    return reduce(Scalar.ADD, x, over) / product(x.shape[axis] for axis in over)
+
+
+def matmul(a: Value, b: Value) -> Value:
+    """Batch axes broadcast. The result has the type of the sums."""
+    if product(b.shape[:-2]) == 1 and b.rank <= a.rank:
+        b = reshape(b, b.shape[-2:])
+    else:
+        batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        a, b = broadcast(a, batch + a.shape[-2:]), broadcast(b, batch + b.shape[-2:])
+    return _summed(ops.Matmul(), [a, b], (*a.shape[:-1], b.shape[-1]))
+
+
+def conv(x: Value, weight: Value, window: ops.Window, groups: int, space: Sequence[Size]) -> Value:
+    return _summed(ops.Conv(window, groups), [x, weight], (x.shape[0], weight.shape[0], *space))
+
+
+def window_reduce(kind: Scalar, x: Value, window: ops.Window, space: Sequence[Size]) -> Value:
+    return Value(ops.WindowReduce(kind, window), [x], x.dtype, (*x.shape[: -len(space)], *space))
+
+
+def attention(query: Value, key: Value, value: Value, mask: Value | None, op: ops.Attention) -> Value:
+    operands = [query, key, value] if mask is None else [query, key, value, mask]
+    return _summed(op, operands, (*query.shape[:-1], value.shape[-1]))
+
+
+def copy(x: Value) -> Value:
+    return Value(ops.Copy(), [x], x.dtype, x.shape)
+
+
+def number_in(x: Value) -> Number | None:
+    """The number that fills `x`, if one is known to."""
+    return x.op.number if isinstance(x.op, ops.Fill) else None
+
+
+def _summed(op: ops.Op, operands: Sequence[Value], shape: Sequence[Size]) -> Value:
+    dtype = operands[0].dtype.arithmetic
+    empty = any(0 in operand.shape for operand in operands)
+    return fill(0, dtype, shape) if empty else Value(op, operands, dtype, shape)

@@ -1,0 +1,87 @@
+"""A graph of values, and the one way in which passes change it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields
+from functools import cached_property
+
+from pumice.ir import ops
+from pumice.ir.value import Origin, Value
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """What no output depends on is not part of the graph, inputs aside."""
+
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+    @cached_property
+    def values(self) -> list[Value]:
+        """Every value, each after its operands."""
+        return sorted(ancestors([*self.inputs, *self.outputs]), key=lambda value: value.serial)
+
+    @cached_property
+    def users(self) -> dict[Value, list[Value]]:
+        users: dict[Value, list[Value]] = {value: [] for value in self.values}
+        for value in self.values:
+            for operand in dict.fromkeys(value.operands):
+                users[operand].append(value)
+        return users
+
+    def only_user(self, value: Value) -> Value | None:
+        """The one value that reads `value`, if nothing else does and it is no output."""
+        users = self.users[value]
+        return users[0] if len(users) == 1 and value not in self.outputs else None
+
+    def rewrite(self, rule: Callable[[Value, Value], Value]) -> Graph:
+        """A graph in which each value is replaced by `rule(value, remade)`.
+
+        `remade` is the same primitive on the operands' replacements; return it to change nothing.
+        """
+        replaced: dict[Value, Value] = {}
+        for value in self.values:
+            remade = Value(value.op, [replaced[x] for x in value.operands], value.dtype, value.shape)
+            replaced[value] = remade if isinstance(value.op, ops.Input) else rule(value, remade)
+            attribute(replaced[value], value.origin or Origin("unknown"))
+        return Graph(tuple(replaced[x] for x in self.inputs), tuple(replaced[x] for x in self.outputs))
+
+    def __str__(self) -> str:
+        names = {value: f"%{number}" for number, value in enumerate(self.values)}
+        lines = []
+        for value in self.values:
+            settings = [f"{f.name}={getattr(value.op, f.name)}" for f in fields(value.op) if f.repr]
+            arguments = ", ".join([*(names[x] for x in value.operands), *settings])
+            line = f"{names[value]}: {value.type} = {type(value.op).__name__}({arguments})"
+            lines.append(f"{line}  # {value.origin.module}" if value.origin and value.origin.module else line)
+        return "\n".join([*lines, f"return {', '.join(names[x] for x in self.outputs)}"])
+
+
+def ancestors(values: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False) -> set[Value]:
+    """`values` and all that they depend on, leaving out and not looking past those that `stop` accepts."""
+    found: set[Value] = set()
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        if value not in found and not stop(value):
+            found.add(value)
+            pending.extend(value.operands)
+    return found
+
+
+def attribute(value: Value, origin: Origin) -> None:
+    """Give `origin` to `value` and to the newly made values behind it."""
+    for fresh in ancestors([value], stop=lambda other: other.origin is not None):
+        fresh.origin = origin
+
+
+def behind_views(value: Value) -> Value:
+    while isinstance(value.op, ops.View):
+        value = value.operands[0]
+    return value
+
+
+def is_constant(value: Value) -> bool:
+    """Whether `value` is a constant, or a view of one."""
+    return isinstance(behind_views(value).op, ops.Constant)

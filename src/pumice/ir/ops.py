@@ -1,0 +1,165 @@
+"""The primitives. Each says what a value is made of; its operands and type are on the `Value`."""
+
+from dataclasses import dataclass, field
+
+from pumice.ir.indexing import Index, Shape
+from pumice.ir.scalar import Scalar
+from pumice.ir.symbolic import Size
+from pumice.ir.types import Array, Number
+
+
+class Weight:
+    """The elements of a constant. They are let go once the device has them."""
+
+    def __init__(self, name: str, array: Array) -> None:
+        self.name = name
+        self._array: Array | None = array
+
+    @property
+    def array(self) -> Array:
+        assert self._array is not None, f"{self.name} has moved to the device"
+        return self._array
+
+    def release(self) -> None:
+        self._array = None
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Op:
+    pass
+
+
+@dataclass(frozen=True)
+class Input(Op):
+    name: str
+
+
+@dataclass(frozen=True)
+class Constant(Op):
+    weight: Weight
+
+
+@dataclass(frozen=True)
+class Fill(Op):
+    """One number everywhere."""
+
+    number: Number = field(compare=False)
+    text: str = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        # Compared by text, so that NaN equals itself and the two zeros differ.
+        object.__setattr__(self, "text", repr(self.number))
+
+
+@dataclass(frozen=True)
+class Iota(Op):
+    """An integer computed from the element's index and the symbolic sizes."""
+
+    expression: Size
+
+
+@dataclass(frozen=True)
+class Elementwise(Op):
+    """Operands broadcast as in NumPy.
+
+    Half floats may be mixed with float32 and are computed in it. A half result is rounded only if it is
+    stored; `Cast` always rounds.
+    """
+
+    function: Scalar
+
+
+@dataclass(frozen=True)
+class Cast(Op):
+    pass
+
+
+@dataclass(frozen=True)
+class View(Op):
+    """The element at `axes(shape)` is the operand's at `index`."""
+
+    index: Index
+
+
+@dataclass(frozen=True)
+class Pad(Op):
+    """The first operand starts at `before`; around it is the second, a scalar."""
+
+    before: Shape
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    axis: int
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """Look elements of the first operand up.
+
+    Along each of its axes, the position is that of the result's axis named in `sources`; where that is
+    None, it comes from the next operand, which broadcasts to the result. A position out of range is an
+    IndexError; with `wraps`, negative ones count from the end.
+    """
+
+    sources: tuple[int | None, ...]
+    wraps: bool
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """Reduced axes stay, with size one."""
+
+    kind: Scalar
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a window slides over the trailing axes. The result's shape says where it stops."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    padding: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class WindowReduce(Op):
+    """Places outside the operand are left out."""
+
+    kind: Scalar
+    window: Window
+
+
+@dataclass(frozen=True)
+class Matmul(Op):
+    """`[*batch, m, k]` times `[*batch, k, n]` or `[k, n]`, summed in at least float32."""
+
+
+@dataclass(frozen=True)
+class Conv(Op):
+    """`[batch, in, *space]` with `[out, in / groups, *window]`, summed in at least float32."""
+
+    window: Window
+    groups: int
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """Query, key and value as `[*batch, heads, length, width]`, then an optional mask that broadcasts.
+
+    Key and value may have fewer heads than the query. A boolean mask says what is visible; a float one is
+    added to the scores. A query that sees no key gives zeros.
+    """
+
+    scale: float
+    causal: bool
+
+
+@dataclass(frozen=True)
+class Copy(Op):
+    """The same elements in memory of their own: a clone that had to stay."""

@@ -1,0 +1,52 @@
+"""The scalar operations that `Elementwise` and the reductions apply."""
+
+from enum import StrEnum, auto
+
+from pumice.ir.types import DType, Number
+
+
+class Scalar(StrEnum):
+    """Each has PyTorch's meaning, for NaN, infinities and negative operands too."""
+
+    ADD = auto()
+    SUB = auto()
+    MUL = auto()
+    DIV = auto()  # rounds toward zero on integers
+    FMOD = auto()  # has the sign of the dividend
+    POW = auto()
+    MIN = auto()
+    MAX = auto()
+    NEG = auto()
+    ABS = auto()
+    FLOOR = auto()
+    CEIL = auto()
+    TRUNC = auto()
+    ROUND = auto()  # halves go to the even neighbour
+    SQRT = auto()
+    RSQRT = auto()
+    EXP = auto()
+    EXPM1 = auto()
+    LOG = auto()
+    LOG1P = auto()
+    SIN = auto()
+    COS = auto()
+    TANH = auto()
+    ERF = auto()
+    AND = auto()
+    OR = auto()
+    XOR = auto()
+    NOT = auto()
+    EQ = auto()
+    NE = auto()
+    LT = auto()
+    LE = auto()
+    WHERE = auto()
+
+
+COMPARISONS = frozenset({Scalar.EQ, Scalar.NE, Scalar.LT, Scalar.LE})
+
+
+def identity(kind: Scalar, dtype: DType) -> Number:
+    """The result of reducing no elements with `kind`."""
+    least, greatest = dtype.limits
+    return dtype.convert({Scalar.ADD: 0, Scalar.MUL: 1, Scalar.MAX: least, Scalar.MIN: greatest}[kind])

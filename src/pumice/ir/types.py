@@ -1,0 +1,86 @@
+"""Element types and tensor types."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+from pumice.ir.indexing import Shape
+from pumice.ir.symbolic import Size, product
+
+Array: TypeAlias = npt.NDArray[Any]
+Number: TypeAlias = bool | int | float
+
+
+class DType(Enum):
+    BOOL = "bool"
+    UINT8 = "uint8"
+    INT8 = "int8"
+    INT16 = "int16"
+    INT32 = "int32"
+    INT64 = "int64"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+    FLOAT32 = "float32"
+    FLOAT64 = "float64"
+
+    def __init__(self, name: str) -> None:
+        self.numpy: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+        self.itemsize = self.numpy.itemsize
+        self.is_float = "float" in name
+        self.is_integer = "int" in name
+
+    def __str__(self) -> str:
+        return self.value
+
+    @staticmethod
+    def of(dtype: np.dtype[Any]) -> DType | None:
+        """The type that matches a NumPy type of either byte order, if there is one."""
+        return _BY_NUMPY.get(dtype if dtype.isnative else dtype.newbyteorder())
+
+    @property
+    def arithmetic(self) -> DType:
+        """The type in which arithmetic on this one is done: half floats are only a way to store."""
+        return DType.FLOAT32 if self.is_float and self.itemsize == 2 else self
+
+    @property
+    def limits(self) -> tuple[Number, Number]:
+        """The least and the greatest value, infinities included."""
+        if self.is_integer:
+            return int(np.iinfo(self.numpy).min), int(np.iinfo(self.numpy).max)
+        return (-np.inf, np.inf) if self.is_float else (False, True)
+
+    def convert(self, number: Number) -> Number:
+        """`number` as this type holds it. Integers wrap around."""
+        if self.is_integer:
+            low, high = self.limits
+            return int((int(number) - low) % (high - low + 1) + low)
+        if not self.is_float:
+            return bool(number)
+        with np.errstate(over="ignore"):
+            return float(np.array(float(number)).astype(self.numpy))
+
+
+_BY_NUMPY = {dtype.numpy: dtype for dtype in DType}
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: DType
+    shape: Shape
+
+    @property
+    def numel(self) -> Size:
+        return product(self.shape)
+
+    @property
+    def nbytes(self) -> Size:
+        return self.numel * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"

@@ -1,0 +1,116 @@
+"""One workgroup's tile of a matrix product: the pipelined loop over the sum, then the results' way out."""
+
+import math
+from functools import reduce
+
+from pumice.ir import Size
+from pumice.ir.indexing import unflatten
+from pumice.ir.symbolic import at_most, ceil_div, content
+from pumice.kernels.access import Run, lane, run_length
+from pumice.kernels.gemm.problem import Problem
+from pumice.kernels.gemm.tile import Tile
+from pumice.kernels.gemm.tiling import Tiling
+from pumice.kernels.gemm.workers import SubgroupWorker, ThreadWorker
+from pumice.kernels.tensor_kernel import TensorKernel, all_of
+from pumice.spirv import QUAD, Format, Shared, Value, unpack
+
+
+def tiled_product(k: TensorKernel, problem: Problem, tiling: Tiling) -> None:
+    workgroup = _Workgroup(k, problem, tiling)
+    workgroup.accumulate()
+    workgroup.store_results()
+
+
+class _Workgroup:
+    def __init__(self, k: TensorKernel, problem: Problem, tiling: Tiling) -> None:
+        self.k, self.problem, self.tiling = k, problem, tiling
+        grid = (problem.batch, ceil_div(problem.rows, tiling.rows), ceil_div(problem.columns, tiling.columns))
+        cooperative = tiling.matrix is not None
+        group, self.thread = k.launch(grid[0] * grid[1] * grid[2], tiling.threads(k.device), cooperative)
+        self.worker = SubgroupWorker(k, tiling) if cooperative else ThreadWorker(k, tiling)
+        self.batch, down, across = unflatten(group, grid)
+        self.row, self.column = down * tiling.rows, across * tiling.columns
+        self.shared = Shared(k, QUAD, tiling.shared_quads(problem))
+        self.tiles = [
+            Tile(k, tiling, factor, outer, (self.batch, first), (size, problem.inner))
+            for factor, outer, first, size in (
+                (problem.left, tiling.rows, self.row, problem.rows),
+                (problem.right, tiling.columns, self.column, problem.columns),
+            )
+        ]
+
+    def accumulate(self) -> None:
+        """Each step's loads are issued `prefetch` steps early, and wait in registers."""
+        k, depth = self.k, self.tiling.prefetch
+        steps = ceil_div(self.problem.inner, self.tiling.inner)
+        held = [[[k.variable(zero) for zero in tile.zeros] for tile in self.tiles] for _ in range(depth)]
+
+        def fetch(slot: int, wanted: Size) -> None:
+            if at_most(steps, wanted):
+                return
+            exists, step = k.guard(wanted, steps)
+            with k.when(exists):
+                for tile, variables in zip(self.tiles, held[slot], strict=True):
+                    for variable, word in zip(variables, tile.fetch(step), strict=True):
+                        variable.set(word)
+
+        for slot in range(depth):
+            fetch(slot, slot)
+        for turn in k.each(ceil_div(steps, depth), unroll=1):
+            for slot in range(depth):
+                step = turn * depth + slot
+                with k.when(k.guard(step, steps)[0]):
+                    starts = self._stash([[word.get() for word in words] for words in held[slot]], step)
+                    fetch(slot, step + depth)
+                    self.worker.multiply(self.shared, self.tiles[0], starts[0], self.tiles[1], starts[1])
+
+    def _stash(self, words: list[list[Value]], step: Size) -> tuple[Size, Size]:
+        """Put both tiles into shared memory, and say where they start."""
+        tiling = self.tiling
+        first = step % tiling.buffers * tiling.operand_quads(self.problem)
+        starts = first, first + tiling.tile_quads(tiling.rows, self.problem.left.along_inner)
+        if tiling.buffers == 1:
+            self.k.barrier()
+        for tile, own, start in zip(self.tiles, words, starts, strict=True):
+            tile.stash(own, self.shared, start)
+        self.k.barrier()
+        return starts
+
+    def store_results(self) -> None:
+        """Through shared memory, where parts of the sum meet and fragments turn into runs for the storer."""
+        k, tiling, worker = self.k, self.tiling, self.worker
+        strips = tiling.fragments[0]
+        at_once = max(n for n in range(1, strips + 1) if n * tiling.strip_quads <= self.shared.length)
+        strip = tiling.strip_rows * worker.result_pitch
+        for first in range(0, strips, at_once):
+            count = min(at_once, strips - first)
+            k.barrier()
+            for number in range(count):
+                worker.spill(self.shared, first + number, (worker.part * count + number) * strip)
+            k.barrier()
+            self._store_rows(self.row + first * tiling.strip_rows, count * tiling.strip_rows)
+
+    def _store_rows(self, first_row: Size, rows: int) -> None:
+        k, problem = self.k, self.problem
+        count = math.gcd(run_length(self.tiling.columns, problem.store.itemsize), content(problem.columns))
+        width = max(count, 4)
+        across = self.tiling.columns // width
+        for turn in k.each(ceil_div(rows * across, k.threads), unroll=4 if count == width else 1):
+            needed, number = k.guard(turn * k.threads + self.thread, rows * across)
+            line, position = number // across, number % across * width
+            in_rows, row = k.guard(first_row + line, problem.rows)
+            with k.when(all_of(needed, in_rows)):
+                sums = self._gather_sums(rows, line, position, width)
+                for start in range(0, width, count):
+                    inside, run = k.guard((self.column + position + start) // count, problem.columns // count)
+                    with k.when(inside):
+                        index = problem.locate(self.batch, row, run * count + lane(count))
+                        problem.store(index, sums[start : start + count])
+
+    def _gather_sums(self, rows: int, line: Size, position: Size, width: int) -> Run:
+        parts = []
+        for part in range(self.tiling.workers[2]):
+            offset = (part * rows + line) * self.worker.result_pitch + position // 4
+            quads = [self.shared[self.k.integer(offset + quad)] for quad in range(width // 4)]
+            parts.append(unpack(Format.FLOAT32, [word for quad in quads for word in quad.scalars()], width))
+        return [reduce(Value.__add__, column) for column in zip(*parts, strict=True)]

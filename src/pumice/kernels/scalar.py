@@ -1,0 +1,141 @@
+"""The IR's scalar operations as kernel code, with PyTorch's answers where Vulkan gives none."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import cast
+
+from pumice.ir import DType, Number, Scalar
+from pumice.kernels import transcendental
+from pumice.kernels.access import format_of
+from pumice.spirv import BOOL, F32, I32, U32, Fault, Glsl, Kernel, Op, Value, rounded
+
+
+def literal(k: Kernel, number: Number, dtype: DType) -> Value:
+    return k.constant(format_of(dtype).type, number)
+
+
+def apply(function: Scalar, dtype: DType, *operands: Value) -> Value:
+    """`dtype` is the result's."""
+    data = operands[-1]
+    rule = (_ON_BOOLEANS if data.type == BOOL else {}).get(function) or _RULES[function]
+    result = rule(*operands)
+    return rounded(format_of(dtype), result) if dtype.is_integer and function in _MAY_OVERFLOW else result
+
+
+def convert(value: Value, dtype: DType) -> Value:
+    format = format_of(dtype)
+    return rounded(format, value.to(format.type))
+
+
+def _divide(a: Value, b: Value) -> Value:
+    k = cast(Kernel, a.function)
+    if a.type.kind != "float":
+        if not b.literal:
+            k.report(Fault.ZERO_DIVISION, b.eq(0))
+        # The most negative number over -1 is undefined, and traps on CPUs.
+        quotient = k.compute(Op.SDiv, a.type, a, (b.eq(0) | b.eq(-1)).select(1, b))
+        return b.eq(-1).select(-a, quotient)
+    if b.literal and abs(math.frexp(b.literal)[0]) == 0.5 and 2.0**-126 < abs(b.literal) < 2.0**126:
+        return a * (1 / b.literal)
+    if k.device.software or a.type != F32:
+        return a / b
+    # One correction makes exact quotients exact, which floor and comparisons depend on.
+    shrink = (abs(b) > 2.0**100).select(b.like(2.0**-32), 1)
+    a, b = a * shrink, b * shrink
+    with k.exact():
+        reciprocal = 1 / b
+        rough = a * reciprocal
+        refined = (-rough).call(Glsl.Fma, b, a).call(Glsl.Fma, reciprocal, rough)
+    return (abs(refined) < math.inf).select(refined, rough)
+
+
+def _fmod(a: Value, b: Value) -> Value:
+    return transcendental.fmod(a, b) if a.type.kind == "float" else a - _divide(a, b) * b
+
+
+def _power(base: Value, exponent: Value) -> Value:
+    if base.type.kind == "float":
+        return transcendental.power(base, exponent)
+    k = base.function
+    result, square = k.variable(base.like(1)), k.variable(base)
+    with k.loop(0, base.type.bits - 1) as bit:
+        wanted = (exponent >> bit.to(I32).to(base.type) & 1).eq(1)
+        result.set(wanted.select(result.get() * square.get(), result.get()))
+        square.set(square.get() * square.get())
+    return ((exponent < 0) & abs(base).ne(1)).select(0, result.get())
+
+
+def _extreme(larger: bool) -> Callable[[Value, Value], Value]:
+    def choose(a: Value, b: Value) -> Value:
+        if a.literal is not None:
+            a, b = b, a
+        takes_b = a < b if larger else b < a
+        if a.type.kind == "float" and (b.literal is None or math.isnan(b.literal)):
+            takes_b = takes_b | b.is_nan()
+        return takes_b.select(b, a)
+
+    return choose
+
+
+def _glsl(function: Glsl) -> Callable[[Value], Value]:
+    return lambda x: x.call(function)
+
+
+def _less(a: Value, b: Value) -> Value:
+    return a.to(U32) < b.to(U32)
+
+
+_RULES: dict[Scalar, Callable[..., Value]] = {
+    Scalar.ADD: operator.add,
+    Scalar.SUB: operator.sub,
+    Scalar.MUL: operator.mul,
+    Scalar.DIV: _divide,
+    Scalar.FMOD: _fmod,
+    Scalar.POW: _power,
+    Scalar.MIN: _extreme(larger=False),
+    Scalar.MAX: _extreme(larger=True),
+    Scalar.NEG: operator.neg,
+    Scalar.ABS: abs,
+    Scalar.FLOOR: _glsl(Glsl.Floor),
+    Scalar.CEIL: _glsl(Glsl.Ceil),
+    Scalar.TRUNC: _glsl(Glsl.Trunc),
+    Scalar.ROUND: _glsl(Glsl.RoundEven),
+    Scalar.SQRT: _glsl(Glsl.Sqrt),
+    Scalar.RSQRT: _glsl(Glsl.InverseSqrt),
+    Scalar.EXP: transcendental.exp,
+    Scalar.EXPM1: transcendental.expm1,
+    Scalar.LOG: transcendental.log,
+    Scalar.LOG1P: transcendental.log1p,
+    Scalar.SIN: transcendental.sin,
+    Scalar.COS: transcendental.cos,
+    Scalar.TANH: transcendental.tanh,
+    Scalar.ERF: transcendental.erf,
+    Scalar.AND: operator.and_,
+    Scalar.OR: operator.or_,
+    Scalar.XOR: operator.xor,
+    Scalar.NOT: operator.invert,
+    Scalar.EQ: Value.eq,
+    Scalar.NE: Value.ne,
+    Scalar.LT: operator.lt,
+    Scalar.LE: operator.le,
+    Scalar.WHERE: Value.select,
+}
+_ON_BOOLEANS: dict[Scalar, Callable[..., Value]] = {
+    Scalar.ADD: operator.or_,
+    Scalar.MAX: operator.or_,
+    Scalar.MUL: operator.and_,
+    Scalar.MIN: operator.and_,
+    Scalar.LT: _less,
+    Scalar.LE: lambda a, b: ~_less(b, a),
+}
+_MAY_OVERFLOW = {
+    Scalar.ADD,
+    Scalar.SUB,
+    Scalar.MUL,
+    Scalar.DIV,
+    Scalar.POW,
+    Scalar.NEG,
+    Scalar.ABS,
+    Scalar.NOT,
+}

@@ -1,0 +1,115 @@
+"""A kernel whose indices are symbolic expressions, so that they simplify before any code is made."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import reduce
+
+from pumice.ir.symbolic import (
+    Atom,
+    Minimum,
+    Monomial,
+    Operation,
+    Quotient,
+    Size,
+    Variable,
+    at_most,
+    bounds,
+    has_variables,
+    polynomial,
+    terms,
+    variable,
+)
+from pumice.spirv import I32, U32, Capabilities, Glsl, Kernel, Source, Value
+
+Condition = Value | None
+"""None stands for a condition that is known to hold."""
+
+
+class TensorKernel(Kernel):
+    def __init__(self, name: str, device: Capabilities) -> None:
+        super().__init__(name, device)
+        self.groups: Size = 0
+        self._bound: dict[str, Value] = {}
+
+    def launch(self, groups: Size, threads: int, subgroups: bool = False) -> tuple[Size, Size]:
+        """Set the grid. Returns the workgroup's number and the thread's number in it."""
+        self.groups = groups
+        self.set_threads(threads, subgroups)
+        folded = bounds(groups)[1] > self.device.max_groups
+        group = self.group_index(folded)
+        if folded:
+            self.return_if(group >= self.integer(groups))
+        return self.bind(group, groups), self.bind(self.local_index, threads)
+
+    def bind(self, value: Value, extent: Size) -> Size:
+        """An index that stands for `value`, which must be below `extent` wherever the index is used."""
+        name = f"v{value.id}"
+        self._bound[name] = value
+        return variable(name, extent)
+
+    def guard(self, position: Size, extent: Size) -> tuple[Condition, Size]:
+        """Whether `0 <= position < extent`, and the index to use where it is."""
+        if _within(position, extent):
+            return None, position
+        value = self.integer(position)
+        return value < self.integer(extent), self.bind(value, extent)
+
+    def clamp(self, position: Size, extent: Size) -> Size:
+        """`position`, or the last valid one if it lies outside. Cheaper than a branch around a load."""
+        if _within(position, extent):
+            return position
+        return self.bind(self.integer(position).call(Glsl.UMin, self.integer(extent - 1)), extent)
+
+    @contextmanager
+    def over(self, extent: Size) -> Iterator[Size]:
+        """A loop in the kernel, with its counter as an index."""
+        with self.loop(0, self.integer(extent)) as counter:
+            yield self.bind(counter, extent)
+
+    def each(self, extent: Size, unroll: int) -> Iterator[Size]:
+        """For a `for` statement: unrolled up to `unroll` turns, and a loop in the kernel beyond."""
+        if isinstance(extent, int) and extent <= unroll:
+            yield from range(extent)
+        else:
+            with self.over(extent) as index:
+                yield index
+
+    def integer(self, size: Size) -> Value:
+        """The value of an expression, modulo 2³². Parts without variables are computed by the host."""
+        if isinstance(size, int):
+            return self.u32(size)
+        if not has_variables(size):
+            return self.parameter(Source.INTEGER, size)
+        return self.remember(size, lambda: self._sum(size))
+
+    def _sum(self, size: Size) -> Value:
+        factors: dict[Monomial, Size] = {}
+        for atoms, coefficient in terms(size).items():
+            varying = tuple(a for a in atoms if any(isinstance(leaf, Variable) for leaf in a.leaves))
+            fixed = tuple(atom for atom in atoms if atom not in varying)
+            factors[varying] = factors.get(varying, 0) + polynomial([(fixed, coefficient)])
+        offset = factors.pop((), 0)
+        products = [
+            reduce(Value.__mul__, map(self._atom, atoms)) * self.integer(factor)
+            for atoms, factor in factors.items()
+        ]
+        # What changes least is added first, so that the driver can move it out of loops.
+        products.sort(key=lambda value: (value.depth, value.id))
+        return reduce(Value.__add__, products) + self.integer(offset)
+
+    def _atom(self, atom: Atom) -> Value:
+        if not isinstance(atom, Operation):
+            return self._bound[atom.name]
+        left, right = self.integer(atom.left), self.integer(atom.right)
+        if isinstance(atom, Minimum):
+            return left.bitcast(I32).call(Glsl.SMin, right.bitcast(I32)).bitcast(U32)
+        return left // right if isinstance(atom, Quotient) else left % right
+
+
+def all_of(*conditions: Condition) -> Condition:
+    needed = [condition for condition in conditions if condition is not None]
+    return reduce(Value.__and__, needed) if needed else None
+
+
+def _within(position: Size, extent: Size) -> bool:
+    return at_most(0, position) and at_most(position, extent - 1)

@@ -1,0 +1,157 @@
+"""Decides which values reach memory. Each of those is the root of one kernel; the rest are inlined.
+
+A heavy primitive first takes in the elementwise work that follows it, as far as a single value sums it up.
+Then, from the outputs backwards, each remaining value is inlined into its reader if that computes it once.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pumice.ir import Graph, Index, Value, ops
+from pumice.ir.graph import behind_views
+from pumice.ir.indexing import axes, broadcast_index, invert
+from pumice.ir.symbolic import hint
+
+HEAVY = (ops.Matmul, ops.Conv, ops.WindowReduce, ops.Reduce)
+_MOST_MEMBERS = 64
+_DEEPEST = 48
+"""Both bound the size of a kernel, and the recursion that emits it."""
+_MOST_PATHS = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """What one kernel computes."""
+
+    core: tuple[Value, ...]
+    """The heavy primitive, or reductions and the work between them. Empty for a pointwise kernel."""
+    epilogue: tuple[Value, ...]
+    """What the storer does to the core's last value: elementwise work and invertible views."""
+
+    @property
+    def root(self) -> Value:
+        return (self.epilogue or self.core)[-1]
+
+
+class _Reading(NamedTuple):
+    group: Group
+    path: int
+    """Stands for the views on the way: readings with equal paths are at the same index."""
+    repeated: bool
+
+
+def fuse(graph: Graph) -> dict[Value, Group]:
+    """The groups by their roots, in an order in which they can run. Inputs and constants are in none."""
+    needed = set(map(behind_views, graph.outputs))  # staging applies the views
+    needed |= {value.operands[0] for value in graph.values if isinstance(value.op, ops.Copy)}
+    owners = _grow_heavy_groups(graph, needed)
+    readings: dict[Value, set[_Reading]] = {value: set() for value in graph.values}
+    depths = dict.fromkeys(graph.values, 0)
+    groups = {}
+    for value in reversed(graph.values):
+        if isinstance(value.op, ops.Input | ops.Constant):
+            continue
+        group = owners.get(value)
+        if group is None and (value in needed or not _can_inline(value, readings[value], depths[value])):
+            group = Group((), (value,))
+        if group is not None:
+            readings[value], depths[value] = {_Reading(group, 0, False)}, 0
+            if value is group.root:
+                groups[value] = group
+        for position, operand in enumerate(value.operands):
+            readings[operand] |= {_through(reading, value, position) for reading in readings[value]}
+            depths[operand] = max(depths[operand], depths[value] + 1)
+    return dict(reversed(groups.items()))
+
+
+def is_free(value: Value) -> bool:
+    """Whether computing `value` again for each reader is never worse than storing it."""
+    if isinstance(value.op, ops.Cast):
+        source = value.operands[0].dtype
+        return source.is_float and value.dtype.is_float and source.itemsize < value.dtype.itemsize
+    return isinstance(value.op, ops.View | ops.Fill | ops.Iota)
+
+
+def inverse_of(view: Value) -> Index | None:
+    assert isinstance(view.op, ops.View)
+    return invert(view.op.index, view.shape, view.operands[0].shape)
+
+
+def _can_inline(value: Value, readings: set[_Reading], depth: int) -> bool:
+    if isinstance(value.op, ops.Copy) or (depth > _DEEPEST and value.operands):
+        return False
+    once = len({reading.group for reading in readings}) == 1 and len(readings) <= _MOST_PATHS
+    return is_free(value) or (once and not any(reading.repeated for reading in readings))
+
+
+def _through(reading: _Reading, value: Value, position: int) -> _Reading:
+    """How an operand is read, given how `value` is."""
+    operand, op = value.operands[position], value.op
+    if isinstance(op, ops.Matmul | ops.Conv | ops.WindowReduce):
+        return _Reading(reading.group, 0, True)
+    moves = isinstance(op, ops.View | ops.Pad | ops.Concat) or (isinstance(op, ops.Gather) and position == 0)
+    path = hash((reading.path, value.serial, position)) if moves else reading.path
+    widens = not isinstance(op, ops.Pad | ops.Concat) and hint(value.numel) > hint(operand.numel)
+    # Where little is computed in all, another dispatch would cost more than doing it twice.
+    return _Reading(reading.group, path, reading.repeated or (widens and hint(value.numel) > 1 << 14))
+
+
+def _grow_heavy_groups(graph: Graph, needed: set[Value]) -> dict[Value, Group]:
+    owners: dict[Value, Group] = {}
+
+    def grow(start: Value, admits: Callable[[Value, list[Value], bool], bool]) -> list[Value]:
+        """`start` and the most of what follows that `admits` accepts, with only the last used elsewhere."""
+        members, waiting, closed = [start], set(graph.users[start]), 1
+        while waiting and len(members) < _MOST_MEMBERS and members[-1] not in needed:
+            value = min(waiting, key=lambda value: value.serial)
+            waiting.remove(value)
+            if value in owners or not admits(value, members, not waiting and closed == len(members)):
+                break
+            members.append(value)
+            closed = closed if waiting else len(members)
+            waiting.update(graph.users[value])
+        return members[:closed]
+
+    reductions = [value for value in graph.values if isinstance(value.op, ops.Reduce)]
+    others = [x for x in graph.values if isinstance(x.op, HEAVY) and not isinstance(x.op, ops.Reduce)]
+    # Of two products that meet in a sum, the later takes it: the earlier is then in memory in time.
+    for start in [*reductions, *reversed(others)]:
+        if start in owners:
+            continue
+        core = grow(start, _same_rows(start)) if isinstance(start.op, ops.Reduce) else [start]
+        members = [*core, *grow(core[-1], _fits_storer)[1:]]
+        while _is_loose_end(members) and members[-1] not in needed:
+            members.pop()
+        group = Group(tuple(members[: len(core)]), tuple(members[len(core) :]))
+        owners.update(dict.fromkeys(members, group))
+    return owners
+
+
+def _is_loose_end(members: list[Value]) -> bool:
+    """Whether the last member is a view or a widening of the one before, and so better left to its readers."""
+    return len(members) > 1 and is_free(members[-1]) and members[-1].operands == (members[-2],)
+
+
+def _fits_storer(value: Value, members: list[Value], alone: bool) -> bool:
+    if isinstance(value.op, ops.View):
+        return alone and inverse_of(value) is not None
+    return isinstance(value.op, ops.Elementwise | ops.Cast) and value.shape == members[-1].shape
+
+
+def _same_rows(first: Value) -> Callable[[Value, list[Value], bool], bool]:
+    whole = first.operands[0].shape
+
+    def admits(value: Value, _members: list[Value], _alone: bool) -> bool:
+        assert isinstance(first.op, ops.Reduce)
+        match value.op:
+            case ops.Reduce(_, reduced):
+                return reduced == first.op.axes and value.operands[0].shape == whole
+            case ops.View(index):
+                source = value.operands[0].shape
+                return (value.shape, source) == (whole, first.shape) and index == broadcast_index(
+                    axes(whole), source
+                )
+        return isinstance(value.op, ops.Elementwise | ops.Cast) and value.shape in (whole, first.shape)
+
+    return admits

@@ -1,0 +1,148 @@
+"""Makes loaders and storers out of the graph: reading a value that is not stored computes it on the spot."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from pumice.ir import DType, Index, Order, Size, Value, ops
+from pumice.ir.indexing import broadcast_index, compose, flatten
+from pumice.ir.symbolic import content
+from pumice.kernels import scalar
+from pumice.kernels.access import Loader, Run, Storer, at_lane, lane, lanes_in, load_run, spread, store_run
+from pumice.kernels.tensor_kernel import Condition, TensorKernel, all_of
+from pumice.lowering.fusion import inverse_of
+from pumice.spirv import I32, U32, Buffer, Fault
+
+
+class Inliner:
+    def __init__(
+        self, k: TensorKernel, buffers: Mapping[Value, Buffer], orders: Mapping[Value, Order]
+    ) -> None:
+        """`buffers` holds the values that the kernel finds in memory."""
+        self._k, self._buffers, self._orders = k, buffers, orders
+        self._pinned: dict[Value, Run] = {}
+
+    def loader(self, value: Value) -> Loader:
+        return Loader(value.type, self._orders[value], partial(self.read, value))
+
+    def storer(self, head: Value, epilogue: Sequence[Value], target: Buffer, order: Order) -> Storer:
+        """Takes runs of `head`, carries them through `epilogue`, and stores its last value in `order`."""
+        root = epilogue[-1] if epilogue else head
+        inverses = [inverse_of(value) for value in epilogue if isinstance(value.op, ops.View)]
+
+        def write(index: Index, run: Run) -> None:
+            for inverse in inverses:
+                assert inverse is not None
+                index = compose(inverse, index)
+            if epilogue:
+                self.pin(head, run)
+                run = spread(self.read(root, index), len(run))
+            store_run(self._k, target, flatten(index, root.shape, order), run)
+
+        return Storer(head.type, self._orders[head] if epilogue else order, root.dtype.itemsize, write)
+
+    def pin(self, value: Value, run: Run) -> None:
+        """From now on `value` reads as `run`. Fusion has seen to it that it is read at the right index."""
+        self._pinned[value] = run
+
+    def read(self, value: Value, index: Index) -> Run:
+        if value in self._pinned:
+            return self._pinned[value]
+        return self._k.remember((value, index), lambda: self._compute(value, index))
+
+    def _compute(self, value: Value, index: Index) -> Run:
+        k, operands = self._k, value.operands
+        if value in self._buffers:
+            return load_run(k, self._buffers[value], flatten(index, value.shape, self._orders[value]))
+        match value.op:
+            case ops.Fill(number):
+                return [scalar.literal(k, number, value.dtype)]
+            case ops.Iota(expression):
+                (position,) = compose((expression,), index)
+                numbers = [k.integer(at_lane(position, at)) for at in range(lanes_in([position]))]
+                return [scalar.convert(number.bitcast(I32), value.dtype) for number in numbers]
+            case ops.View(mapping):
+                return self.read(operands[0], compose(mapping, index))
+            case ops.Copy():
+                return self.read(operands[0], index)
+            case ops.Cast():
+                return [scalar.convert(x, value.dtype) for x in self.read(operands[0], index)]
+            case ops.Elementwise(function):
+                runs = [self.read(x, broadcast_index(index, x.shape)) for x in operands]
+                columns = zip(*(spread(run, max(map(len, runs))) for run in runs), strict=True)
+                return [scalar.apply(function, value.dtype, *column) for column in columns]
+            case ops.Pad(before):
+                return self._placed(value, index, [(operands[0], before)], self.read(operands[1], ()))
+            case ops.Concat(axis):
+                return self._placed(value, index, _parts(operands, axis), [scalar.literal(k, 0, value.dtype)])
+            case ops.Gather():
+                return self._gather(value, value.op, index)
+        raise AssertionError(f"{value} cannot be inlined")
+
+    def _placed(
+        self, value: Value, index: Index, parts: Sequence[tuple[Value, Index]], background: Run
+    ) -> Run:
+        """Read from whichever part covers `index`. Each comes with the position of its first element."""
+        k, count = self._k, lanes_in(index)
+        located = [self._locate(value, part, index, corner) for part, corner in parts]
+        run = spread(background, count)
+        for (part, _), place in zip(parts, located, strict=True):
+            if place is None:
+                return self._lane_by_lane(value, index)
+            run = k.choose(place[0], self._reader(part, place[1], count), run)
+        return run
+
+    def _reader(self, value: Value, index: Index, count: int) -> Callable[[], Run]:
+        return lambda: spread(self.read(value, index), count)
+
+    def _locate(
+        self, whole: Value, part: Value, index: Index, corner: Index
+    ) -> tuple[Condition, Index] | None:
+        """Whether the run lies in `part`, and where; None if it might straddle an edge."""
+        conditions, inner = [], []
+        for position, start, size, extent in zip(index, corner, part.shape, whole.shape, strict=True):
+            if start == 0 and size == extent:
+                inner.append(position)
+                continue
+            position, step = position - start, lanes_in([position])
+            first = at_lane(position, 0)
+            if position != first + lane(step) or content(first) % step or content(size) % step:
+                return None
+            inside, run = self._k.guard(first // step, size // step)
+            conditions.append(inside)
+            inner.append(run * step + lane(step))
+        return all_of(*conditions), tuple(inner)
+
+    def _gather(self, value: Value, op: ops.Gather, index: Index) -> Run:
+        table, *lookups = value.operands
+        places = [broadcast_index(index, lookup.shape) for lookup in lookups]
+        if any(lanes_in(place) > 1 for place in places):
+            return self._lane_by_lane(value, index)
+        pending = zip(lookups, places, strict=True)
+        source = [
+            self._look_up(*next(pending), size, op.wraps) if axis is None else index[axis]
+            for axis, size in zip(op.sources, table.shape, strict=True)
+        ]
+        return self.read(table, tuple(source))
+
+    def _look_up(self, lookup: Value, place: Index, size: Size, wraps: bool) -> Size:
+        """A position read from memory. A bad one is reported and replaced, so it touches nothing else."""
+        k, (position,) = self._k, self.read(lookup, place)
+        limit = k.integer(size).bitcast(I32).to(position.type)
+        if wraps:
+            position = (position < 0).select(position + limit, position)
+        valid = (position >= 0) & (position < limit)
+        k.report(Fault.INDEX, ~valid)
+        return k.bind(valid.select(scalar.convert(position, DType.INT32).bitcast(U32), 0), size)
+
+    def _lane_by_lane(self, value: Value, index: Index) -> Run:
+        singles = [tuple(at_lane(position, at) for position in index) for at in range(lanes_in(index))]
+        return [self.read(value, single)[0] for single in singles]
+
+
+def _parts(operands: Sequence[Value], axis: int) -> list[tuple[Value, Index]]:
+    parts: list[tuple[Value, Index]] = []
+    start: Size = 0
+    for part in operands:
+        parts.append((part, tuple(start if at == axis else 0 for at in range(part.rank))))
+        start = start + part.shape[axis]
+    return parts

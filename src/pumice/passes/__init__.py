@@ -1,0 +1,22 @@
+"""Graph-to-graph rewrites that hold for any device."""
+
+from pumice.ir import Graph
+from pumice.ir.verify import verify
+from pumice.passes.fold_constants import fold_constants
+from pumice.passes.fold_scales import fold_scales
+from pumice.passes.merge_projections import merge_projections
+from pumice.passes.pad_channels import pad_channels
+from pumice.passes.precision import store_in_half
+from pumice.passes.simplify import simplify
+
+
+def optimize(graph: Graph, half: bool) -> Graph:
+    steps = [simplify, fold_constants, simplify, fold_scales, fold_constants]
+    steps += [merge_projections, pad_channels, fold_constants]
+    if half:
+        steps += [store_in_half, fold_constants]
+    verify(graph)
+    for step in [*steps, simplify]:
+        graph = step(graph)
+    verify(graph)
+    return graph

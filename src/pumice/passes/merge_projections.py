@@ -1,0 +1,75 @@
+"""Makes one product of several that share their input, such as attention's query, key and value."""
+
+from dataclasses import dataclass
+
+from pumice.ir import Graph, Scalar, Size, Value, build, fill, ops
+from pumice.ir.graph import is_constant
+from pumice.passes.fold_constants import is_private
+
+
+@dataclass(frozen=True)
+class _Projection:
+    product: Value
+    bias: Value | None
+    result: Value
+
+
+def merge_projections(graph: Graph) -> Graph:
+    families: dict[object, list[_Projection]] = {}
+    for value in graph.values:
+        if (projection := _projection(graph, value)) is not None:
+            families.setdefault((value.operands[0], projection.result.dtype), []).append(projection)
+    members = {x.result: family for family in families.values() if len(family) > 1 for x in family}
+    inputs: dict[Value, Value] = {}
+    slices: dict[Value, Value] = {}
+
+    def rule(old: Value, value: Value) -> Value:
+        if isinstance(old.op, ops.Matmul):
+            inputs[old.operands[0]] = value.operands[0]
+        if old in members and old not in slices:
+            family = members[old]
+            slices.update(_merged(inputs[family[0].product.operands[0]], family))
+        return slices.get(old, value)
+
+    return graph.rewrite(rule)
+
+
+def _projection(graph: Graph, product: Value) -> _Projection | None:
+    """A product with a constant, and its bias, if only views follow: anything else is better fused into it."""
+    if not isinstance(product.op, ops.Matmul):
+        return None
+    weight = product.operands[1]
+    if weight.rank != 2 or not is_constant(weight) or not is_private(graph, weight):
+        return None
+    result, bias, user = product, None, graph.only_user(product)
+    if user is not None and user.op == ops.Elementwise(Scalar.ADD) and user.operands[0] is product:
+        term = user.operands[1]
+        if (is_constant(term) or isinstance(term.op, ops.Fill)) and term.shape == weight.shape[1:]:
+            result, bias, user = user, term, graph.only_user(user)
+    if user is not None and isinstance(user.op, ops.Cast):
+        result = user
+    viewed = result not in graph.outputs and all(isinstance(x.op, ops.View) for x in graph.users[result])
+    return _Projection(product, bias, result) if viewed else None
+
+
+def _merged(x: Value, family: list[_Projection]) -> dict[Value, Value]:
+    weights = [_afresh(member.product.operands[1]) for member in family]
+    merged = build.matmul(x, build.transpose(build.concat([build.transpose(w) for w in weights], 0)))
+    if any(member.bias is not None for member in family):
+        biases = [
+            fill(0, merged.dtype, weight.shape[1:]) if member.bias is None else _afresh(member.bias)
+            for member, weight in zip(family, weights, strict=True)
+        ]
+        merged = merged + build.concat(biases, 0)
+    merged = merged.to(family[0].result.dtype)
+    slices = {}
+    start: Size = 0
+    for member, weight in zip(family, weights, strict=True):
+        slices[member.result] = build.narrow(merged, merged.rank - 1, start, weight.shape[1])
+        start = start + weight.shape[1]
+    return slices
+
+
+def _afresh(constant: Value) -> Value:
+    """A later member's constants have not been rewritten yet, so make them anew."""
+    return Value(constant.op, [_afresh(x) for x in constant.operands], constant.dtype, constant.shape)

@@ -1,0 +1,1 @@
+"""What users touch: compiling, calling, and tensors on the device."""

@@ -1,0 +1,120 @@
+"""Tensors that live on the device."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Self
+
+import numpy as np
+
+from pumice.errors import InputError, UnsupportedError
+from pumice.ir import Array, DType, TensorType
+from pumice.lowering.strided_copy import row_major_strides, strided_copy
+from pumice.program.host import dtype_of, host_array
+from pumice.runtime.transfer import download, run_once, upload
+from pumice.vulkan import Allocation, Device, DeviceInfo, Transfer, open_device
+
+
+class Tensor:
+    """A dense array on a device. Make one with `pumice.tensor`, or get one from a program.
+
+    Work on tensors is queued and runs in order; only `numpy()` waits for it.
+    """
+
+    __slots__ = ("__weakref__", "_device", "_dtype", "_memory", "_shape")
+
+    def __init__(
+        self, device: Device, dtype: DType, shape: tuple[int, ...], memory: Allocation | None = None
+    ) -> None:
+        self._device, self._dtype, self._shape = device, dtype, shape
+        self._memory = memory or device.allocate(math.prod(shape) * dtype.itemsize)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._dtype.numpy
+
+    @property
+    def device(self) -> DeviceInfo:
+        return self._device.info
+
+    def numpy(self) -> Array:
+        """Wait for the elements, and return them in a new array."""
+        return download(self._device, self._memory, self._type)
+
+    def clone(self) -> Tensor:
+        """The same elements in memory of their own."""
+        return Tensor(self._device, self._dtype, self._shape).copy_(self)
+
+    def copy_(self, source: Any) -> Self:
+        """Overwrite the elements with those of `source`, broadcast to this shape and converted to this type.
+
+        `source` is another Tensor, or anything that `pumice.tensor` takes.
+        """
+        if not isinstance(source, Tensor) or source._device is not self._device:
+            array = _elements(source)
+            self._check_broadcast(array.shape)
+            if (dtype_of(array), array.shape) == (self._dtype, self._shape):
+                upload(self._device, array, self._type, self._memory)
+                return self
+            source = tensor(array, device=self.device)
+        self._check_broadcast(source.shape)
+        if source is self or self._memory.size == 0:
+            return self
+        if (source._dtype, source._memory.size) == (self._dtype, self._memory.size):
+            self._device.run([Transfer(source._memory.span(), self._memory.span())])
+        else:
+            self._convert_from(source)
+        return self
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("a pumice.Tensor is on the device, so it cannot be read without a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def __deepcopy__(self, _memo: object) -> Tensor:
+        return self.clone()
+
+    def __repr__(self) -> str:
+        return f"<pumice.Tensor {self._type} on {self.device}>"
+
+    @property
+    def _type(self) -> TensorType:
+        return TensorType(self._dtype, self._shape)
+
+    def _check_broadcast(self, shape: tuple[int, ...]) -> None:
+        pairs = zip(reversed(shape), reversed(self._shape), strict=False)
+        if len(shape) > len(self._shape) or any(size not in (1, whole) for size, whole in pairs):
+            raise InputError(f"copy_ cannot broadcast a source of shape {list(shape)} to {list(self._shape)}")
+
+    def _convert_from(self, source: Tensor) -> None:
+        if math.prod(self._shape) >= 2**31:
+            raise UnsupportedError(
+                f"a tensor of {self._type} is too large: kernels index fewer than 2^31 elements"
+            )
+        shape = (1,) * (len(self._shape) - len(source.shape)) + source.shape
+        strides = [stride * (size != 1) for stride, size in zip(row_major_strides(shape), shape, strict=True)]
+        node, sizes = strided_copy(
+            self._device.capabilities, source._dtype, math.prod(shape), strides, self._dtype, self._shape
+        )
+        run_once(self._device, node, {node.reads[0]: source._memory, node.writes[0]: self._memory}, sizes)
+
+
+def tensor(data: Any, *, device: int | str | DeviceInfo | None = None) -> Tensor:
+    """Copy `data` to a device: a NumPy array or PyTorch tensor of any strides, a list, a number or a Tensor."""
+    if isinstance(data, Tensor):
+        target = data._device if device is None else open_device(device)
+        return Tensor(target, data._dtype, data.shape).copy_(data)
+    array = _elements(data)
+    return Tensor(open_device(device), dtype_of(array), array.shape).copy_(array)
+
+
+def _elements(data: Any) -> Array:
+    array = host_array(data)
+    try:
+        return np.asarray(data) if array is None else array
+    except ValueError as error:
+        raise InputError(f"this {type(data).__name__} is not an array: {error}") from error

@@ -1,0 +1,136 @@
+"""The compute graph: values, the nodes that fill them, and the recordings that replay those nodes."""
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from pumice.ir import Array, TensorType
+from pumice.ir.symbolic import evaluate
+from pumice.runtime import faults
+from pumice.runtime.nodes import ExecuteNode, GraphValue, PrepackNode, Role, Sizes
+from pumice.runtime.recording import Recording
+from pumice.runtime.transfer import run_once, upload
+from pumice.vulkan import Allocation, Device, Pipeline
+
+Progress = Callable[[str, int, int], None]
+"""Told the current stage, the steps done in it and their total."""
+
+_RECORDINGS_KEPT = 8
+_UPLOAD_BYTES = 128 << 20
+"""Staging memory that uploads may tie up before waiting."""
+
+
+class ComputeGraph:
+    """Add values and nodes in the order in which they run, `prepare` once, then `execute` at will."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.values: list[GraphValue] = []
+        self.inputs: list[GraphValue] = []
+        self.outputs: list[GraphValue] = []
+        self.prepack_nodes: list[PrepackNode] = []
+        self.execute_nodes: list[ExecuteNode] = []
+        self.weights: dict[GraphValue, Allocation] = {}
+        self.pipelines: dict[ExecuteNode, Pipeline] = {}
+        self.faults = faults.Faults(device)
+        self._recordings: OrderedDict[object, Recording] = OrderedDict()
+        self._arena, self._host = device.allocate(0), device.allocate(0, on_host=True)
+        self._host_ticket = 0
+        self._may_fault = False
+        self._lock = threading.RLock()
+
+    def add_value(self, type: TensorType, role: Role) -> GraphValue:
+        self.values.append(GraphValue(type, role, indirect=role is Role.STAGING))
+        return self.values[-1]
+
+    def prepare(self, progress: Progress) -> None:
+        """Build the pipelines and run the prepack nodes."""
+        kernels = {node.kernel.code: node.kernel for node in self.execute_nodes}
+        built = {}
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+            for code, pipeline in zip(
+                kernels, pool.map(self.device.pipelines.get, kernels.values()), strict=True
+            ):
+                built[code] = pipeline
+                progress("Building pipelines", len(built), len(kernels))
+        self.pipelines = {node: built[node.kernel.code] for node in self.execute_nodes}
+        self._may_fault = any(kernel.may_fault for kernel in kernels.values())
+        in_flight = 0
+        for done, node in enumerate(self.prepack_nodes, start=1):
+            in_flight += self._prepack(node)
+            if in_flight > _UPLOAD_BYTES:
+                self.device.queue.drain()
+                in_flight = 0
+            progress("Uploading weights", done, len(self.prepack_nodes))
+        self.device.queue.drain()
+
+    def recording(self, sizes: Sizes, from_caller: Sequence[GraphValue] = ()) -> Recording:
+        key = (*sizes.values(), *from_caller)
+        with self._lock:
+            if key in self._recordings:
+                self._recordings.move_to_end(key)
+                return self._recordings[key]
+            self._recordings[key] = recording = Recording(self, sizes, from_caller)
+            if len(self._recordings) > _RECORDINGS_KEPT:
+                self._recordings.popitem(last=False)
+            return recording
+
+    def reserve(self, arena_bytes: int, host_bytes: int) -> tuple[Allocation, Allocation]:
+        """Memory for activations and for host staging. Recordings share it, since they run one at a time."""
+        if arena_bytes > self._arena.size or host_bytes > self._host.size:
+            self._recordings.clear()
+        if arena_bytes > self._arena.size:
+            self._arena = self.device.allocate(arena_bytes)
+        if host_bytes > self._host.size:
+            self._host = self.device.allocate(host_bytes, on_host=True)
+        return self._arena, self._host
+
+    def execute(self, inputs: Sequence[Array | Allocation], sizes: Sizes) -> list[Array]:
+        """Run, wait, and return the outputs as new arrays."""
+        with self._lock:
+            recording, ticket = self._submit(inputs, sizes, [])
+            faults.wait(self.device, ticket, self.faults)
+            return [recording.host_views[value].copy() for value in self.outputs]
+
+    def execute_on_device(self, inputs: Sequence[Array | Allocation], sizes: Sizes) -> list[Allocation]:
+        """Queue a run that leaves the outputs in new device memory. Nothing waits for it."""
+        outputs = [self.device.allocate(evaluate(value.type.nbytes, sizes)) for value in self.outputs]
+        with self._lock:
+            ticket = self._submit(inputs, sizes, outputs)[1]
+            if self._may_fault:
+                self.faults.defer(ticket)
+        return outputs
+
+    def _submit(
+        self, inputs: Sequence[Array | Allocation], sizes: Sizes, outputs: Sequence[Allocation]
+    ) -> tuple[Recording, int]:
+        given = zip((*self.inputs, *self.outputs), (*inputs, *outputs), strict=False)
+        memory = {value: held for value, held in given if isinstance(held, Allocation)}
+        recording = self.recording(sizes, list(memory))
+        if recording.host_views:
+            self.device.queue.wait(
+                self._host_ticket
+            )  # an earlier call may still be reading the staging memory
+        for value, array in zip(self.inputs, inputs, strict=True):
+            if not isinstance(array, Allocation):
+                np.copyto(recording.host_views[value], array, casting="equiv")
+        ticket = recording.submit(memory)
+        if recording.host_views:
+            self._host_ticket = ticket
+        return recording, ticket
+
+    def _prepack(self, node: PrepackNode) -> int:
+        device, size = self.device, node.weight.array.nbytes
+        self.weights[node.target] = target = device.allocate(size)
+        uploaded = target if node.pack is None else device.allocate(size)
+        upload(device, node.weight.array, node.target.type, uploaded)
+        if node.pack is not None:
+            run_once(
+                device, node.pack, {node.pack.reads[0]: uploaded, node.pack.writes[0]: target}, node.sizes
+            )
+        node.weight.release()
+        return size

@@ -1,0 +1,64 @@
+"""Turns nodes into dispatches: their arguments as push constants, and the rest in a parameter block."""
+
+import struct
+from collections.abc import Mapping, Sequence
+from typing import cast
+
+from pumice.ir import Size
+from pumice.ir.symbolic import ceil_div, evaluate
+from pumice.runtime.faults import Faults
+from pumice.runtime.nodes import ExecuteNode, GraphValue, Sizes
+from pumice.spirv import Parameter, Source
+from pumice.vulkan import Device, Dispatch, Pipeline
+
+_SLOT_BYTES = 8
+
+
+class Encoder:
+    """The block begins with a slot for each of `slotted`, holding its address. Spilled arguments follow."""
+
+    def __init__(
+        self,
+        device: Device,
+        nodes: Sequence[ExecuteNode],
+        places: Mapping[GraphValue, range],
+        sizes: Sizes,
+        faults: Faults,
+    ) -> None:
+        self._device, self._places, self._sizes, self._faults = device, places, sizes, faults
+        self.slotted = list(dict.fromkeys(x for node in nodes for x in node.arguments if x.indirect))
+        self.spilled = b""
+        spills = sum(parameter.size for node in nodes for parameter in node.kernel.spilled) + 4 * len(nodes)
+        self.block = device.allocate(len(self.slotted) * _SLOT_BYTES + spills)
+
+    def dispatch(self, node: ExecuteNode, pipeline: Pipeline) -> Dispatch:
+        kernel, pushed = node.kernel, self._pack(node, node.kernel.pushed)
+        if kernel.spilled:
+            address = self.block.address + len(self.slotted) * _SLOT_BYTES + len(self.spilled)
+            pushed = struct.pack("<Q", address) + pushed
+            self.spilled += self._pack(node, kernel.spilled)
+            self.spilled += bytes(-len(self.spilled) % 8)
+        groups = evaluate(node.groups, self._sizes)
+        rows = max(cast(int, ceil_div(groups, self._device.capabilities.max_groups)), 1)
+        reads, writes = (tuple(self._places[x] for x in values) for values in (node.reads, node.writes))
+        return Dispatch(
+            pipeline, pushed, (-(-groups // rows), rows), reads, writes, node.label or kernel.name
+        )
+
+    def contents(self, addresses: Sequence[int]) -> bytes:
+        """The block, given the address of each of `slotted`."""
+        return struct.pack(f"<{len(addresses)}Q", *addresses) + self.spilled
+
+    def _pack(self, node: ExecuteNode, parameters: Sequence[Parameter]) -> bytes:
+        return b"".join(self._argument(node, x).to_bytes(x.size, "little") for x in parameters)
+
+    def _argument(self, node: ExecuteNode, parameter: Parameter) -> int:
+        if parameter.source is Source.INTEGER:
+            return evaluate(cast(Size, parameter.key), self._sizes) % 2**32
+        if parameter.source is Source.FAULTS:
+            return self._faults.memory.address
+        value = node.arguments[cast(int, parameter.key)]
+        if parameter.source is Source.SLOT:
+            return self.block.address + self.slotted.index(value) * _SLOT_BYTES
+        place = self._places[value]
+        return place.start if parameter.source is Source.ADDRESS else min(place.stop - place.start, 2**32 - 1)

@@ -1,0 +1,66 @@
+"""What a compute graph is made of."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import TypeAlias, final
+
+from pumice.ir import Size, TensorType
+from pumice.ir.ops import Weight
+from pumice.spirv import Binary
+
+Sizes: TypeAlias = Mapping[str, int]
+"""The value of each symbol in one call."""
+
+
+class Role(Enum):
+    WEIGHT = auto()  # has memory of its own, filled once
+    ACTIVATION = auto()  # shares memory with others, by lifetime
+    STAGING = auto()  # an input or output as the caller holds it: row-major, in the caller's type
+
+
+@dataclass(eq=False)
+class GraphValue:
+    type: TensorType
+    role: Role
+    indirect: bool = False
+    """Kernels find it through the parameter block, so it may lie in memory that changes with each call."""
+
+
+class NodeKind(Enum):
+    COMPUTE = auto()
+    STAGING = auto()
+    COPY = auto()
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class ExecuteNode:
+    """One dispatch."""
+
+    kernel: Binary
+    arguments: tuple[GraphValue, ...]
+    groups: Size
+    kind: NodeKind = NodeKind.COMPUTE
+    verbatim: bool = False
+    """It only copies bytes from the value that it reads to the one it writes, so they may share memory."""
+    label: str = ""
+
+    @property
+    def reads(self) -> list[GraphValue]:
+        return [self.arguments[number] for number in sorted(self.kernel.reads)]
+
+    @property
+    def writes(self) -> list[GraphValue]:
+        return [self.arguments[number] for number in sorted(self.kernel.writes)]
+
+
+@dataclass(frozen=True, eq=False)
+class PrepackNode:
+    """Runs once: uploads a constant, and lays it out on the device as its kernels want."""
+
+    weight: Weight
+    target: GraphValue
+    pack: ExecuteNode | None = None
+    """From the uploaded row-major elements to `target`; None where they are wanted as they are."""
+    sizes: Sizes = field(default_factory=dict)

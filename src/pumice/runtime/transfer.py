@@ -1,0 +1,46 @@
+"""Work outside any recording: moving a tensor to or from the host, and running one node once."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from pumice.ir import Array, TensorType
+from pumice.ir.symbolic import evaluate
+from pumice.runtime import faults
+from pumice.runtime.barriers import addresses
+from pumice.runtime.encoder import Encoder
+from pumice.runtime.nodes import ExecuteNode, GraphValue, Sizes
+from pumice.vulkan import Allocation, Barrier, Command, Device, Span, Transfer, Update
+
+
+def host_view(span: Span, type: TensorType) -> Array:
+    return span.mapped.view(type.dtype.numpy).reshape([evaluate(size, {}) for size in type.shape])
+
+
+def upload(device: Device, array: Array, type: TensorType, target: Allocation) -> None:
+    """Queue a copy of `array`, of any strides and byte order. It may be changed as soon as this returns."""
+    if target.size:
+        staging = device.allocate(target.size, on_host=True).span()
+        np.copyto(host_view(staging, type), array, casting="equiv")
+        device.run([Transfer(staging, target.span())])
+
+
+def download(device: Device, source: Allocation, type: TensorType) -> Array:
+    staging = device.allocate(source.size, on_host=True).span()
+    faults.wait(device, device.run([Transfer(source.span(), staging)] if source.size else []))
+    return host_view(staging, type).copy()
+
+
+def run_once(
+    device: Device, node: ExecuteNode, memory: Mapping[GraphValue, Allocation], sizes: Sizes
+) -> None:
+    if evaluate(node.groups, sizes) == 0:
+        return
+    places, found = {value: addresses(held.span()) for value, held in memory.items()}, faults.Faults(device)
+    encoder = Encoder(device, [node], places, sizes, found)
+    commands: list[Command] = [encoder.dispatch(node, device.pipelines.get(node.kernel))]
+    if contents := encoder.contents([places[value].start for value in encoder.slotted]):
+        commands[:0] = [Update(contents, encoder.block.span(0, len(contents))), Barrier()]
+    ticket = device.run(commands, keep=(memory, encoder))
+    if node.kernel.may_fault:
+        found.defer(ticket)

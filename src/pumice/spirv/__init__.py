@@ -1,0 +1,20 @@
+"""The kernel language: typed Python that traces into SPIR-V."""
+
+from pumice.spirv.binary import PUSH_BYTES, Binary, Fault, Parameter, Source
+from pumice.spirv.capabilities import Capabilities, MatrixShape
+from pumice.spirv.collective import combine_across
+from pumice.spirv.cooperative import Matrices
+from pumice.spirv.formats import Format, pack, rounded, unpack
+from pumice.spirv.function import Variable
+from pumice.spirv.kernel import Kernel
+from pumice.spirv.memory import Buffer, Shared
+from pumice.spirv.opcodes import Glsl, Op
+from pumice.spirv.types import BOOL, F32, F64, I32, I64, QUAD, U32, Type
+from pumice.spirv.value import Handle, Value, vector
+
+__all__ = [
+    "BOOL", "F32", "F64", "I32", "I64", "PUSH_BYTES", "QUAD", "U32",
+    "Binary", "Buffer", "Capabilities", "Fault", "Format", "Glsl", "Handle", "Kernel", "Matrices",
+    "MatrixShape", "Op", "Parameter", "Shared", "Source", "Type", "Value", "Variable",
+    "combine_across", "pack", "rounded", "unpack", "vector",
+]  # fmt: skip

@@ -1,0 +1,53 @@
+"""A finished kernel, and how to pass it its arguments."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from enum import Enum, IntEnum, auto
+
+PUSH_BYTES = 128
+"""The push constants that every device has."""
+
+
+class Source(Enum):
+    """What a parameter holds."""
+
+    ADDRESS = auto()  # where the buffer numbered `key` is
+    SLOT = auto()  # where that address is kept, so that it can change without a new recording
+    BYTES = auto()  # that buffer's length
+    INTEGER = auto()  # whatever `key` means to the caller
+    FAULTS = auto()  # where the fault words are
+
+
+class Fault(IntEnum):
+    """The fault words. A kernel sets one to 1 and carries on without the access."""
+
+    INDEX = 0
+    BOUNDS = 1
+    ZERO_DIVISION = 2
+
+
+@dataclass(frozen=True)
+class Parameter:
+    source: Source
+    key: Hashable = None
+
+    @property
+    def size(self) -> int:
+        return 4 if self.source in (Source.BYTES, Source.INTEGER) else 8
+
+
+@dataclass(frozen=True)
+class Binary:
+    """Parameters are packed in order. If any are `spilled`, the address of their block is pushed first."""
+
+    name: str
+    code: bytes
+    subgroup_size: int | None
+    pushed: tuple[Parameter, ...]
+    spilled: tuple[Parameter, ...]
+    reads: frozenset[int]
+    writes: frozenset[int]
+
+    @property
+    def may_fault(self) -> bool:
+        return Parameter(Source.FAULTS) in (*self.pushed, *self.spilled)

@@ -1,0 +1,38 @@
+"""What a device offers, as far as kernels care."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class MatrixShape:
+    """A cooperative multiply of float16 `[m, k]` and `[k, n]` into float32 sums, by one subgroup."""
+
+    m: int
+    n: int
+    k: int
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """The defaults are the least that Vulkan 1.2 allows."""
+
+    subgroup_size: int | None = None
+    """The size of a pinned, full subgroup that can shuffle; None where a kernel cannot rely on one."""
+    matrix_shapes: tuple[MatrixShape, ...] = ()
+    max_threads: int = 128
+    max_groups: int = 65535
+    shared_bytes: int = 16384
+    cores: int = 16
+    """Multiprocessors, or a guess: it steers the choice of tiles and nothing else."""
+    float16: bool = False
+    float64: bool = False
+    int64: bool = False
+    storage8: bool = False
+    storage16: bool = False
+    preserves_specials: frozenset[int] = frozenset()
+    """Float widths for which infinities, NaN and signed zeros can be kept."""
+    rounds_half_to_even: bool = False
+    software: bool = False
+    """The device is a CPU: it rounds division correctly, and takes long to compile unrolled code."""
+    check_bounds: bool = False
+    """Kernels check every access to a buffer, at some cost in speed."""

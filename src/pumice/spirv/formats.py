@@ -1,0 +1,107 @@
+"""How elements lie in memory, and how runs of them become 32-bit words and back.
+
+Kernels compute on few types: narrow floats widen to float32 and narrow integers to int32. Packing what
+was just unpacked gives the original words, so data that is only moved is never converted.
+"""
+
+from collections.abc import Sequence
+from enum import Enum
+from typing import cast
+
+from pumice.spirv import types
+from pumice.spirv.opcodes import Glsl, Op
+from pumice.spirv.types import F16, F32, I32, U32, Type
+from pumice.spirv.value import Value, vector
+
+
+class Format(Enum):
+    BOOL = ("bool", 1, types.BOOL)
+    UINT8 = ("uint8", 1, I32)
+    INT8 = ("int8", 1, I32)
+    INT16 = ("int16", 2, I32)
+    INT32 = ("int32", 4, I32)
+    INT64 = ("int64", 8, types.I64)
+    FLOAT16 = ("float16", 2, F32)
+    BFLOAT16 = ("bfloat16", 2, F32)
+    FLOAT32 = ("float32", 4, F32)
+    FLOAT64 = ("float64", 8, types.F64)
+
+    def __init__(self, _: str, size: int, type: Type) -> None:
+        self.size, self.type = size, type
+
+    def words(self, count: int) -> int:
+        """How many words `count` elements take."""
+        return -(-count * self.size // 4)
+
+
+def unpack(format: Format, words: Sequence[Value], count: int) -> list[Value]:
+    """The first `count` elements in `words`."""
+    if format.size >= 4:
+        step = format.size // 4
+        return [
+            vector(list(words[at : at + step])).bitcast(format.type) for at in range(0, count * step, step)
+        ]
+    elements = []
+    for word in words:
+        parts = _unpack_word(format, word)
+        word.function.note(("word of", format, *parts), word)
+        elements += parts
+    return elements[:count]
+
+
+def pack(format: Format, elements: Sequence[Value]) -> list[Value]:
+    """The words that hold `elements`. The rest of a last, partial word is zero."""
+    if format.size >= 4:
+        return [word for x in elements for word in x.bitcast(U32.vector(format.size // 4)).scalars()]
+    step = 4 // format.size
+    return [_pack_word(format, list(elements[at : at + step])) for at in range(0, len(elements), step)]
+
+
+def rounded(format: Format, value: Value) -> Value:
+    """`value` as it would be after a store and a load."""
+    if format.size >= 4 or format is Format.BOOL:
+        return value
+    result = _unpack_word(format, _pack_word(format, [value]))[0]
+    value.function.note(("before rounding", format, result), value)
+    return result
+
+
+def _unpack_word(format: Format, word: Value) -> list[Value]:
+    function = word.function
+    if format is Format.FLOAT16:
+        if function.module.device.float16:
+            return [half.to(F32) for half in word.bitcast(F16.vector(2)).scalars()]
+        return word.call(Glsl.UnpackHalf2x16, result=F32.vector(2)).scalars()
+    if format is Format.BFLOAT16:
+        return [(word << 16).bitcast(F32), (word & 0xFFFF0000).bitcast(F32)]
+    bits = 8 * format.size
+    op = Op.BitFieldSExtract if format in (Format.INT8, Format.INT16) else Op.BitFieldUExtract
+    return [
+        function.compute(op, I32, word.bitcast(I32), function.u32(shift), function.u32(bits)).to(format.type)
+        for shift in range(0, 32, bits)
+    ]
+
+
+def _pack_word(format: Format, elements: list[Value]) -> Value:
+    function = elements[0].function
+    if (original := function.recall(("word of", format, *elements))) is not None:
+        return cast(Value, original)
+    sources = [function.recall(("before rounding", format, x)) for x in elements]
+    elements = [x if source is None else source for x, source in zip(elements, sources, strict=True)]
+    if format is Format.FLOAT16:
+        pair = vector([*elements, elements[0].like(0)][:2])
+        if function.module.device.float16:
+            return pair.to(F16.vector(2)).bitcast(U32)
+        return pair.call(Glsl.PackHalf2x16, result=U32)
+    bits = 8 * format.size
+    fields = [_bfloat16(x) if format is Format.BFLOAT16 else x.to(U32) & (1 << bits) - 1 for x in elements]
+    word = fields[0]
+    for position, field in enumerate(fields[1:], start=1):
+        word = word | field << position * bits
+    return word
+
+
+def _bfloat16(value: Value) -> Value:
+    """Round to nearest, ties to even."""
+    bits = value.bitcast(U32)
+    return value.is_nan().select(0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)

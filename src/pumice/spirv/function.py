@@ -1,0 +1,217 @@
+"""The body of a kernel: instructions, variables and structured control flow."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Generic, NamedTuple, TypeVar, cast
+
+from pumice.spirv.module import Module, Words, instruction
+from pumice.spirv.opcodes import Decoration, LoopControl, Op, StorageClass
+from pumice.spirv.types import F32, U32, Opaque, Type
+from pumice.spirv.value import Handle, Operand, Value
+
+T = TypeVar("T")
+H = TypeVar("H", bound=Handle)
+_ROUNDING = (Op.FAdd, Op.FSub, Op.FMul, Op.FDiv)
+_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
+
+
+class _Instruction(NamedTuple):
+    op: Op
+    result: Handle | None
+    operands: tuple[Handle | int, ...]
+    exact: bool = False
+
+
+class Variable(Generic[H]):
+    """A value that loops and branches can change."""
+
+    def __init__(self, pointer: Handle, example: H) -> None:
+        self._pointer, self._example = pointer, example
+
+    def get(self) -> H:
+        return cast(H, self._pointer.function.fresh(Op.Load, self._example.type, self._pointer))
+
+    def set(self, value: H) -> None:
+        assert value.type == self._example.type, f"{value.type} stored in a {self._example.type}"
+        self._pointer.function.effect(Op.Store, self._pointer, value)
+
+
+class Function:
+    """Records instructions as Python runs. Equal computations are made once, and unused ones not at all."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self._variables: list[_Instruction] = []
+        self._arguments: list[_Instruction] = []
+        self._prologue: list[_Instruction] = []
+        self._body: list[_Instruction] = []
+        self._scopes: list[dict[Hashable, Any]] = [{}]
+        self._everywhere: dict[Hashable, Any] = {}
+        self._exact = False
+        self._depth = 0
+
+    def constant(self, type: Type, number: float) -> Value:
+        if type == F32:
+            overflows = abs(number) >= _FLOAT32_OVERFLOW
+            packed = struct.pack("f", math.copysign(math.inf, number) if overflows else number)
+            number = struct.unpack("f", packed)[0]
+        id = self.module.constant(type, number)
+        if id not in self._everywhere:
+            self._everywhere[id] = Value(self, id, type)
+            self._everywhere[id].literal = number
+        return cast(Value, self._everywhere[id])
+
+    def u32(self, number: Operand) -> Value:
+        return number if isinstance(number, Value) else self.constant(U32, number)
+
+    def remember(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` returns, or returned for `key` at a point that dominates this one."""
+        known = self.recall(key)
+        if known is None:
+            known = self._scopes[-1][key] = make()
+        return cast(T, known)
+
+    def note(self, key: Hashable, fact: object) -> None:
+        """Keep `fact` for `recall`, wherever this point dominates."""
+        self._scopes[-1][key] = fact
+
+    def recall(self, key: Hashable) -> Any:
+        for scope in reversed(self._scopes):
+            if (fact := scope.get(key)) is not None:
+                return fact
+        return None
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Like `remember`, but computed at the start of the kernel, so that it is known everywhere."""
+        if key not in self._everywhere:
+            with self._writing(self._prologue):
+                self._everywhere[key] = make()
+        return cast(T, self._everywhere[key])
+
+    def fresh(self, op: Op, type: Type | Opaque, *operands: Handle | int) -> Handle:
+        """An instruction whose result may differ each time. It is dropped if nothing uses the result."""
+        result = (Value if isinstance(type, Type) else Handle)(self, self.module.new_id(), type)
+        result.definition, result.depth = (op, operands), self._depth
+        self._body.append(_Instruction(op, result, operands, self._exact and op in _ROUNDING))
+        return result
+
+    def derive(self, op: Op, type: Type | Opaque, *operands: Handle | int) -> Handle:
+        """An instruction whose result depends on its operands alone."""
+        key = (op, type, self._exact, *(x.id if isinstance(x, Handle) else x for x in operands))
+        result: Handle | None = self.recall(key)
+        if result is None:
+            result = self.fresh(op, type, *operands)
+            result.depth = max((x.depth for x in operands if isinstance(x, Handle)), default=0)
+            self.note(key, result)
+        return result
+
+    def compute(self, op: Op, type: Type, *operands: Handle | int) -> Value:
+        return cast(Value, self.derive(op, type, *operands))
+
+    def effect(self, op: Op, *operands: Handle | int) -> None:
+        self._body.append(_Instruction(op, None, operands))
+
+    def variable(self, initial: H) -> Variable[H]:
+        type = self.module.pointer(StorageClass.Function, initial.type)
+        pointer = Handle(self, self.module.new_id(), type)
+        self._variables.append(_Instruction(Op.Variable, pointer, (StorageClass.Function,)))
+        variable = Variable(pointer, initial)
+        variable.set(initial)
+        return variable
+
+    @contextmanager
+    def exact(self) -> Iterator[None]:
+        """Keep the driver from fusing or reordering the float arithmetic inside."""
+        outer, self._exact = self._exact, True
+        yield
+        self._exact = outer
+
+    @contextmanager
+    def when(self, condition: Value | None) -> Iterator[None]:
+        """Run the block where `condition` holds; None always does."""
+        if condition is None:
+            yield
+            return
+        taken, merge = self.module.new_id(), self.module.new_id()
+        self.effect(Op.SelectionMerge, merge, 0)
+        self.effect(Op.BranchConditional, condition, taken, merge)
+        with self._block(taken, then=merge):
+            yield
+        self.effect(Op.Label, merge)
+
+    def choose(
+        self, condition: Value | None, make: Callable[[], Sequence[Value]], otherwise: Sequence[Value]
+    ) -> list[Value]:
+        """What `make` computes where `condition` holds, without running it elsewhere."""
+        if condition is None:
+            return list(make())
+        results = [self.variable(value) for value in otherwise]
+        with self.when(condition):
+            for result, value in zip(results, make(), strict=True):
+                result.set(value)
+        return [result.get() for result in results]
+
+    def return_if(self, condition: Value) -> None:
+        taken, merge = self.module.new_id(), self.module.new_id()
+        self.effect(Op.SelectionMerge, merge, 0)
+        self.effect(Op.BranchConditional, condition, taken, merge)
+        self.effect(Op.Label, taken)
+        self.effect(Op.Return)
+        self.effect(Op.Label, merge)
+
+    @contextmanager
+    def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
+        """A loop in the kernel, with an unsigned counter. A Python loop unrolls instead."""
+        counter = self.variable(self.u32(start))
+        header, body, advance, merge = (self.module.new_id() for _ in range(4))
+        self.effect(Op.Branch, header)
+        self.effect(Op.Label, header)
+        self._depth += 1
+        current = counter.get()
+        goes_on = current < stop
+        self.effect(Op.LoopMerge, merge, advance, LoopControl.DontUnroll)
+        self.effect(Op.BranchConditional, goes_on, body, merge)
+        with self._block(body, then=advance):
+            yield current
+        with self._block(advance, then=header):
+            counter.set(current + step)
+        self._depth -= 1
+        self.effect(Op.Label, merge)
+
+    @contextmanager
+    def _block(self, label: int, then: int) -> Iterator[None]:
+        self.effect(Op.Label, label)
+        self._scopes.append({})
+        yield
+        self._scopes.pop()
+        self.effect(Op.Branch, then)
+
+    @contextmanager
+    def _writing(self, section: list[_Instruction]) -> Iterator[None]:
+        body, scopes = self._body, self._scopes
+        self._body, self._scopes = section, [{}]
+        yield
+        self._body, self._scopes = body, scopes
+
+    def _define(self, placeholder: Handle, value: Handle) -> None:
+        self._body.append(_Instruction(Op.CopyObject, placeholder, (value,)))
+
+    def _encode(self) -> Words:
+        """The instructions that have an effect, and those that they depend on."""
+        used: set[int] = set()
+        live: list[Words] = []
+        for op, result, operands, exact in reversed(
+            [*self._variables, *self._arguments, *self._prologue, *self._body]
+        ):
+            if result is not None and result.id not in used:
+                continue
+            used.update(x.id for x in operands if isinstance(x, Handle))
+            head = [] if result is None else [self.module.type_id(result.type), result.id]
+            live.append(instruction(op, *head, *(x.id if isinstance(x, Handle) else x for x in operands)))
+            if exact:
+                self.module.decorate(head[1], Decoration.NoContraction)
+        return [word for words in reversed(live) for word in words]

@@ -1,0 +1,169 @@
+"""A compute kernel: its threads, its parameters and its finished binary."""
+
+from collections.abc import Hashable
+from itertools import accumulate
+from typing import cast
+
+from pumice.spirv.binary import PUSH_BYTES, Binary, Fault, Parameter, Source
+from pumice.spirv.capabilities import Capabilities
+from pumice.spirv.function import Function
+from pumice.spirv.module import Module, Words, instruction, string
+from pumice.spirv.opcodes import (
+    BuiltIn,
+    Capability,
+    Decoration,
+    ExecutionMode,
+    ExecutionModel,
+    MemoryAccess,
+    MemorySemantics,
+    Op,
+    Scope,
+    StorageClass,
+)
+from pumice.spirv.types import U32, Type
+from pumice.spirv.value import Handle, Operand, Value
+
+ADDRESS = U32.vector(2)
+"""Addresses are pairs of words, so that they need no 64-bit integers."""
+
+
+class Kernel(Function):
+    def __init__(self, name: str, device: Capabilities) -> None:
+        super().__init__(Module(device))
+        self.name, self.device = name, device
+        self.threads = 1
+        self.subgroup_size: int | None = None
+        self.shared_bytes = 0
+        self.reads: set[int] = set()
+        self.writes: set[int] = set()
+        self._parameters: dict[Parameter, Value] = {}
+
+    def set_threads(self, threads: int, subgroups: bool = False) -> None:
+        """Say how large a workgroup is. With `subgroups`, it is cut into full ones where the device can."""
+        assert threads <= self.device.max_threads
+        self.threads, size = threads, self.device.subgroup_size
+        if subgroups and size is not None and threads % size == 0:
+            self.subgroup_size = size
+            self.module.capabilities.add(Capability.GroupNonUniform)
+
+    @property
+    def local_index(self) -> Value:
+        """This thread's number in its workgroup. Where there are subgroups, each has consecutive numbers."""
+        if self.subgroup_size is None:
+            return self.built_in(BuiltIn.LocalInvocationIndex)
+        return self.subgroup_index * self.subgroup_size + self.built_in(BuiltIn.SubgroupLocalInvocationId)
+
+    @property
+    def subgroup_index(self) -> Value:
+        return self.built_in(BuiltIn.SubgroupId)
+
+    def group_index(self, folded: bool) -> Value:
+        """This workgroup's number. A `folded` grid has too many for one row, and may end with spare ones."""
+        position = self.built_in(BuiltIn.WorkgroupId, U32.vector(3))
+        if not folded:
+            return position[0]
+        return position[1] * self.built_in(BuiltIn.NumWorkgroups, U32.vector(3))[0] + position[0]
+
+    def built_in(self, which: BuiltIn, type: Type = U32) -> Value:
+        def load() -> Value:
+            variable = self.module.global_variable(StorageClass.Input, type)
+            self.module.decorate(variable, Decoration.BuiltIn, which)
+            return self.compute(Op.Load, type, variable)
+
+        return self.once(("built in", which), load)
+
+    def parameter(self, source: Source, key: Hashable = None) -> Value:
+        parameter = Parameter(source, key)
+        if parameter not in self._parameters:
+            self._parameters[parameter] = Value(self, self.module.new_id(), _type_of(parameter))
+        return self._parameters[parameter]
+
+    def element(self, address: Value, type: Type, index: Operand, read_only: bool) -> Handle:
+        """A pointer to one element of the array of `type` at `address`."""
+        array = self.derive(Op.Bitcast, self.module.array_pointer(type, read_only), address)
+        pointer = self.module.pointer(StorageClass.PhysicalStorageBuffer, type)
+        return self.derive(Op.AccessChain, pointer, array, self.u32(0), self.u32(index))
+
+    def read(self, address: Value, type: Type, index: Operand, read_only: bool = True) -> Value:
+        """Load from device memory. Loads of what the kernel never writes are shared."""
+        pointer, size = self.element(address, type, index, read_only), type.size
+        emit = self.derive if read_only else self.fresh
+        return cast(Value, emit(Op.Load, type, pointer, MemoryAccess.Aligned, size))
+
+    def write(self, address: Value, index: Operand, value: Value) -> None:
+        pointer = self.element(address, value.type, index, read_only=False)
+        self.effect(Op.Store, pointer, value, MemoryAccess.Aligned, value.type.size)
+
+    def report(self, fault: Fault, condition: Value) -> None:
+        """Have the host raise an error at its next wait, if `condition` holds."""
+        if self.recall((fault, condition)) is None:
+            self.note((fault, condition), True)
+            with self.when(condition):
+                self.write(self.parameter(Source.FAULTS), fault, self.u32(1))
+
+    def barrier(self) -> None:
+        """Wait for the whole workgroup, and see its writes to shared memory."""
+        scope = self.u32(Scope.Workgroup)
+        semantics = self.u32(MemorySemantics.AcquireRelease | MemorySemantics.WorkgroupMemory)
+        self.effect(Op.ControlBarrier, scope, scope, semantics)
+
+    def finish(self) -> Binary:
+        assert self.shared_bytes <= self.device.shared_bytes, f"{self.name} needs too much shared memory"
+        pushed, spilled = self._load_parameters()
+        module = self.module
+        void, main = module.declare(Op.TypeVoid), module.new_id()
+        function = [
+            *instruction(Op.Function, void, main, 0, module.declare(Op.TypeFunction, void)),
+            *instruction(Op.Label, module.new_id()),
+            *self._encode(),
+            *instruction(Op.Return),
+            *instruction(Op.FunctionEnd),
+        ]
+        code = module.assemble(self._entry_point(main), function)
+        reads, writes = frozenset(self.reads), frozenset(self.writes)
+        return Binary(self.name, code, self.subgroup_size, pushed, spilled, reads, writes)
+
+    def _load_parameters(self) -> tuple[tuple[Parameter, ...], tuple[Parameter, ...]]:
+        ordered = tuple(sorted(self._parameters, key=lambda parameter: -parameter.size))
+        ends = list(accumulate(parameter.size for parameter in ordered))
+        spills = bool(ends) and ends[-1] > PUSH_BYTES
+        count = sum(end <= PUSH_BYTES - 8 for end in ends) if spills else len(ordered)
+        pushed, spilled = ordered[:count], ordered[count:]
+        with self._writing(self._arguments):
+            loaded = self._load_pushed([ADDRESS] * spills + [_type_of(parameter) for parameter in pushed])
+            offset = 0
+            for parameter in spilled:
+                loaded.append(self.read(loaded[0], _type_of(parameter), offset // parameter.size))
+                offset += parameter.size
+            for parameter, value in zip(ordered, loaded[spills:], strict=True):
+                self._define(self._parameters[parameter], value)
+        return pushed, spilled
+
+    def _load_pushed(self, types: list[Type]) -> list[Value]:
+        if not types:
+            return []
+        offsets = accumulate((type.size for type in types), initial=0)
+        block = self.module.block(list(zip(types, offsets, strict=False)))
+        variable = self.module.global_variable(StorageClass.PushConstant, block)
+        loaded = []
+        for position, type in enumerate(types):
+            pointer = self.module.pointer(StorageClass.PushConstant, type)
+            member = self.derive(Op.AccessChain, pointer, variable, self.u32(position))
+            loaded.append(self.compute(Op.Load, type, member))
+        return loaded
+
+    def _entry_point(self, main: int) -> Words:
+        module = self.module
+        words = instruction(Op.EntryPoint, ExecutionModel.GLCompute, main, *string("main"), *module.interface)
+        words += instruction(Op.ExecutionMode, main, ExecutionMode.LocalSize, self.threads, 1, 1)
+        for width in sorted(module.float_widths & self.device.preserves_specials):
+            module.capabilities.add(Capability.SignedZeroInfNanPreserve)
+            words += instruction(Op.ExecutionMode, main, ExecutionMode.SignedZeroInfNanPreserve, width)
+        if 16 in module.float_widths and self.device.rounds_half_to_even:
+            module.capabilities.add(Capability.RoundingModeRTE)
+            words += instruction(Op.ExecutionMode, main, ExecutionMode.RoundingModeRTE, 16)
+        return words
+
+
+def _type_of(parameter: Parameter) -> Type:
+    return ADDRESS if parameter.size == 8 else U32

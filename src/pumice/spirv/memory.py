@@ -1,0 +1,113 @@
+"""Buffers in device memory, and arrays shared by a workgroup."""
+
+from collections.abc import Sequence
+from typing import cast
+
+from pumice.spirv.binary import Fault, Source
+from pumice.spirv.formats import Format, pack, unpack
+from pumice.spirv.kernel import ADDRESS, Kernel
+from pumice.spirv.opcodes import Capability, MemoryAccess, Op, Scope, StorageClass
+from pumice.spirv.types import U8, U16, U32, Opaque, Type
+from pumice.spirv.value import Handle, Operand, Value, vector
+
+
+class Buffer:
+    """The kernel's argument numbered `number`: elements at a 16-byte aligned address.
+
+    It is accessed in runs of a power of two elements, at most 16 bytes long. A position counts such runs.
+    """
+
+    def __init__(self, k: Kernel, number: int, format: Format, indirect: bool = False) -> None:
+        self.k, self.number, self.format, self.indirect = k, number, format, indirect
+
+    def load(self, position: Value, count: int = 1) -> list[Value]:
+        k, size = self.k, count * self.format.size
+        k.reads.add(self.number)
+        if (inside := self._check(position, size)) is not None:
+            position = inside.select(position, 0)
+        if size >= 4:
+            words = k.read(self._address, U32.vector(size // 4), position).scalars()
+        else:
+            word, shift = _locate(position, size)
+            words = [k.read(self._address, U32, word) >> shift]
+        return unpack(self.format, words, count)
+
+    def store(self, position: Value, elements: Sequence[Value]) -> None:
+        k, size = self.k, len(elements) * self.format.size
+        k.writes.add(self.number)
+        words = pack(self.format, elements)
+        with k.when(self._check(position, size)):
+            if size >= 4:
+                k.write(self._address, position, vector(words))
+            elif size == 2 and k.device.storage16:
+                k.module.capabilities |= {Capability.StorageBuffer16BitAccess, Capability.Int16}
+                k.write(self._address, position, words[0].to(U16))
+            elif size == 1 and k.device.storage8:
+                k.module.capabilities |= {Capability.StorageBuffer8BitAccess, Capability.Int8}
+                k.write(self._address, position, words[0].to(U8))
+            else:
+                self._store_atomically(position, size, words[0])
+
+    @property
+    def _address(self) -> Value:
+        k = self.k
+        if not self.indirect:
+            return k.parameter(Source.ADDRESS, self.number)
+        return k.once(
+            ("address", self.number), lambda: k.read(k.parameter(Source.SLOT, self.number), ADDRESS, 0)
+        )
+
+    def _check(self, position: Value, size: int) -> Value | None:
+        if not self.k.device.check_bounds:
+            return None
+        inside = position < self.k.parameter(Source.BYTES, self.number) // size
+        self.k.report(Fault.BOUNDS, ~inside)
+        return inside
+
+    def _store_atomically(self, position: Value, size: int, field: Value) -> None:
+        """Other threads own the rest of the word."""
+        k, mask = self.k, (1 << 8 * size) - 1
+        word, shift = _locate(position, size)
+        pointer = k.element(self._address, U32, word, read_only=False)
+        vulkan_model = Capability.VulkanMemoryModel in k.module.capabilities
+        scope = k.u32(Scope.QueueFamily if vulkan_model else Scope.Device)
+        for op, bits in (Op.AtomicAnd, ~(k.u32(mask) << shift)), (Op.AtomicOr, (field & mask) << shift):
+            k.effect(op, k.module.type_id(U32), k.module.new_id(), pointer, scope, k.u32(0), bits)
+
+
+def _locate(position: Value, size: int) -> tuple[Value, Value]:
+    """The word that holds a run of fewer than four bytes, and the run's first bit there."""
+    return position // (4 // size), position % (4 // size) * (8 * size)
+
+
+class Shared:
+    """An array that the threads of a workgroup share. `Kernel.barrier` orders their accesses."""
+
+    def __init__(self, k: Kernel, type: Type, length: int) -> None:
+        self.k, self.type, self.length = k, type, length
+        k.shared_bytes += length * type.size
+        array = k.module.declare(Op.TypeArray, k.module.type_id(type), k.u32(length).id)
+        self._variable = k.module.global_variable(StorageClass.Workgroup, Opaque(array))
+
+    def pointer(self, index: Operand) -> Handle:
+        k, index = self.k, self.k.u32(index)
+        if k.device.check_bounds:
+            inside = index < self.length
+            k.report(Fault.BOUNDS, ~inside)
+            index = inside.select(index, 0)
+        return k.derive(
+            Op.AccessChain, k.module.pointer(StorageClass.Workgroup, self.type), self._variable, index
+        )
+
+    def access(self, writes: bool) -> tuple[Handle | int, ...]:
+        """The memory operands that make an access coherent in the workgroup, under either memory model."""
+        if Capability.VulkanMemoryModel not in self.k.module.capabilities:
+            return ()
+        flag = MemoryAccess.MakePointerAvailable if writes else MemoryAccess.MakePointerVisible
+        return flag | MemoryAccess.NonPrivatePointer, self.k.u32(Scope.Workgroup)
+
+    def __getitem__(self, index: Operand) -> Value:
+        return cast(Value, self.k.fresh(Op.Load, self.type, self.pointer(index), *self.access(writes=False)))
+
+    def __setitem__(self, index: Operand, value: Value) -> None:
+        self.k.effect(Op.Store, self.pointer(index), value, *self.access(writes=True))

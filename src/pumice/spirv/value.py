@@ -1,0 +1,218 @@
+"""Typed values, whose Python operators emit instructions."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, TypeAlias
+
+from pumice.spirv.opcodes import Glsl, Op
+from pumice.spirv.types import BOOL, Opaque, Type
+
+if TYPE_CHECKING:
+    from pumice.spirv.function import Function
+
+Operand: TypeAlias = "Value | float"
+
+# For each operator, its instruction on floats, signed integers, unsigned integers and booleans.
+_KINDS = ("float", "int", "uint", "bool")
+_ARITHMETIC: dict[str, tuple[Op | None, ...]] = {
+    "+": (Op.FAdd, Op.IAdd, Op.IAdd, None),
+    "-": (Op.FSub, Op.ISub, Op.ISub, None),
+    "*": (Op.FMul, Op.IMul, Op.IMul, None),
+    "/": (Op.FDiv, None, None, None),
+    "//": (None, None, Op.UDiv, None),
+    "%": (None, None, Op.UMod, None),
+    "&": (None, Op.BitwiseAnd, Op.BitwiseAnd, Op.LogicalAnd),
+    "|": (None, Op.BitwiseOr, Op.BitwiseOr, Op.LogicalOr),
+    "^": (None, Op.BitwiseXor, Op.BitwiseXor, Op.LogicalNotEqual),
+    "<<": (None, Op.ShiftLeftLogical, Op.ShiftLeftLogical, None),
+    ">>": (None, Op.ShiftRightArithmetic, Op.ShiftRightLogical, None),
+}
+_COMPARISONS: dict[str, tuple[Op | None, ...]] = {
+    "<": (Op.FOrdLessThan, Op.SLessThan, Op.ULessThan, None),
+    "<=": (Op.FOrdLessThanEqual, Op.SLessThanEqual, Op.ULessThanEqual, None),
+    "==": (Op.FOrdEqual, Op.IEqual, Op.IEqual, Op.LogicalEqual),
+    "!=": (Op.FUnordNotEqual, Op.INotEqual, Op.INotEqual, Op.LogicalNotEqual),
+}
+_OPERATORS = _ARITHMETIC | _COMPARISONS
+_NEUTRAL = {"+": 0, "-": 0, "|": 0, "<<": 0, ">>": 0, "*": 1, "//": 1}
+
+
+class Handle:
+    """The result of an instruction."""
+
+    def __init__(self, function: Function, id: int, type: Type | Opaque) -> None:
+        self.function, self.id, self.type = function, id, type
+        self.definition: tuple[Op, tuple[Handle | int, ...]] | None = None
+        self.depth = 0  # of the innermost loop that it changes with
+
+
+class Value(Handle):
+    """A scalar or a vector. `==` is identity; `eq` compares in the kernel."""
+
+    type: Type
+    literal: float | None = None
+
+    def like(self, operand: Operand) -> Value:
+        return operand if isinstance(operand, Value) else self.function.constant(self.type, operand)
+
+    def _apply(self, operator: str, other: Operand) -> Value:
+        right = self.like(other)
+        op = _OPERATORS[operator][_KINDS.index(self.type.kind)]
+        if op is None or right.type != self.type:
+            raise TypeError(f"cannot compute {self.type} {operator} {right.type}")
+        if self.type.kind in ("int", "uint") and right.literal == _NEUTRAL.get(operator, math.nan):
+            return self
+        return self.function.compute(op, BOOL if operator in _COMPARISONS else self.type, self, right)
+
+    def __add__(self, other: Operand) -> Value:
+        return self._apply("+", other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return self._apply("-", other)
+
+    def __rsub__(self, other: Operand) -> Value:
+        return self.like(other) - self
+
+    def __mul__(self, other: Operand) -> Value:
+        right = self.like(other)
+        if self.type.kind == "float" and 0 in (self.literal, right.literal):
+            # Drivers fold a product with a literal zero to zero, even of an infinity or NaN.
+            zero, factor = (self, right) if self.literal == 0 else (right, self)
+            signed = (factor < 0).select(-zero, zero)
+            return (abs(factor) < math.inf).select(signed, math.nan)
+        return self._apply("*", right)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return self._apply("/", other)
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return self.like(other) / self
+
+    def __floordiv__(self, other: Operand) -> Value:
+        return self._apply("//", other)
+
+    def __mod__(self, other: Operand) -> Value:
+        return self._apply("%", other)
+
+    def __and__(self, other: Operand) -> Value:
+        return self._apply("&", other)
+
+    def __or__(self, other: Operand) -> Value:
+        return self._apply("|", other)
+
+    def __xor__(self, other: Operand) -> Value:
+        return self._apply("^", other)
+
+    def __lshift__(self, other: Operand) -> Value:
+        return self._apply("<<", other)
+
+    def __rshift__(self, other: Operand) -> Value:
+        return self._apply(">>", other)
+
+    def __lt__(self, other: Operand) -> Value:
+        return self._apply("<", other)
+
+    def __le__(self, other: Operand) -> Value:
+        return self._apply("<=", other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return self.like(other) < self
+
+    def __ge__(self, other: Operand) -> Value:
+        return self.like(other) <= self
+
+    def eq(self, other: Operand) -> Value:
+        return self._apply("==", other)
+
+    def ne(self, other: Operand) -> Value:
+        return self._apply("!=", other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Value:
+        if self.literal is not None:
+            return self.like(-self.literal)
+        return self.function.compute(Op.FNegate if self.type.kind == "float" else Op.SNegate, self.type, self)
+
+    def __invert__(self) -> Value:
+        return self.function.compute(Op.LogicalNot if self.type == BOOL else Op.Not, self.type, self)
+
+    def __abs__(self) -> Value:
+        return self.call(Glsl.FAbs if self.type.kind == "float" else Glsl.SAbs)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a kernel value has no truth while tracing; use Kernel.when() or select()")
+
+    def __getitem__(self, position: int) -> Value:
+        """One scalar of a vector."""
+        if self.type.length == 1:
+            return self
+        if self.definition and self.definition[0] is Op.CompositeConstruct:
+            part = self.definition[1][position]
+            assert isinstance(part, Value)
+            return part
+        return self.function.compute(Op.CompositeExtract, self.type.vector(1), self, position)
+
+    def scalars(self) -> list[Value]:
+        return [self[position] for position in range(self.type.length)]
+
+    def call(self, function: Glsl, *others: Operand, result: Type | None = None) -> Value:
+        """A function of GLSL.std.450, with this value as its first operand."""
+        operands = [self, *map(self.like, others)]
+        glsl = self.function.module.glsl
+        return self.function.compute(Op.ExtInst, result or self.type, glsl, function, *operands)
+
+    def select(self, if_true: Operand, if_false: Operand) -> Value:
+        """Choose by this condition. One of the two must be a value, to give the type."""
+        typed = if_true if isinstance(if_true, Value) else if_false
+        assert isinstance(typed, Value)
+        if self.literal is not None:
+            return typed.like(if_true if self.literal else if_false)
+        return self.function.compute(Op.Select, typed.type, self, typed.like(if_true), typed.like(if_false))
+
+    def is_nan(self) -> Value:
+        if self.literal is not None:
+            return self.function.constant(BOOL, math.isnan(self.literal))
+        return self.function.compute(Op.IsNan, BOOL, self)
+
+    def bitcast(self, type: Type) -> Value:
+        if type == self.type:
+            return self
+        if self.definition and self.definition[0] is Op.Bitcast:
+            source = self.definition[1][0]
+            if isinstance(source, Value) and source.type == type:
+                return source
+        return self.function.compute(Op.Bitcast, type, self)
+
+    def to(self, type: Type) -> Value:
+        """Convert the number. Floats become integers by truncation."""
+        source = self.type
+        if type == source:
+            return self
+        if type == BOOL:
+            return self.ne(0)
+        if source == BOOL:
+            return self.select(self.function.constant(type, 1), 0)
+        if source.kind == "float":
+            op = {"float": Op.FConvert, "int": Op.ConvertFToS, "uint": Op.ConvertFToU}[type.kind]
+        elif type.kind == "float":
+            op = Op.ConvertSToF if source.kind == "int" else Op.ConvertUToF
+        elif type.bits == source.bits:
+            return self.bitcast(type)
+        else:
+            op = Op.UConvert if source.kind == type.kind == "uint" else Op.SConvert
+        return self.function.compute(op, type, self)
+
+
+def vector(parts: list[Value]) -> Value:
+    """Scalars as one vector; a single scalar stays as it is."""
+    first, type = parts[0], parts[0].type.vector(len(parts))
+    if len(parts) == 1:
+        return first
+    whole = first.definition[1][0] if first.definition and first.definition[1] else None
+    if isinstance(whole, Value) and whole.type == type:
+        extracts = [(Op.CompositeExtract, (whole, position)) for position in range(len(parts))]
+        if [part.definition for part in parts] == extracts:
+            return whole
+    return first.function.compute(Op.CompositeConstruct, type, *parts)

@@ -1,0 +1,142 @@
+"""Commands as plain data, and their recording into a command buffer."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from pumice.spirv import PUSH_BYTES
+from pumice.vulkan.binding import check, create, ref, vk
+from pumice.vulkan.context import Context
+from pumice.vulkan.memory import Span
+from pumice.vulkan.pipeline import Pipeline
+
+_UPDATE_BYTES = 65536
+
+
+class Dispatch(NamedTuple):
+    """`reads` and `writes` are the addresses that the kernel touches."""
+
+    pipeline: Pipeline
+    pushed: bytes
+    grid: tuple[int, int]
+    reads: tuple[range, ...]
+    writes: tuple[range, ...]
+    label: str
+
+
+class Transfer(NamedTuple):
+    source: Span
+    target: Span
+
+
+class Update(NamedTuple):
+    """Write a few bytes, a multiple of four, in queue order."""
+
+    data: bytes
+    target: Span
+
+
+class Barrier(NamedTuple):
+    """Everything before it finishes, and is seen by everything after."""
+
+
+Command: TypeAlias = Dispatch | Transfer | Update | Barrier
+
+
+class CommandBuffer:
+    """Recorded commands. They follow all that was queued earlier, and the host sees what they write."""
+
+    def __init__(self, handle: Any, commands: Sequence[Command], spare: deque[Any]) -> None:
+        self.handle, self.commands, self._spare = handle, commands, spare
+
+    def __del__(self) -> None:
+        self._spare.append(self.handle)
+
+
+class Recorder:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        info = vk.VkCommandPoolCreateInfo(
+            flags=vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT,
+            queueFamilyIndex=context.physical.queue_family,
+        )
+        pool = create("CommandPool", context.handle, info)
+        context.own(self, context.destroyer("CommandPool", pool))
+        self._spare: deque[Any] = deque()
+        self._request = vk.VkCommandBufferAllocateInfo(commandPool=pool, commandBufferCount=1)
+        self._begin = vk.VkCommandBufferBeginInfo(flags=vk.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT)
+        compute, transfer = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, vk.VK_PIPELINE_STAGE_TRANSFER_BIT
+        shader_write, copy_write = vk.VK_ACCESS_SHADER_WRITE_BIT, vk.VK_ACCESS_TRANSFER_WRITE_BIT
+        shader, copy = (
+            shader_write | vk.VK_ACCESS_SHADER_READ_BIT,
+            copy_write | vk.VK_ACCESS_TRANSFER_READ_BIT,
+        )
+        both, writes = compute | transfer, shader_write | copy_write
+        self._between = _barrier(both, writes, both, shader | copy)
+        self._before_host = _barrier(both, writes, vk.VK_PIPELINE_STAGE_HOST_BIT, vk.VK_ACCESS_HOST_READ_BIT)
+
+    def record(self, commands: Sequence[Command], timestamps: Any = None) -> CommandBuffer:
+        """With a pool of `timestamps`, the time before the first command and after each goes into it."""
+        lib, end = vk.lib, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
+        with self._context.lock:
+            buffer = CommandBuffer(self._new_handle(), commands, self._spare)
+            handle = buffer.handle
+            check(lib.vkBeginCommandBuffer(handle, ref(self._begin)), "record commands")
+            self._wait(handle, self._between)
+            if timestamps is not None:
+                lib.vkCmdResetQueryPool(handle, timestamps, 0, len(commands) + 1)
+                lib.vkCmdWriteTimestamp(handle, end, timestamps, 0)
+            for position, command in enumerate(commands):
+                if isinstance(command, Barrier):
+                    self._wait(handle, self._between)
+                else:
+                    _encode(handle, command)
+                if timestamps is not None:
+                    lib.vkCmdWriteTimestamp(handle, end, timestamps, position + 1)
+            self._wait(handle, self._before_host)
+            check(lib.vkEndCommandBuffer(handle), "record commands")
+        return buffer
+
+    def _new_handle(self) -> Any:
+        if self._spare:
+            return self._spare.pop()
+        handle = vk.ffi.new("VkCommandBuffer*")
+        check(
+            vk.lib.vkAllocateCommandBuffers(self._context.handle, ref(self._request), handle),
+            "record commands",
+        )
+        return handle[0]
+
+    @staticmethod
+    def _wait(handle: Any, barrier: tuple[int, int, Any]) -> None:
+        before, after, memory = barrier
+        vk.lib.vkCmdPipelineBarrier(handle, before, after, 0, 1, ref(memory), 0, vk.ffi.NULL, 0, vk.ffi.NULL)
+
+
+def _barrier(before: int, written: int, after: int, accessed: int) -> tuple[int, int, Any]:
+    return before, after, vk.VkMemoryBarrier(srcAccessMask=written, dstAccessMask=accessed)
+
+
+def _encode(handle: Any, command: Dispatch | Transfer | Update) -> None:
+    lib = vk.lib
+    if isinstance(command, Dispatch):
+        pipeline, pushed = command.pipeline, command.pushed.ljust(PUSH_BYTES, b"\0")
+        lib.vkCmdBindPipeline(handle, vk.VK_PIPELINE_BIND_POINT_COMPUTE, pipeline.handle)
+        lib.vkCmdPushConstants(handle, pipeline.layout, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, PUSH_BYTES, pushed)
+        lib.vkCmdDispatch(handle, *command.grid, 1)
+        return
+    buffer, offset = _place(command.target)
+    if isinstance(command, Transfer):
+        source, start = _place(command.source)
+        region = vk.ffi.new("VkBufferCopy*", (start, offset, command.source.size))
+        lib.vkCmdCopyBuffer(handle, source, buffer, 1, region)
+        return
+    for start in range(0, len(command.data), _UPDATE_BYTES):
+        piece = command.data[start : start + _UPDATE_BYTES]
+        lib.vkCmdUpdateBuffer(handle, buffer, offset + start, len(piece), piece)
+
+
+def _place(span: Span) -> tuple[Any, int]:
+    return span.allocation.block.buffer, span.allocation.offset + span.start

@@ -1,0 +1,184 @@
+"""The devices in this machine, what each offers, and which one a name or number means."""
+
+import os
+import threading
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from pumice.errors import DeviceError
+from pumice.spirv import Capabilities, MatrixShape
+from pumice.vulkan.advice import installation_advice
+from pumice.vulkan.binding import chain, listed, ref, text, vk
+from pumice.vulkan.instance import instance, switched_on, version
+
+SIZE_CONTROL = "VK_EXT_subgroup_size_control"
+COOPERATIVE_MATRIX = "VK_KHR_cooperative_matrix"
+_KINDS = {2: "discrete", 1: "integrated", 3: "virtual", 0: "other", 4: "software"}  # best first
+_discovery = threading.Lock()
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """A device that Pumice can use."""
+
+    index: int
+    name: str
+    kind: str
+    """One of "discrete", "integrated", "virtual", "other" and "software"."""
+    driver: str
+    memory_bytes: int
+    tensor_cores: bool
+    """Whether float16 products run on cooperative matrices."""
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class PhysicalDevice:
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
+        self.properties = vk.ffi.new("VkPhysicalDeviceProperties*")
+        vk.lib.vkGetPhysicalDeviceProperties(handle, self.properties)
+        self.name, self.kind = text(self.properties.deviceName), _KINDS[self.properties.deviceType]
+        found = listed(
+            vk.lib.vkEnumerateDeviceExtensionProperties, "VkExtensionProperties", handle, vk.ffi.NULL
+        )
+        self.extensions = {text(extension.extensionName) for extension in found}
+        self.memory = vk.ffi.new("VkPhysicalDeviceMemoryProperties*")
+        vk.lib.vkGetPhysicalDeviceMemoryProperties(handle, self.memory)
+        families = listed(vk.lib.vkGetPhysicalDeviceQueueFamilyProperties, "VkQueueFamilyProperties", handle)
+        computing = [at for at, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT]
+        self.usable = bool(computing) and self.properties.apiVersion >= version(1, 2)
+        if self.usable:
+            self.queue_family = computing[0]
+            self._query()
+            self.usable = bool(self.features12.bufferDeviceAddress and self.features12.timelineSemaphore)
+
+    def describe(self, index: int) -> DeviceInfo:
+        heaps = self.memory.memoryHeaps[0 : self.memory.memoryHeapCount]
+        memory = max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
+        driver = f"{text(self.properties12.driverName)} {text(self.properties12.driverInfo)}".strip()
+        return DeviceInfo(index, self.name, self.kind, driver, memory, bool(self.capabilities.matrix_shapes))
+
+    def _query(self) -> None:
+        def structures(*wanted: tuple[str, str | None]) -> list[Any]:
+            """One of each. Those whose extension is missing are not asked about, and stay zero."""
+            made = [getattr(vk, f"VkPhysicalDevice{name}")() for name, _ in wanted]
+            chain(
+                *(x for x, (_, needs) in zip(made, wanted, strict=True) if needs in {None, *self.extensions})
+            )
+            return made
+
+        self._all_features, self.features11, self.features12, self._size_features, self._matrix_features = (
+            structures(
+                ("Features2", None),
+                ("Vulkan11Features", None),
+                ("Vulkan12Features", None),
+                ("SubgroupSizeControlFeatures", SIZE_CONTROL),
+                ("CooperativeMatrixFeaturesKHR", COOPERATIVE_MATRIX),
+            )
+        )
+        vk.lib.vkGetPhysicalDeviceFeatures2(self.handle, ref(self._all_features))
+        head, self.properties11, self.properties12, self._sizes, nvidia, amd = structures(
+            ("Properties2", None),
+            ("Vulkan11Properties", None),
+            ("Vulkan12Properties", None),
+            ("SubgroupSizeControlProperties", SIZE_CONTROL),
+            ("ShaderSMBuiltinsPropertiesNV", "VK_NV_shader_sm_builtins"),
+            ("ShaderCoreProperties2AMD", "VK_AMD_shader_core_properties2"),
+        )
+        vk.lib.vkGetPhysicalDeviceProperties2(self.handle, ref(head))
+        guess = (os.cpu_count() or 1) if self.kind == "software" else Capabilities.cores
+        self.capabilities = self._capabilities(nvidia.shaderSMCount or amd.activeComputeUnitCount or guess)
+
+    def _capabilities(self, cores: int) -> Capabilities:
+        limits, floats, features = self.properties.limits, self.properties12, self._all_features.features
+        subgroup_size = self._subgroup_size()
+        preserved = {n for n in (16, 32, 64) if getattr(floats, f"shaderSignedZeroInfNanPreserveFloat{n}")}
+        independent = floats.roundingModeIndependence != vk.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE
+        return Capabilities(
+            subgroup_size=subgroup_size,
+            matrix_shapes=self._matrix_shapes() if subgroup_size else (),
+            max_threads=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
+            max_groups=min(limits.maxComputeWorkGroupCount[0], 2**31 - 1),
+            shared_bytes=limits.maxComputeSharedMemorySize,
+            cores=cores,
+            float16=bool(self.features12.shaderFloat16),
+            float64=bool(features.shaderFloat64),
+            int64=bool(features.shaderInt64),
+            storage8=bool(self.features12.storageBuffer8BitAccess and self.features12.shaderInt8),
+            storage16=bool(self.features11.storageBuffer16BitAccess and features.shaderInt16),
+            preserves_specials=frozenset(preserved),
+            rounds_half_to_even=bool(floats.shaderRoundingModeRTEFloat16 and independent),
+            software=self.kind == "software",
+            check_bounds=switched_on("PUMICE_CHECK_BOUNDS"),
+        )
+
+    def _subgroup_size(self) -> int | None:
+        compute = vk.VK_SHADER_STAGE_COMPUTE_BIT
+        shuffles = self.properties11.subgroupSupportedOperations & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
+        pins = self._size_features.subgroupSizeControl and self._sizes.requiredSubgroupSizeStages & compute
+        if not (shuffles and pins and self._size_features.computeFullSubgroups):
+            return None
+        return int(min(max(32, self._sizes.minSubgroupSize), self._sizes.maxSubgroupSize))
+
+    def _matrix_shapes(self) -> tuple[MatrixShape, ...]:
+        features = self.features12
+        if not (
+            self._matrix_features.cooperativeMatrix and features.vulkanMemoryModel and features.shaderFloat16
+        ):
+            return ()
+        offered = listed(
+            instance().function("vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"),
+            "VkCooperativeMatrixPropertiesKHR",
+            self.handle,
+            tag=vk.VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR,
+        )
+        half, single = vk.lib.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.lib.VK_COMPONENT_TYPE_FLOAT32_KHR
+        wanted = (half, half, single, single, vk.lib.VK_SCOPE_SUBGROUP_KHR)
+        return tuple(
+            MatrixShape(x.MSize, x.NSize, x.KSize)
+            for x in offered
+            if (x.AType, x.BType, x.CType, x.ResultType, x.scope) == wanted
+        )
+
+
+@cache
+def _discover() -> dict[DeviceInfo, PhysicalDevice]:
+    try:
+        handles = listed(vk.lib.vkEnumeratePhysicalDevices, "VkPhysicalDevice", instance().handle)
+    except DeviceError as error:
+        if "INITIALIZATION_FAILED" not in str(error):  # how the loader says that no driver has a device
+            raise
+        handles = []
+    found = [PhysicalDevice(handle) for handle in handles]
+    usable = sorted((x for x in found if x.usable), key=lambda x: list(_KINDS.values()).index(x.kind))
+    if not usable:
+        names = ", ".join(device.name for device in found)
+        cause = (
+            f"{names}: Vulkan 1.2 with bufferDeviceAddress is needed"
+            if found
+            else "No Vulkan device was found"
+        )
+        raise DeviceError(f"{cause}. {installation_advice()}")
+    return {device.describe(index): device for index, device in enumerate(usable)}
+
+
+def devices() -> list[DeviceInfo]:
+    """The usable Vulkan devices, best first. Raises `DeviceError`, saying what to install, if there is none."""
+    with _discovery:
+        return list(_discover())
+
+
+def select(wanted: int | str | DeviceInfo | None) -> tuple[DeviceInfo, PhysicalDevice]:
+    available, source = devices(), "device"
+    if wanted is None:
+        wanted, source = os.environ.get("PUMICE_DEVICE") or 0, "PUMICE_DEVICE"
+    matches = [info for info in available if wanted in (info, info.index, str(info.index))]
+    if not matches and isinstance(wanted, str) and not (wanted.isdigit() and len(wanted) < 3):
+        matches = [info for info in available if wanted.casefold() in info.name.casefold()]
+    if not matches:
+        choices = "; ".join(f"{info.index}: {info.name}" for info in available)
+        raise DeviceError(f"{source}={wanted!r} matches no Vulkan device. The devices are {choices}")
+    return matches[0], _discover()[matches[0]]

@@ -1,0 +1,59 @@
+"""Kernels as the driver has compiled them."""
+
+import threading
+from collections import OrderedDict
+
+from pumice.spirv import PUSH_BYTES, Binary
+from pumice.vulkan.binding import chain, check, create, ref, vk
+from pumice.vulkan.context import Context
+
+_REMEMBERED = 512
+
+
+class Pipeline:
+    def __init__(self, context: Context, layout: object, binary: Binary) -> None:
+        self.layout = layout
+        source = vk.VkShaderModuleCreateInfo(codeSize=len(binary.code), pCode=binary.code)
+        module = create("ShaderModule", context.handle, source)
+        stage = vk.VkPipelineShaderStageCreateInfo(
+            stage=vk.VK_SHADER_STAGE_COMPUTE_BIT, module=module, pName="main"
+        )
+        if binary.subgroup_size is not None:
+            size = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(
+                requiredSubgroupSize=binary.subgroup_size
+            )
+            stage.flags = vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
+            chain(stage, size)
+        info = vk.VkComputePipelineCreateInfo(stage=stage, layout=layout)
+        handle, null = vk.ffi.new("VkPipeline*"), vk.ffi.NULL
+        result = vk.lib.vkCreateComputePipelines(context.handle, null, 1, ref(info), null, handle)
+        context.destroyer("ShaderModule", module)()
+        check(result, f"build the kernel {binary.name}")
+        self.handle = handle[0]
+        context.own(self, context.destroyer("Pipeline", self.handle))
+
+
+class Pipelines:
+    """Builds each kernel once. Several threads may build at a time."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._lock = context, threading.Lock()
+        self._recent: OrderedDict[bytes, Pipeline] = OrderedDict()
+        self.built = 0
+        pushed = vk.VkPushConstantRange(stageFlags=vk.VK_SHADER_STAGE_COMPUTE_BIT, offset=0, size=PUSH_BYTES)
+        info = vk.VkPipelineLayoutCreateInfo(pPushConstantRanges=[pushed])
+        self._layout = create("PipelineLayout", context.handle, info)
+        context.own(self, context.destroyer("PipelineLayout", self._layout))
+
+    def get(self, binary: Binary) -> Pipeline:
+        with self._lock:
+            if binary.code in self._recent:
+                self._recent.move_to_end(binary.code)
+                return self._recent[binary.code]
+        pipeline = Pipeline(self._context, self._layout, binary)
+        with self._lock:
+            self.built += 1
+            self._recent[binary.code] = pipeline
+            if len(self._recent) > _REMEMBERED:
+                self._recent.popitem(last=False)
+        return pipeline
