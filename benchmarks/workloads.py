@@ -6,12 +6,14 @@ They need no download, so they run on an offline GPU machine. Each model takes a
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import transformers as hf
 from torch import Tensor, nn
 
 Workload = tuple[nn.Module, tuple[Tensor, ...]]
+_IMAGENET: dict[str, Any] = {"num_labels": 1000}
 
 
 class FirstOutput(nn.Module):
@@ -47,16 +49,16 @@ def _convnet(model: nn.Module, batch: int) -> Workload:
 
 
 def _resnet50(batch: int) -> Workload:
-    return _convnet(hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000)), batch)
+    return _convnet(hf.ResNetForImageClassification(hf.ResNetConfig(**_IMAGENET)), batch)
 
 
 def _mobilenet_v2(batch: int) -> Workload:
-    config = hf.MobileNetV2Config(num_labels=1000, tf_padding=False)
+    config = hf.MobileNetV2Config(**_IMAGENET, tf_padding=False)
     return _convnet(hf.MobileNetV2ForImageClassification(config), batch)
 
 
 def _vit_base(batch: int) -> Workload:
-    model = hf.ViTForImageClassification(hf.ViTConfig(num_labels=1000))
+    model = hf.ViTForImageClassification(hf.ViTConfig(**_IMAGENET))
     return FirstOutput(model), (torch.randn(batch, 3, 224, 224),)
 
 
