@@ -1,5 +1,6 @@
 """Captures a model with `torch.export`, and brings it down to the IR."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -24,15 +25,20 @@ from pumice.ir.signature import FixedLeaf, Signature, SizeLeaf, TensorLeaf, Tree
 class _Function(torch.nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
-        self.forward = function  # export reads its signature, which `dynamic_shapes` refers to
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+        # Export reads the signature, which `dynamic_shapes` refers to. Built-in functions have none.
+        self.forward = function if inspect.isfunction(function) or inspect.ismethod(function) else forward
 
 
 def capture(
     model: object,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    dynamic_shapes: Any,
-    as_array: Callable[[object], Array | None],
+    dynamic_shapes: Any = None,
+    as_array: Callable[[object], Array | None] = lambda _: None,
 ) -> tuple[Graph, Signature]:
     """`as_array` gives the elements of an example that is a tensor, but not PyTorch's."""
 
@@ -49,16 +55,28 @@ def capture(
     if isinstance(model, ExportedProgram):
         if dynamic_shapes is not None:
             raise InputError("an ExportedProgram has its shapes already: give dynamic_shapes to torch.export")
-        exported, names = model, list(model.module_call_graph[0].signature.forward_arg_names or [])  # type: ignore[union-attr]
+        exported, names = model, list(model.module_call_graph[0].signature.forward_arg_names or [])
     elif callable(model):
         module = model if isinstance(model, torch.nn.Module) else _Function(model)
-        examples = pytree.tree_map(example, (tuple(args), dict(kwargs)))
-        exported, names = _export(module, *examples, dynamic_shapes), positional_names(module.forward)
+        _check_call(module.forward, args, kwargs)
+        args, kwargs = pytree.tree_map(example, (tuple(args), dict(kwargs)))
+        exported, names = _export(module, args, kwargs, dynamic_shapes), positional_names(module.forward)
     else:
         raise InputError(
             f"model must be a module, a function or an ExportedProgram, not {type(model).__name__}"
         )
     return _to_ir(_decompose(exported), names)
+
+
+def _check_call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):  # built-in functions have no signature
+        return
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise InputError(f"the example inputs do not fit the model: {error}") from error
 
 
 def _export(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
@@ -76,7 +94,8 @@ def _decompose(exported: ExportedProgram) -> ExportedProgram:
         table.pop(operator, None)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # about PyTorch's own use of its pytrees
-        return exported.run_decompositions(table)
+        decomposed: ExportedProgram = exported.run_decompositions(table)
+    return decomposed
 
 
 def _to_ir(exported: ExportedProgram, names: Sequence[str]) -> tuple[Graph, Signature]:

@@ -11,7 +11,7 @@ _READ_STRIDES = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_
 
 
 def drop_clones(graph: Graph) -> None:
-    """On a functional graph, replace each no-op copy by its source. Those that must stay become `aten.clone`."""
+    """On a functional graph, replace no-op copies by their source. Those that stay become `aten.clone`."""
     returned = {storage_of(node) for node in graph.output_node().all_input_nodes}
     strided = {storage_of(node.all_input_nodes[0]) for node in graph.nodes if node.target in _READ_STRIDES}
     for node in list(graph.nodes):

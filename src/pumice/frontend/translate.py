@@ -89,7 +89,7 @@ def _conformed(value: Any, example: Any, symbols: Symbols) -> Any:
 
 
 def _stand_in(node: Node, known: dict[Node, Any], symbols: Symbols) -> None:
-    """Carry on past a refused node where its results' types are known, so that one error can list them all."""
+    """Carry on past a refused node whose results' types are known, so that one error can list them all."""
     example = node.meta.get("val")
     try:
         examples = example if isinstance(example, tuple | list) else [example]

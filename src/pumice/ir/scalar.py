@@ -32,6 +32,11 @@ class Scalar(StrEnum):
     COS = auto()
     TANH = auto()
     ERF = auto()
+    ATAN2 = auto()
+    LOG_ADD_EXP = auto()
+    SIGN_BIT = auto()
+    SHIFT_LEFT = auto()  # shifts are by less than the type's width
+    SHIFT_RIGHT = auto()
     AND = auto()
     OR = auto()
     XOR = auto()
@@ -43,10 +48,17 @@ class Scalar(StrEnum):
     WHERE = auto()
 
 
-COMPARISONS = frozenset({Scalar.EQ, Scalar.NE, Scalar.LT, Scalar.LE})
+COMPARISONS = frozenset({Scalar.EQ, Scalar.NE, Scalar.LT, Scalar.LE, Scalar.SIGN_BIT})
 
 
 def identity(kind: Scalar, dtype: DType) -> Number:
     """The result of reducing no elements with `kind`."""
     least, greatest = dtype.limits
-    return dtype.convert({Scalar.ADD: 0, Scalar.MUL: 1, Scalar.MAX: least, Scalar.MIN: greatest}[kind])
+    identities = {
+        Scalar.ADD: 0,
+        Scalar.MUL: 1,
+        Scalar.MAX: least,
+        Scalar.MIN: greatest,
+        Scalar.LOG_ADD_EXP: least,
+    }
+    return dtype.convert(identities[kind])

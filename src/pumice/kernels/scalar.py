@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import cast
 
 from pumice.ir import DType, Number, Scalar
-from pumice.kernels import transcendental
+from pumice.kernels import transcendental, trigonometry
 from pumice.kernels.access import format_of
 from pumice.spirv import BOOL, F32, I32, U32, Fault, Glsl, Kernel, Op, Value, rounded
 
@@ -100,17 +100,22 @@ _RULES: dict[Scalar, Callable[..., Value]] = {
     Scalar.FLOOR: _glsl(Glsl.Floor),
     Scalar.CEIL: _glsl(Glsl.Ceil),
     Scalar.TRUNC: _glsl(Glsl.Trunc),
-    Scalar.ROUND: _glsl(Glsl.RoundEven),
+    Scalar.ROUND: transcendental.round_even,
     Scalar.SQRT: _glsl(Glsl.Sqrt),
     Scalar.RSQRT: _glsl(Glsl.InverseSqrt),
     Scalar.EXP: transcendental.exp,
     Scalar.EXPM1: transcendental.expm1,
     Scalar.LOG: transcendental.log,
     Scalar.LOG1P: transcendental.log1p,
-    Scalar.SIN: transcendental.sin,
-    Scalar.COS: transcendental.cos,
+    Scalar.SIN: trigonometry.sin,
+    Scalar.COS: trigonometry.cos,
     Scalar.TANH: transcendental.tanh,
     Scalar.ERF: transcendental.erf,
+    Scalar.ATAN2: trigonometry.atan2,
+    Scalar.LOG_ADD_EXP: transcendental.log_add_exp,
+    Scalar.SIGN_BIT: transcendental.sign_bit,
+    Scalar.SHIFT_LEFT: operator.lshift,
+    Scalar.SHIFT_RIGHT: operator.rshift,
     Scalar.AND: operator.and_,
     Scalar.OR: operator.or_,
     Scalar.XOR: operator.xor,
@@ -138,4 +143,5 @@ _MAY_OVERFLOW = {
     Scalar.NEG,
     Scalar.ABS,
     Scalar.NOT,
+    Scalar.SHIFT_LEFT,
 }

@@ -13,10 +13,7 @@ _ERFC_EXPONENT = (
     1.62791373, 0.918328638, 0.148963696, -0.0294525661, 0.00230228503, 0.000461552682, -0.000100217782,
 )  # fmt: skip
 _TANH_SERIES = (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835)
-# The binary digits of 1 / (2 pi), after two words of zeros for arguments below 2^24.
-_TURNS = (0, 0, 0x28BE60DB, 0x9391054A, 0x7F09D5F4, 0x7D4D3770, 0x36D8A566, 0x4F10E410)
 _LN2_PARTS = (6.93147180369123816490e-01, 1.90821492927058770002e-10)
-_HALF_PI_PARTS = (1.57079632673412561417e00, 6.07710050630396597660e-11, 2.02226624879595063154e-21)
 
 
 def exp(x: Value) -> Value:
@@ -24,13 +21,13 @@ def exp(x: Value) -> Value:
         return x.call(Glsl.Exp)
     bounded = (abs(x) > 750).select((x < 0).select(x.like(-750), 750), x)
     twos = (bounded * (1 / math.log(2))).call(Glsl.RoundEven)
-    series = _horner(_reduced(bounded, twos, _LN2_PARTS), [1 / math.factorial(n) for n in range(14)])
+    series = horner(_reduced(bounded, twos, _LN2_PARTS), [1 / math.factorial(n) for n in range(14)])
     exponent = twos.to(I32)
     return series * power_of_two(x, exponent >> 1) * power_of_two(x, exponent - (exponent >> 1))
 
 
 def expm1(x: Value) -> Value:
-    series = x * _horner(x, [1 / math.factorial(n + 1) for n in range(7 if x.type == F32 else 13)])
+    series = x * horner(x, [1 / math.factorial(n + 1) for n in range(7 if x.type == F32 else 13)])
     return (abs(x) < 0.25).select(series, exp(x) - 1)
 
 
@@ -53,36 +50,39 @@ def tanh(x: Value) -> Value:
     size = (abs(x) > 20).select(20, abs(x))
     if x.type == F64:
         grown = expm1(size * 2)
-        return _with_sign_of(x, grown / (grown + 2))
-    return (size < 0.3).select(
-        x * _horner(x * x, _TANH_SERIES), _with_sign_of(x, 1 - 2 / (exp(size * 2) + 1))
-    )
+        return with_sign_of(x, grown / (grown + 2))
+    return (size < 0.3).select(x * horner(x * x, _TANH_SERIES), with_sign_of(x, 1 - 2 / (exp(size * 2) + 1)))
 
 
 def erf(x: Value) -> Value:
     if x.type == F64:
         return _erf64(x)
     size = (abs(x) > 4).select(4, abs(x))
-    far = 1 - (-size * _horner(size, _ERFC_EXPONENT)).call(Glsl.Exp2)
-    near = x * _horner(x * x, [2 / math.sqrt(math.pi) * term for term in (1, -1 / 3, 1 / 10)])
-    return (size < 0.125).select(near, _with_sign_of(x, far))
+    far = 1 - (-size * horner(size, _ERFC_EXPONENT)).call(Glsl.Exp2)
+    near = x * horner(x * x, [2 / math.sqrt(math.pi) * term for term in (1, -1 / 3, 1 / 10)])
+    return (size < 0.125).select(near, with_sign_of(x, far))
 
 
-def sin(x: Value) -> Value:
-    return _with_sign_of(x, _sine(abs(x), 0))
+def round_even(x: Value) -> Value:
+    if x.type == F32:
+        return x.call(Glsl.RoundEven)
+    below = x.call(Glsl.Floor)  # lavapipe's own gives 1 for a float64 1.5
+    up = (x - below > 0.5) | (x - below).eq(0.5) & _is_odd(below)
+    return up.select(below + 1, below)
 
 
-def cos(x: Value) -> Value:
-    return _sine(abs(x), 1)
+def log_add_exp(a: Value, b: Value) -> Value:
+    larger = (a < b).select(b, a)
+    return a.eq(b).select(a + math.log(2), larger + log1p(exp(-abs(a - b))))
 
 
 def power(base: Value, exponent: Value) -> Value:
     size = abs(base)
     result = size.eq(1).select(1, exp(exponent * log(size)))
     whole = exponent.eq(exponent.call(Glsl.Floor))
-    odd = whole & (exponent * 0.5).ne((exponent * 0.5).call(Glsl.Floor))
+    odd = whole & _is_odd(exponent)
     negated = odd.select(-result, (whole | size.eq(math.inf) | size.eq(0)).select(result, math.nan))
-    return exponent.eq(0).select(1, (_high_word(base).bitcast(I32) < 0).select(negated, result))
+    return exponent.eq(0).select(1, sign_bit(base).select(negated, result))
 
 
 def fmod(a: Value, b: Value) -> Value:
@@ -98,7 +98,7 @@ def fmod(a: Value, b: Value) -> Value:
             left, right = rest.get(), divisor.get()
             rest.set((left >= right).select(left - right, left))
             divisor.set(right * 0.5)
-    return valid.select(_with_sign_of(a, rest.get()), math.nan)
+    return valid.select(with_sign_of(a, rest.get()), math.nan)
 
 
 def exponent_of(x: Value) -> Value:
@@ -114,15 +114,23 @@ def power_of_two(like: Value, exponent: Value) -> Value:
     return words.bitcast(F64)
 
 
+def sign_bit(x: Value) -> Value:
+    return _high_word(x).bitcast(I32) < 0
+
+
+def _is_odd(whole: Value) -> Value:
+    return (whole * 0.5).ne((whole * 0.5).call(Glsl.Floor))
+
+
 def _high_word(x: Value) -> Value:
     return x.bitcast(U32) if x.type == F32 else x.bitcast(U32.vector(2))[1]
 
 
-def _with_sign_of(x: Value, magnitude: Value) -> Value:
-    return (x < 0).select(-magnitude, magnitude)
+def with_sign_of(x: Value, magnitude: Value) -> Value:
+    return sign_bit(x).select(-magnitude, magnitude)
 
 
-def _horner(x: Value, coefficients: Sequence[float]) -> Value:
+def horner(x: Value, coefficients: Sequence[float]) -> Value:
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total * x + coefficient
@@ -140,7 +148,7 @@ def _reduced(x: Value, multiple: Value, parts: Sequence[float]) -> Value:
 def _log_series(x: Value) -> Value:
     """log(1 + x) for small x."""
     ratio = x / (x + 2)
-    return ratio * _horner(ratio * ratio, [2 / (2 * n + 1) for n in range(5 if x.type == F32 else 11)])
+    return ratio * horner(ratio * ratio, [2 / (2 * n + 1) for n in range(5 if x.type == F32 else 11)])
 
 
 def _erf64(x: Value) -> Value:
@@ -150,45 +158,4 @@ def _erf64(x: Value) -> Value:
         term.set(term.get() * (size * size * 2) / odd.to(F64))
         total.set(total.get() + term.get())
     result = total.get() * exp(-size * size) * (2 / math.sqrt(math.pi))
-    return _with_sign_of(x, (size >= 6).select(1, result))
-
-
-def _sine(x: Value, quarter_turns: int) -> Value:
-    """sin(x + quarter_turns * pi / 2), for x >= 0."""
-    if x.type == F32:
-        quadrant, angle = _quadrant32(x)
-    else:
-        quarters = (x * (2 / math.pi)).call(Glsl.RoundEven)
-        quadrant = (quarters - (quarters * 0.25).call(Glsl.Floor) * 4).to(U32)
-        angle = _reduced(x, quarters, _HALF_PI_PARTS)
-    count, square = 5 if x.type == F32 else 9, angle * angle
-    sine = angle * _horner(square, [(-1) ** n / math.factorial(2 * n + 1) for n in range(count)])
-    cosine = _horner(square, [(-1) ** n / math.factorial(2 * n) for n in range(count)])
-    quadrant = quadrant + quarter_turns
-    result = (quadrant & 1).eq(0).select(sine, cosine)
-    return (x < math.inf).select((quadrant & 2).eq(0).select(result, -result), math.nan)
-
-
-def _quadrant32(x: Value) -> tuple[Value, Value]:
-    """The nearest quarter turn and the angle from it, by fixed-point arithmetic that holds for any float."""
-    k, bits = x.function, x.bitcast(U32)
-    mantissa = bits & 0x7FFFFF | 0x800000
-    skipped = (bits >> 23) - (150 - 64)  # digits of `_TURNS` that only make whole turns
-    word, shift = skipped >> 5, skipped & 31
-    window = [k.u32(_TURNS[offset]) for offset in range(3)]
-    for start in range(1, len(_TURNS) - 2):
-        window = [word.eq(start).select(_TURNS[start + offset], held) for offset, held in enumerate(window)]
-    high, low = (window[at] << shift | window[at + 1] >> 1 >> (31 - shift) for at in range(2))
-    upper, lower = mantissa * high + _product_high(mantissa, low), mantissa * low
-    quadrant = upper + (1 << 29) >> 30
-    fraction = (upper - (quadrant << 30)).bitcast(I32).to(F32) + lower.to(F32) * 2.0**-32
-    small = x < 0.75
-    return small.select(0, quadrant), small.select(x, fraction * (2 * math.pi * 2.0**-32))
-
-
-def _product_high(a: Value, b: Value) -> Value:
-    """The upper word of `a * b`."""
-    lows = (a & 0xFFFF) * (b & 0xFFFF)
-    first = (a >> 16) * (b & 0xFFFF) + (lows >> 16)
-    second = (a & 0xFFFF) * (b >> 16) + (first & 0xFFFF)
-    return (a >> 16) * (b >> 16) + (first >> 16) + (second >> 16)
+    return with_sign_of(x, (size >= 6).select(1, result))

@@ -129,7 +129,7 @@ def _grow_heavy_groups(graph: Graph, needed: set[Value]) -> dict[Value, Group]:
 
 
 def _is_loose_end(members: list[Value]) -> bool:
-    """Whether the last member is a view or a widening of the one before, and so better left to its readers."""
+    """Whether the last member is a view or a widening of the one before, and so best left to readers."""
     return len(members) > 1 and is_free(members[-1]) and members[-1].operands == (members[-2],)
 
 

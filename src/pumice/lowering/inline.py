@@ -34,8 +34,9 @@ class Inliner:
                 assert inverse is not None
                 index = compose(inverse, index)
             if epilogue:
-                self.pin(head, run)
+                outer, self._pinned = self._pinned, self._pinned | {head: run}
                 run = spread(self.read(root, index), len(run))
+                self._pinned = outer
             store_run(self._k, target, flatten(index, root.shape, order), run)
 
         return Storer(head.type, self._orders[head] if epilogue else order, root.dtype.itemsize, write)

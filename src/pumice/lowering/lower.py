@@ -17,7 +17,7 @@ from pumice.runtime.compute_graph import Progress
 from pumice.vulkan import Device
 
 
-def lower(graph: Graph, device: Device, progress: Progress) -> ComputeGraph:
+def lower(graph: Graph, device: Device, progress: Progress = lambda *_: None) -> ComputeGraph:
     graph = expand(graph, device.capabilities)
     groups = fuse(graph)
     orders = choose_orders(graph, groups)

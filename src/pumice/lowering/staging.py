@@ -16,7 +16,7 @@ from pumice.runtime import ComputeGraph, GraphValue, NodeKind, Role
 def add_staging_to_tensor_node(
     graph: ComputeGraph, codegen: Codegen, given: Value, converted: Value, tensor: GraphValue, order: Order
 ) -> None:
-    """Take the input `given` from the caller, and leave in `tensor` its form `converted`, laid out in `order`."""
+    """Take the input `given` from the caller, and leave its form `converted` in `tensor`, in `order`."""
     staging = graph.add_value(given.type, Role.STAGING)
     graph.inputs.append(staging)
     verbatim = converted is given and is_row_major(given, {given: order})
@@ -45,7 +45,7 @@ def is_row_major(value: Value, orders: Mapping[Value, Order]) -> bool:
     if value.numel == 0:
         return False
     source, index = value, axes(value.shape)
-    while isinstance(source.op, View):
-        source, index = source.operands[0], compose(source.op.index, index)
+    while isinstance(op := source.op, View):
+        source, index = source.operands[0], compose(op.index, index)
     address = flatten(index, source.shape, orders[source])
     return source.numel == value.numel and address == flatten(axes(value.shape), value.shape)

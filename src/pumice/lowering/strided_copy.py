@@ -1,4 +1,4 @@
-"""A copy that converts, broadcasts and permutes. Its sizes are symbols, so a few pipelines serve all shapes."""
+"""A copy that converts, broadcasts and permutes. Its sizes are symbols, so few pipelines serve all shapes."""
 
 from collections.abc import Sequence
 from functools import cache

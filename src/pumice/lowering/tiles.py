@@ -19,8 +19,10 @@ def candidates(problem: Problem, device: Capabilities) -> list[Tiling]:
     shapes = [x for x in device.matrix_shapes if x.m % 8 == x.n % 8 == x.k % 8 == 0]  # whole 16-byte quads
     if problem.dtype is DType.FLOAT16:
         for shape in sorted(shapes, key=lambda x: -x.m * x.n * x.k):
-            if fitting := [tiling for tiling in _cooperative(shape) if tiling.fits(problem, device)]:
-                return fitting
+            least = Tiling(shape.m, shape.n, shape.k, (1, 1, 1), shape)
+            for choices in _cooperative(shape), [least]:
+                if fitting := [tiling for tiling in choices if tiling.fits(problem, device)]:
+                    return fitting
     return [tiling for tiling in _in_registers() if tiling.fits(problem, device)]
 
 
@@ -38,8 +40,10 @@ def _cooperative(shape: MatrixShape) -> Iterator[Tiling]:
         ((2, 2, 1), (2, 2, 1)),
     ]
     for (fragments, workers), prefetch in product(layouts, (2, 1)):
-        sizes = (a * b * c for a, b, c in zip(fragments, workers, (shape.m, shape.n, shape.k), strict=True))
-        yield Tiling(*sizes, workers, shape, prefetch)
+        rows, columns, inner = (
+            a * b * c for a, b, c in zip(fragments, workers, (shape.m, shape.n, shape.k), strict=True)
+        )
+        yield Tiling(rows, columns, inner, workers, shape, prefetch)
 
 
 def _in_registers() -> Iterator[Tiling]:

@@ -55,6 +55,9 @@ def _apply(value: Value, operands: list[Array]) -> Any:
         case ops.Reduce(kind, axes):
             exact = np.float64 if value.dtype.is_float else value.dtype.numpy
             return _FUNCTIONS[kind].reduce(wide[0], axis=axes, dtype=exact, keepdims=True)  # type: ignore[attr-defined]
+        case ops.Scan(kind, axis):
+            exact = np.float64 if value.dtype.is_float else value.dtype.numpy
+            return _FUNCTIONS[kind].accumulate(wide[0], axis=axis, dtype=exact)  # type: ignore[attr-defined]
         case ops.Matmul():
             return wide[0] @ wide[1]
     raise NotEvaluableError
@@ -72,7 +75,7 @@ def _over(shape: tuple[int, ...], expression: Size) -> Any:
 def _view(source: Array, index: Sequence[Size], shape: tuple[int, ...]) -> Array:
     linear = affine_strides(flatten(tuple(index), source.shape), shape)
     if linear is None:
-        return source[tuple(_over(shape, position) for position in index)]
+        return np.asarray(source[tuple(_over(shape, position) for position in index)])
     strides = [stride * source.itemsize for stride in _numbers(linear[1])]
     bits = np.ascontiguousarray(source).reshape(-1).view(f"u{source.itemsize}")
     return np.lib.stride_tricks.as_strided(bits[hint(linear[0]) :], shape, strides).view(source.dtype)
@@ -131,6 +134,11 @@ _FUNCTIONS: dict[Scalar, Callable[..., Any]] = {
     Scalar.COS: np.cos,
     Scalar.TANH: np.tanh,
     Scalar.ERF: np.vectorize(math.erf, otypes=[np.float64]),
+    Scalar.ATAN2: np.arctan2,
+    Scalar.LOG_ADD_EXP: np.logaddexp,
+    Scalar.SIGN_BIT: np.signbit,
+    Scalar.SHIFT_LEFT: np.left_shift,
+    Scalar.SHIFT_RIGHT: np.right_shift,
     Scalar.AND: np.bitwise_and,
     Scalar.OR: np.bitwise_or,
     Scalar.XOR: np.bitwise_xor,

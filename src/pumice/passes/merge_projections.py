@@ -35,7 +35,7 @@ def merge_projections(graph: Graph) -> Graph:
 
 
 def _projection(graph: Graph, product: Value) -> _Projection | None:
-    """A product with a constant, and its bias, if only views follow: anything else is better fused into it."""
+    """A product with a constant, and its bias, if only views follow: other work is better fused into it."""
     if not isinstance(product.op, ops.Matmul):
         return None
     weight = product.operands[1]

@@ -15,7 +15,7 @@ from pumice.runtime import ComputeGraph, NodeKind
 class Program:
     """Call it as you would the model. Made by `pumice.compile`.
 
-    Results are `pumice.Tensor`s if any argument is one, else PyTorch tensors if any is one, else NumPy arrays.
+    Results are `pumice.Tensor`s if any argument is one, else PyTorch tensors if any is, else NumPy arrays.
     """
 
     def __init__(self, graph: Graph, signature: Signature, compute: ComputeGraph) -> None:
@@ -25,7 +25,7 @@ class Program:
         recording = compute.recording({leaf.name: leaf.hint for leaf in symbols if isinstance(leaf, Symbol)})
         self._report = Report(
             device=compute.device.info.name,
-            cpu_ops=(),
+            cpu_ops=[],
             partitions=1,
             dispatches=len(recording.nodes),
             copies=sum(node.kind is NodeKind.COPY for node in compute.execute_nodes),

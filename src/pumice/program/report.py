@@ -8,7 +8,7 @@ class Report:
     """Figures that depend on shapes are for the example inputs, passed from the host."""
 
     device: str
-    cpu_ops: tuple[str, ...]
+    cpu_ops: list[str]
     """The names of operators that run in PyTorch on the CPU."""
     partitions: int
     dispatches: int

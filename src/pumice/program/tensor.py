@@ -104,7 +104,7 @@ class Tensor:
 
 
 def tensor(data: Any, *, device: int | str | DeviceInfo | None = None) -> Tensor:
-    """Copy `data` to a device: a NumPy array or PyTorch tensor of any strides, a list, a number or a Tensor."""
+    """Copy `data` to a device: an array or PyTorch tensor of any strides, a list, a number or a Tensor."""
     if isinstance(data, Tensor):
         target = data._device if device is None else open_device(device)
         return Tensor(target, data._dtype, data.shape).copy_(data)

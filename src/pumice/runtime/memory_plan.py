@@ -34,7 +34,7 @@ def plan_memory(
     written = {value for node in nodes for value in node.writes}
     for value in sizes:
         if value.role is Role.STAGING:  # filled before the first node, or read after the last
-            used = lifetimes.get(owners[value], range(0, 1))
+            used = lifetimes.get(owners[value], range(1))
             start, stop = (used.start, len(remaining) + 1) if value in written else (-1, used.stop)
             lifetimes[owners[value]] = range(start, stop)
     elsewhere = {*on_host, *from_caller, *(value for value in sizes if value.role is Role.WEIGHT)}

@@ -61,7 +61,8 @@ def rounded(format: Format, value: Value) -> Value:
     """`value` as it would be after a store and a load."""
     if format.size >= 4 or format is Format.BOOL:
         return value
-    result = _unpack_word(format, _pack_word(format, [value]))[0]
+    with value.function.exact():  # or a driver drops the round trip
+        result = _unpack_word(format, _pack_word(format, [value]))[0]
     value.function.note(("before rounding", format, result), value)
     return result
 

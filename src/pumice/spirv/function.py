@@ -15,7 +15,7 @@ from pumice.spirv.value import Handle, Operand, Value
 
 T = TypeVar("T")
 H = TypeVar("H", bound=Handle)
-_ROUNDING = (Op.FAdd, Op.FSub, Op.FMul, Op.FDiv)
+_ROUNDING = (Op.FAdd, Op.FSub, Op.FMul, Op.FDiv, Op.FConvert)
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 
 
@@ -124,9 +124,9 @@ class Function:
         return variable
 
     @contextmanager
-    def exact(self) -> Iterator[None]:
+    def exact(self, wanted: bool = True) -> Iterator[None]:
         """Keep the driver from fusing or reordering the float arithmetic inside."""
-        outer, self._exact = self._exact, True
+        outer, self._exact = self._exact, self._exact or wanted
         yield
         self._exact = outer
 
@@ -167,19 +167,26 @@ class Function:
     def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
         """A loop in the kernel, with an unsigned counter. A Python loop unrolls instead."""
         counter = self.variable(self.u32(start))
+        with self.repeat(lambda: counter.get() < stop):
+            current = counter.get()
+            yield current
+            counter.set(current + step)
+
+    @contextmanager
+    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """A loop that runs while `condition`, which must not branch, holds."""
         header, body, advance, merge = (self.module.new_id() for _ in range(4))
         self.effect(Op.Branch, header)
         self.effect(Op.Label, header)
         self._depth += 1
-        current = counter.get()
-        goes_on = current < stop
+        goes_on = condition()
         self.effect(Op.LoopMerge, merge, advance, LoopControl.DontUnroll)
         self.effect(Op.BranchConditional, goes_on, body, merge)
         with self._block(body, then=advance):
-            yield current
-        with self._block(advance, then=header):
-            counter.set(current + step)
+            yield
         self._depth -= 1
+        self.effect(Op.Label, advance)
+        self.effect(Op.Branch, header)
         self.effect(Op.Label, merge)
 
     @contextmanager

@@ -6,7 +6,7 @@ from typing import cast
 
 from pumice.spirv.binary import PUSH_BYTES, Binary, Fault, Parameter, Source
 from pumice.spirv.capabilities import Capabilities
-from pumice.spirv.function import Function
+from pumice.spirv.function import Function, Variable
 from pumice.spirv.module import Module, Words, instruction, string
 from pumice.spirv.opcodes import (
     BuiltIn,
@@ -20,7 +20,7 @@ from pumice.spirv.opcodes import (
     Scope,
     StorageClass,
 )
-from pumice.spirv.types import U32, Type
+from pumice.spirv.types import BOOL, U32, Type
 from pumice.spirv.value import Handle, Operand, Value
 
 ADDRESS = U32.vector(2)
@@ -36,6 +36,7 @@ class Kernel(Function):
         self.shared_bytes = 0
         self.reads: set[int] = set()
         self.writes: set[int] = set()
+        self._faults: dict[Fault, Variable[Value]] = {}
         self._parameters: dict[Parameter, Value] = {}
 
     def set_threads(self, threads: int, subgroups: bool = False) -> None:
@@ -96,10 +97,11 @@ class Kernel(Function):
 
     def report(self, fault: Fault, condition: Value) -> None:
         """Have the host raise an error at its next wait, if `condition` holds."""
-        if self.recall((fault, condition)) is None:
-            self.note((fault, condition), True)
-            with self.when(condition):
-                self.write(self.parameter(Source.FAULTS), fault, self.u32(1))
+        if fault not in self._faults:
+            self._faults[fault] = self.once(
+                ("fault", fault), lambda: self.variable(self.constant(BOOL, False))
+            )
+        self._faults[fault].set(self._faults[fault].get() | condition)
 
     def barrier(self) -> None:
         """Wait for the whole workgroup, and see its writes to shared memory."""
@@ -109,6 +111,9 @@ class Kernel(Function):
 
     def finish(self) -> Binary:
         assert self.shared_bytes <= self.device.shared_bytes, f"{self.name} needs too much shared memory"
+        for fault, found in self._faults.items():  # at the end, so that no branch stands between loads
+            with self.when(found.get()):
+                self.write(self.parameter(Source.FAULTS), fault, self.u32(1))
         pushed, spilled = self._load_parameters()
         module = self.module
         void, main = module.declare(Op.TypeVoid), module.new_id()

@@ -69,7 +69,8 @@ class Value(Handle):
         return self._apply("+", other)
 
     def __sub__(self, other: Operand) -> Value:
-        return self._apply("-", other)
+        with self.function.exact(other is self):  # drivers fold x - x to zero, even for infinity
+            return self._apply("-", other)
 
     def __rsub__(self, other: Operand) -> Value:
         return self.like(other) - self
@@ -84,7 +85,8 @@ class Value(Handle):
         return self._apply("*", right)
 
     def __truediv__(self, other: Operand) -> Value:
-        return self._apply("/", other)
+        with self.function.exact(other is self):
+            return self._apply("/", other)
 
     def __rtruediv__(self, other: Operand) -> Value:
         return self.like(other) / self

@@ -166,7 +166,7 @@ def _discover() -> dict[DeviceInfo, PhysicalDevice]:
 
 
 def devices() -> list[DeviceInfo]:
-    """The usable Vulkan devices, best first. Raises `DeviceError`, saying what to install, if there is none."""
+    """The usable Vulkan devices, best first. If there is none, `DeviceError` says what to install."""
     with _discovery:
         return list(_discover())
 

@@ -33,7 +33,7 @@ class Queue:
         self.submitted = self._finished = 0
 
     def submit(self, buffers: Sequence[CommandBuffer], keep: object = None) -> int:
-        """Queue `buffers`. They and `keep`, which holds the memory that they use, live until they have run."""
+        """Queue `buffers`. They and `keep`, which holds the memory they use, live until they have run."""
         handles = vk.ffi.new("VkCommandBuffer[]", [buffer.handle for buffer in buffers])
         with self._context.lock:
             if len(self._in_flight) >= _MOST_IN_FLIGHT:

@@ -20,7 +20,7 @@ def common_dtype(a: Operand, b: Operand) -> DType:
             return torch.empty([1] * x.rank, dtype=TORCH_DTYPES[x.dtype], device="meta")
         return 1 if isinstance(x, Expr) else x
 
-    return dtype_of(torch.result_type(example(a), example(b)))  # type: ignore[arg-type]
+    return dtype_of(torch.result_type(example(a), example(b)))
 
 
 def _compare(comparison: Callable[[Value, Value], Value], a: Operand, b: Operand) -> Value:
