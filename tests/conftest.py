@@ -1,0 +1,48 @@
+"""Every test runs under the validation layer, with bounds checks and the barrier checker."""
+
+import os
+
+os.environ.setdefault("PUMICE_VALIDATE", "1")
+os.environ.setdefault("PUMICE_CHECK_BOUNDS", "1")
+
+from dataclasses import replace
+
+import hypothesis
+import pytest
+import torch
+from support.barrier_checker import check_barriers
+
+from pumice.vulkan import commands, instance, open_device
+
+hypothesis.settings.register_profile("seeded", deadline=None, derandomize=True, database=None)
+hypothesis.settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def watched(monkeypatch):
+    record = commands.Recorder.record
+
+    def checked(self, recorded, *rest):
+        check_barriers(recorded)
+        return record(self, recorded, *rest)
+
+    monkeypatch.setattr(commands.Recorder, "record", checked)
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+    messages, instance.validation_messages[:] = list(instance.validation_messages), []
+    assert not messages, "the validation layer complained"
+
+
+@pytest.fixture
+def device():
+    return open_device()
+
+
+@pytest.fixture
+def restrict(device, monkeypatch):
+    """Make the device seem to offer less than it does."""
+    return lambda **changes: monkeypatch.setattr(
+        device, "capabilities", replace(device.capabilities, **changes)
+    )

@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+
+import pumice
+from pumice.ir import DType, TensorType
+from pumice.kernels.tensor_kernel import TensorKernel
+from pumice.runtime import ExecuteNode, GraphValue, Role
+from pumice.runtime.transfer import run_once
+from pumice.spirv import F32, U32, Buffer, Format, Shared, combine_across
+
+
+def launch(device, k, *arrays):
+    tensors = [pumice.tensor(array) for array in arrays]
+    values = [GraphValue(TensorType(DType.of(x.dtype), x.shape), Role.ACTIVATION) for x in arrays]
+    memory = {value: tensor._memory for value, tensor in zip(values, tensors, strict=True)}
+    run_once(device, ExecuteNode(k.finish(), tuple(values), k.groups), memory, {})
+    return tensors[-1].numpy()
+
+
+@pytest.mark.parametrize("subgroups", [True, False])
+def test_a_hand_written_row_sum(device, subgroups):
+    k = TensorKernel("row_sum", device.capabilities)
+    row, _ = k.launch(groups=3, threads=128, subgroups=subgroups)
+    source, target = Buffer(k, 0, Format.FLOAT32), Buffer(k, 1, Format.FLOAT32)
+    total = k.variable(k.constant(F32, 0))
+    with k.loop(k.local_index, 1000, step=128) as column:
+        total.set(total.get() + source.load(k.integer(row * 1000) + column)[0])
+    result = combine_across(k, [total.get()], lambda a, b: a + b, team=128)
+    with k.when(k.local_index.eq(0)):
+        target.store(k.integer(row), result)
+    x = np.arange(3000, dtype=np.float32).reshape(3, 1000)
+    np.testing.assert_array_equal(launch(device, k, x, np.zeros(3, np.float32)), x.sum(1))
+
+
+@pytest.mark.parametrize("access", ["load", "store", "shared"])
+def test_bounds_checking_catches_an_access_one_past_the_end(device, restrict, access):
+    restrict(check_bounds=True)
+    k = TensorKernel("stray", device.capabilities)
+    k.launch(groups=1, threads=4)
+    source, target, shared = Buffer(k, 0, Format.INT32), Buffer(k, 1, Format.INT32), Shared(k, U32, 4)
+    shared[k.local_index + (access == "shared")] = k.u32(0)
+    target.store(k.local_index + (access == "store"), source.load(k.local_index + (access == "load")))
+    with pytest.raises(pumice.DeviceError, match="outside its buffer"):
+        launch(device, k, np.ones(4, np.int32), np.ones(4, np.int32))
+
+
+def test_values_of_different_types_do_not_mix(device):
+    k = TensorKernel("mixed", device.capabilities)
+    with pytest.raises(TypeError, match="cannot compute"):
+        k.constant(F32, 1) + k.u32(1)

@@ -1,0 +1,153 @@
+"""The tiled product, under every tiling that the lowering can choose."""
+
+import subprocess
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.oracle import check, kernels, relative_error
+from torch import nn
+
+import pumice
+from pumice.lowering import codegen, tiles
+from pumice.runtime import ComputeGraph
+from pumice.spirv import MatrixShape
+
+COOPERATIVE_MATRIX_EXTENSION = b"SPV_KHR_cooperative_matrix"
+
+
+def uses_tensor_cores(program):
+    return any(COOPERATIVE_MATRIX_EXTENSION in node.kernel.code for node in program._compute.execute_nodes)
+
+
+def whole_numbers(*shape, dtype=torch.float32):
+    """Their sums are exact in any order, so one wrong term shows."""
+    return torch.randint(-3, 4, shape).to(dtype)
+
+
+def test_the_test_device_has_cooperative_matrices(device):
+    assert device.capabilities.matrix_shapes, "the tests need lavapipe 26, or a GPU with tensor cores"
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("share", range(4))
+def test_every_tiling(monkeypatch, dtype, share):
+    a, b, c = (
+        whole_numbers(150, 328, dtype=dtype),
+        whole_numbers(136, 328, dtype=dtype),
+        whole_numbers(150, 136, dtype=dtype),
+    )
+    pending = None
+
+    def next_tiling(problem, device):
+        nonlocal pending
+        pending = tiles.candidates(problem, device)[share::4] if pending is None else pending
+        return pending.pop()
+
+    monkeypatch.setattr(codegen, "choose_tiling", next_tiling)
+    while pending != []:
+        program = check(lambda a, b, c: a @ b.T + c, a, b, c, rtol=0, atol=0)
+        assert uses_tensor_cores(program) == (dtype == torch.float16)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize(("m", "n", "k"), [(40, 48, 24), (33, 35, 37), (6, 10, 2), (36, 44, 100)])
+def test_orientations_and_ragged_sizes(device, restrict, dtype, m, n, k):
+    def products(a, at, b, bt):
+        return a @ b, at.mT @ bt.mT
+
+    args = [whole_numbers(2, *shape, dtype=dtype) for shape in ((m, k), (k, m), (k, n), (n, k))]
+    for shape in device.capabilities.matrix_shapes if dtype == torch.float16 else [None]:
+        restrict(matrix_shapes=(shape,) if shape else ())
+        check(products, *args, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_types_without_cooperative_matrices(restrict, dtype):
+    restrict(matrix_shapes=(), subgroup_size=None, max_threads=128, shared_bytes=16384)
+    program = check(
+        torch.matmul, whole_numbers(40, 24, dtype=dtype), whole_numbers(24, 50, dtype=dtype), rtol=0, atol=0
+    )
+    assert not uses_tensor_cores(program)
+
+
+def test_sums_are_kept_in_float32():
+    a = torch.cat([torch.full((16, 1), 2048.0), torch.ones(16, 255)], 1).half()
+    check(lambda a, b: (a @ b).float(), a, torch.ones(256, 16).half(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [((5,), (5,)), ((5,), (3, 5, 4)), ((2, 3, 5), (5,)), ((2, 1, 3, 5), (4, 5, 6)), ((1, 70), (70, 9))],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_vectors_broadcasting_and_integers(shapes, dtype):
+    check(torch.matmul, *(whole_numbers(*shape, dtype=dtype) for shape in shapes), rtol=0, atol=0)
+
+
+CONVOLUTIONS = {
+    "stem": (nn.Conv2d(3, 16, 7, 2, 3), (2, 3, 19, 17)),
+    "pointwise": (nn.Conv2d(16, 24, 1, 2), (1, 16, 7, 8)),
+    "dilated": (nn.Conv2d(8, 13, (3, 2), (1, 2), (2, 0), (2, 3)), (2, 8, 9, 11)),
+    "grouped": (nn.Conv2d(10, 24, 3, padding=1, groups=2), (2, 10, 5, 6)),
+    "depthwise": (nn.Conv2d(16, 16, 5, 2, 2, groups=16), (2, 16, 9, 9)),
+    "multiplier": (nn.Conv2d(4, 8, 3, groups=4), (1, 4, 6, 6)),
+    "1d": (nn.Conv1d(8, 8, 3, 2, 1), (2, 8, 21)),
+    "3d": (nn.Conv3d(2, 8, (2, 3, 3), padding=1), (1, 2, 3, 5, 4)),
+    "transposed": (nn.ConvTranspose2d(8, 6, 3, 2, 1, output_padding=1), (1, 8, 4, 5)),
+}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_convolutions(name):
+    layer, shape = CONVOLUTIONS[name]
+    x = torch.randn(shape)
+    check(layer, x)
+    assert relative_error(pumice.compile(layer, (x,), precision="fp16")(x), layer(x)) < 2e-3
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_bias_activation_and_residual_are_fused(precision):
+    linear, conv = nn.Linear(32, 32), nn.Conv2d(8, 8, 3, padding=1)
+    for model, x, kernel in (
+        (lambda x: F.gelu(linear(x)) + x, torch.randn(3, 9, 32), "matmul"),
+        (lambda x: (conv(x) + x).relu(), torch.randn(2, 8, 6, 6), "conv"),
+    ):
+        program = check(model, x, precision=precision, atol=5e-3 if precision else None)
+        assert [name for name in kernels(program) if name != "pointwise" or not precision] == [kernel]
+        assert uses_tensor_cores(program) == bool(precision)
+
+
+@pytest.mark.parametrize(
+    ("subgroup", "shape"),
+    [(32, (16, 16, 16)), (64, (16, 16, 16)), (32, (16, 8, 8)), (16, (8, 16, 16)), (128, (64, 64, 16))],
+)
+def test_kernels_for_other_vendors_shapes_are_valid(restrict, monkeypatch, subgroup, shape):
+    restrict(subgroup_size=subgroup, matrix_shapes=(MatrixShape(*shape),), software=False, shared_bytes=65536)
+    built = []
+
+    def stop_before_the_driver(graph, _progress):
+        built.extend(node.kernel for node in graph.execute_nodes)
+        raise InterruptedError
+
+    monkeypatch.setattr(ComputeGraph, "prepare", stop_before_the_driver)
+    model = nn.Sequential(nn.Conv2d(16, 200, 3), nn.Flatten(2), nn.Linear(900, 70), nn.Softmax(-1))
+    with pytest.raises(InterruptedError):
+        pumice.compile(model, (torch.randn(4, 16, 32, 32),), precision="fp16")
+    assert sum(COOPERATIVE_MATRIX_EXTENSION in kernel.code for kernel in built) == 2
+    for kernel in built:
+        subprocess.run(["spirv-val", "--target-env", "vulkan1.2", "-"], input=kernel.code, check=True)
+
+
+def test_double_buffering_with_a_deep_prefetch(monkeypatch):
+    def doubled(problem, device):
+        return replace(tiles.candidates(problem, device)[-1], buffers=2, prefetch=3)
+
+    monkeypatch.setattr(codegen, "choose_tiling", doubled)
+    check(
+        torch.matmul,
+        whole_numbers(40, 200, dtype=torch.half),
+        whole_numbers(200, 40, dtype=torch.half),
+        atol=0,
+    )

@@ -1,0 +1,40 @@
+import pytest
+import torch
+from support.barrier_checker import check_barriers
+from support.oracle import check
+from torch import nn
+
+from pumice.runtime import recording
+from pumice.vulkan import Barrier
+
+
+def compile_chain():
+    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8), nn.Softmax(-1))
+    return check(model, torch.randn(4, 8))
+
+
+def test_every_barrier_is_needed():
+    commands = compile_chain()._compute.recording({}).commands
+    barriers = [at for at, command in enumerate(commands) if isinstance(command, Barrier)]
+    assert len(barriers) == 5
+    for at in barriers:
+        with pytest.raises(AssertionError, match="race"):
+            check_barriers(commands[:at] + commands[at + 1 :])
+
+
+def test_a_runtime_that_forgets_a_barrier_fails_any_test(monkeypatch):
+    place = recording.with_barriers
+
+    def forgetful(work):
+        commands = place(work)
+        commands.remove(Barrier())
+        return commands
+
+    monkeypatch.setattr(recording, "with_barriers", forgetful)
+    with pytest.raises(AssertionError, match="race"):
+        compile_chain()
+
+
+def test_independent_kernels_share_a_barrier():
+    program = check(lambda x: (x.sum(0), x.amax(1), x.sin()), torch.randn(4, 8))
+    assert program._compute.recording({}).commands.count(Barrier()) == 2

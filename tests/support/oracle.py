@@ -1,0 +1,38 @@
+"""Compares Pumice with eager PyTorch on the CPU."""
+
+import copy
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+import pumice
+
+TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+
+def assert_same(got, want, **tolerances):
+    got, want = tree_leaves(got), tree_leaves(want)
+    assert len(got) == len(want)
+    for ours, theirs in zip(got, want, strict=True):
+        loose = TOLERANCES.get(getattr(theirs, "dtype", None), 0)
+        torch.testing.assert_close(
+            ours, theirs, equal_nan=True, **{"rtol": loose, "atol": loose} | tolerances
+        )
+
+
+def check(model, *args, rtol=None, atol=None, **options):
+    """Compile wholly for the GPU, run once and compare. Returns the program."""
+    program = pumice.compile(model, args, **{"fallback": False} | options)
+    tolerances = {name: value for name, value in (("rtol", rtol), ("atol", atol)) if value is not None}
+    assert_same(program(*copy.deepcopy(args)), model(*copy.deepcopy(args)), **tolerances)
+    return program
+
+
+def relative_error(got, want):
+    return float((got.double() - want.double()).norm() / want.double().norm())
+
+
+def kernels(program):
+    """The names of the kernels that a call dispatches, staging aside."""
+    nodes = program._compute.execute_nodes
+    return [node.kernel.name for node in nodes if node.kind.name != "STAGING"]
