@@ -1,14 +1,14 @@
 import numpy as np
 import torch
 import torch.nn.functional as F
-from support.oracle import check, kernels
+from support.oracle import check, compute_of, kernels
 from torch import nn
 
 import pumice
 
 
 def dispatched(program):
-    return [node.kind.name for node in program._compute.recording({}).nodes if node.kind.name != "STAGING"]
+    return [node.kind.name for node in compute_of(program).recording({}).nodes if node.kind.name != "STAGING"]
 
 
 def test_clones_inside_a_graph_are_dropped():

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.oracle import check, kernels, relative_error
+from support.oracle import check, compute_of, kernels, relative_error
 from torch import nn
 
 import pumice
@@ -30,12 +30,12 @@ def test_overlapping_views_do_not_multiply_the_work():
         return x
 
     program = check(smooth, torch.randn(40))
-    assert max(len(node.kernel.code) for node in program._compute.execute_nodes) < 50_000
+    assert max(len(node.kernel.code) for node in compute_of(program).execute_nodes) < 50_000
 
 
 def test_arguments_beyond_the_push_constants_spill():
     program = check(lambda *xs: sum(x * (at + 1) for at, x in enumerate(xs)), *torch.randn(20, 7))
-    assert any(node.kernel.spilled for node in program._compute.execute_nodes)
+    assert any(node.kernel.spilled for node in compute_of(program).execute_nodes)
 
 
 def test_a_grid_too_long_for_one_row_is_folded(restrict):

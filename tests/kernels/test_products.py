@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from support.oracle import check, kernels, relative_error
+from support.oracle import check, compute_of, kernels, relative_error
 from torch import nn
 
 import pumice
@@ -18,7 +18,7 @@ COOPERATIVE_MATRIX_EXTENSION = b"SPV_KHR_cooperative_matrix"
 
 
 def uses_tensor_cores(program):
-    return any(COOPERATIVE_MATRIX_EXTENSION in node.kernel.code for node in program._compute.execute_nodes)
+    return any(COOPERATIVE_MATRIX_EXTENSION in node.kernel.code for node in compute_of(program).execute_nodes)
 
 
 def whole_numbers(*shape, dtype=torch.float32):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from support.oracle import check
+from support.oracle import check, compute_of
 from torch import nn
 
 import pumice
@@ -94,7 +94,7 @@ def test_programs_chain_on_the_device_without_the_host(monkeypatch, precision):
 def test_kernels_use_a_callers_tensors_in_place():
     program = check(torch.add, x := torch.randn(9), x)
     program(pumice.tensor(x), pumice.tensor(x))
-    assert len(next(reversed(program._compute._recordings.values())).nodes) == 1
+    assert len(next(reversed(compute_of(program)._recordings.values())).nodes) == 1
 
 
 def test_host_and_device_arguments_mix_in_queued_calls():

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from support.barrier_checker import check_barriers
-from support.oracle import check
+from support.oracle import check, compute_of
 from torch import nn
 
 from pumice.runtime import recording
@@ -14,7 +14,7 @@ def compile_chain():
 
 
 def test_every_barrier_is_needed():
-    commands = compile_chain()._compute.recording({}).commands
+    commands = compute_of(compile_chain()).recording({}).commands
     barriers = [at for at, command in enumerate(commands) if isinstance(command, Barrier)]
     assert len(barriers) == 5
     for at in barriers:
@@ -37,4 +37,4 @@ def test_a_runtime_that_forgets_a_barrier_fails_any_test(monkeypatch):
 
 def test_independent_kernels_share_a_barrier():
     program = check(lambda x: (x.sum(0), x.amax(1), x.sin()), torch.randn(4, 8))
-    assert program._compute.recording({}).commands.count(Barrier()) == 2
+    assert compute_of(program).recording({}).commands.count(Barrier()) == 2

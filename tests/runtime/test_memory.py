@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support.oracle import check
+from support.oracle import check, compute_of
 from torch import nn
 
 import pumice
@@ -81,7 +81,7 @@ def test_the_host_copy_of_a_weight_is_let_go():
     program, before = check(layer, x), layer(x)
     layer.weight.zero_()
     torch.testing.assert_close(program(x), before)
-    assert all(node.weight._array is None for node in program._compute.prepack_nodes)
+    assert all(node.weight._array is None for node in compute_of(program).prepack_nodes)
 
 
 def test_memory_returns_when_programs_and_tensors_go(device):

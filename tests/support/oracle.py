@@ -34,5 +34,10 @@ def relative_error(got, want):
 
 def kernels(program):
     """The names of the kernels that a call dispatches, staging aside."""
-    nodes = program._compute.execute_nodes
+    nodes = compute_of(program).execute_nodes
     return [node.kernel.name for node in nodes if node.kind.name != "STAGING"]
+
+
+def compute_of(program):
+    (compute,) = program._executor.computes
+    return compute

@@ -1,36 +1,24 @@
 """Captures a model with `torch.export`, and brings it down to the IR."""
 
-import inspect
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-import torch
+import numpy as np
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import Node
-from torch.utils import _pytree as pytree
 
 from pumice.errors import InputError, UnsupportedError
-from pumice.frontend.clones import drop_clones
-from pumice.frontend.registry import TRANSLATIONS
+from pumice.frontend.boundary import Boundary
+from pumice.frontend.clones import storage_of
+from pumice.frontend.export import as_module, asked_ranges, decompose, export
 from pumice.frontend.sizes import Symbols
-from pumice.frontend.structure import build_signature, positional_names
-from pumice.frontend.tensors import dtype_of, from_array, to_array
-from pumice.frontend.translate import translate
-from pumice.ir import Array, Expr, Graph, Value, build, ops
-from pumice.ir.signature import FixedLeaf, Signature, SizeLeaf, TensorLeaf, Tree
+from pumice.frontend.strided import STRIDED
+from pumice.frontend.structure import argument_trees, positional_names, tree_of
+from pumice.frontend.tensors import to_array
+from pumice.ir import Array, DType, Graph, Value, ops
+from pumice.ir.signature import OutputLeaf, Signature, Tree
 
-
-class _Function(torch.nn.Module):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            return function(*args, **kwargs)
-
-        # Export reads the signature, which `dynamic_shapes` refers to. Built-in functions have none.
-        self.forward = function if inspect.isfunction(function) or inspect.ismethod(function) else forward
+_STATE_CHANGES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
 
 def capture(
@@ -39,113 +27,91 @@ def capture(
     kwargs: Mapping[str, Any],
     dynamic_shapes: Any = None,
     as_array: Callable[[object], Array | None] = lambda _: None,
+    dtypes: Collection[DType] = frozenset(DType),
 ) -> tuple[Graph, Signature]:
-    """`as_array` gives the elements of an example that is a tensor, but not PyTorch's."""
+    """`as_array` gives the elements of an example that is a tensor, but not PyTorch's.
 
-    def example(leaf: object) -> object:
-        # A copy each: export would take one tensor in two places for one input, and may keep what it gets.
-        if isinstance(leaf, torch.Tensor):
-            return leaf.detach().clone()
-        return (
-            leaf
-            if (array := as_array(leaf)) is None
-            else from_array(array.astype(array.dtype.newbyteorder("=")))
-        )
-
+    Operators on types other than `dtypes` become host calls.
+    """
     if isinstance(model, ExportedProgram):
         if dynamic_shapes is not None:
             raise InputError("an ExportedProgram has its shapes already: give dynamic_shapes to torch.export")
         exported, names = model, list(model.module_call_graph[0].signature.forward_arg_names or [])
-    elif callable(model):
-        module = model if isinstance(model, torch.nn.Module) else _Function(model)
-        _check_call(module.forward, args, kwargs)
-        args, kwargs = pytree.tree_map(example, (tuple(args), dict(kwargs)))
-        exported, names = _export(module, args, kwargs, dynamic_shapes), positional_names(module.forward)
     else:
-        raise InputError(
-            f"model must be a module, a function or an ExportedProgram, not {type(model).__name__}"
+        module = as_module(model)
+        exported, names = (
+            export(module, args, kwargs, dynamic_shapes, as_array),
+            positional_names(module.forward),
         )
-    return _to_ir(_decompose(exported), names)
+    strided = {storage_of(x.all_input_nodes[0]).name for x in exported.graph.nodes if x.target in STRIDED}
+    exported = decompose(exported)
+    symbols = Symbols(exported.range_constraints, asked_ranges(dynamic_shapes))
+    boundary = Boundary(exported.graph_module, symbols, dtypes)
+    arguments, states = _declare_inputs(exported, boundary, strided)
+    boundary.translator.run()
+    results, written = _declare_outputs(exported, boundary, states)
+    parameters, positional = argument_trees(exported.call_spec.in_spec, arguments, names)
+    result = tree_of(exported.call_spec.out_spec, iter(results))
+    return boundary.graph(), Signature(parameters, positional, result, written, symbols.guards())
 
 
-def _check_call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    try:
-        signature = inspect.signature(function)
-    except (TypeError, ValueError):  # built-in functions have no signature
-        return
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError as error:
-        raise InputError(f"the example inputs do not fit the model: {error}") from error
-
-
-def _export(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
-    try:
-        with torch.no_grad():
-            return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
-    except Exception as error:
-        raise UnsupportedError(f"torch.export could not capture the model: {error}") from error
-
-
-def _decompose(exported: ExportedProgram) -> ExportedProgram:
-    """Down to a functional graph of core operators, but for those that are translated whole."""
-    table = torch.export.default_decompositions()
-    for operator in TRANSLATIONS:
-        table.pop(operator, None)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # about PyTorch's own use of its pytrees
-        decomposed: ExportedProgram = exported.run_decompositions(table)
-    return decomposed
-
-
-def _to_ir(exported: ExportedProgram, names: Sequence[str]) -> tuple[Graph, Signature]:
-    specs = exported.graph_signature
-    for written in (spec for spec in specs.output_specs if spec.kind is not OutputKind.USER_OUTPUT):
-        raise UnsupportedError(
-            f"the model changes {written.target} in place, which is not supported. Is it in training mode?"
-        )
-    drop_clones(exported.graph)
-    symbols, tensors = Symbols(exported.range_constraints), {**exported.state_dict, **exported.constants}
-    given: dict[Node, Any] = {}
-    constants: dict[object, Value] = {}
-    inputs: list[Value] = []
+def _declare_inputs(
+    exported: ExportedProgram, boundary: Boundary, strided: Collection[str]
+) -> tuple[list[Tree], dict[str, ops.Weight]]:
+    """Export passes parameters, buffers and constants as placeholders. Here they become what they are again."""
+    specs, translator = exported.graph_signature, boundary.translator
+    tensors: dict[Any, Any] = {**exported.state_dict, **exported.constants}
+    changed = {spec.target for spec in specs.output_specs if spec.kind in _STATE_CHANGES}
     arguments: list[Tree] = []
-    for node, spec in zip(exported.graph.find_nodes(op="placeholder"), specs.input_specs, strict=True):
-        example = node.meta["val"]
-        if spec.kind is not InputKind.USER_INPUT:
-            if node.users:
-                given[node] = _constant(str(spec.target), tensors[str(spec.target)], constants)
-        elif isinstance(example, torch.Tensor):
-            symbols.declare(example)
-            type = symbols.type_of(example)
-            given[node] = Value(ops.Input(node.name), [], type.dtype, type.shape)
-            arguments.append(TensorLeaf(len(inputs)))
-            inputs.append(given[node])
-        elif isinstance(example, torch.SymInt):
-            raise UnsupportedError(f"the integer argument {node.name} cannot be dynamic; only shapes can")
+    states: dict[str, ops.Weight] = {}
+    used = {
+        spec.target: node
+        for node, spec in zip(boundary.placeholders, specs.input_specs, strict=True)
+        if node.users
+    }
+    for node, spec in zip(boundary.placeholders, specs.input_specs, strict=True):
+        name = str(spec.target)
+        if spec.kind is InputKind.USER_INPUT:
+            if node.name in strided and not node.meta["val"].is_contiguous():
+                raise UnsupportedError(
+                    f"as_strided reads the memory of {node.name}, which must be contiguous"
+                )
+            arguments.append(boundary.add_argument(node, contiguous=node.name in strided))
+        elif spec.kind is InputKind.TOKEN:
+            translator.known[node] = None
+        elif name in changed and tensors[name].numel():
+            array, type = to_array(tensors[name]), translator.type_of(tensors[name])
+            for other in used.keys() - {name, None}:
+                if np.shares_memory(array, to_array(tensors[other])):
+                    raise UnsupportedError(
+                        f"the model changes {name} in place, which shares memory with {other}"
+                    )
+            states[name] = ops.Weight(name, array.copy())
+            translator.known[node] = Value(ops.State(states[name]), [], type.dtype, type.shape)
         else:
-            given[node] = example
-            arguments.append(FixedLeaf(example))
+            translator.set_constant(node, name, tensors[name])
+    return arguments, states
 
-    returned = exported.graph.output_node().args[0]
-    outputs: dict[object, Value] = {}
+
+def _declare_outputs(
+    exported: ExportedProgram, boundary: Boundary, states: Mapping[str, ops.Weight]
+) -> tuple[list[Tree], dict[int, int]]:
     results: list[Tree] = []
-    for node, result in zip(returned, translate(exported.graph, given, symbols), strict=True):
-        if isinstance(result, Value):
-            outputs.setdefault(node, result)
-            results.append(TensorLeaf(list(outputs).index(node)))
-        else:
-            results.append(SizeLeaf(result) if isinstance(result, Expr) else FixedLeaf(result))
-    call = exported.call_spec
-    signature = build_signature(call.in_spec, arguments, call.out_spec, results, names)
-    return Graph(tuple(inputs), tuple(outputs.values())), signature
-
-
-def _constant(name: str, tensor: Any, seen: dict[object, Value]) -> Value:
-    """Tied weights become one constant."""
-    if not isinstance(tensor, torch.Tensor):
-        raise UnsupportedError(f"{name} is a {type(tensor).__name__}, not a tensor")
-    key = (tensor.data_ptr(), dtype_of(tensor.dtype), tensor.shape, tensor.stride())
-    if key not in seen:
-        seen[key] = build.constant(name, to_array(tensor))
-    return seen[key]
+    written: dict[int, int] = {}
+    translator, names = boundary.translator, [node.name for node in boundary.inputs]
+    for (node, result), spec in zip(translator.results(), exported.graph_signature.output_specs, strict=True):
+        if spec.kind is OutputKind.USER_OUTPUT:
+            results.append(boundary.add_result(node, result))
+        elif spec.kind is OutputKind.USER_INPUT_MUTATION:
+            leaf = boundary.add_result(node, result)
+            assert isinstance(leaf, OutputLeaf)
+            written[names.index(str(spec.target))] = leaf.position
+        elif spec.kind in _STATE_CHANGES and spec.target in states:
+            weight = states[spec.target]
+            new = translator.known[node]
+            if (new.dtype.numpy, new.shape) != (weight.array.dtype, weight.array.shape):
+                raise UnsupportedError(
+                    f"the model replaces {spec.target} by a tensor of another shape or type"
+                )
+            translator.effects.append(Value(ops.Assign(weight), [new], new.dtype, new.shape))
+    return results, written

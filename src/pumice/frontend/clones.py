@@ -10,9 +10,9 @@ from pumice.frontend.registry import aten
 _READ_STRIDES = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
 
 
-def drop_clones(graph: Graph) -> None:
+def drop_clones(graph: Graph, keep_returned: bool = True) -> None:
     """On a functional graph, replace no-op copies by their source. Those that stay become `aten.clone`."""
-    returned = {storage_of(node) for node in graph.output_node().all_input_nodes}
+    returned = {storage_of(node) for node in graph.output_node().all_input_nodes if keep_returned}
     strided = {storage_of(node.all_input_nodes[0]) for node in graph.nodes if node.target in _READ_STRIDES}
     for node in list(graph.nodes):
         source = _copied_by(node)

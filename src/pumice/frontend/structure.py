@@ -6,52 +6,40 @@ from typing import Any
 
 from torch.utils import _pytree as pytree
 
-from pumice.ir.signature import Container, Signature, Tree
+from pumice.ir.signature import Container, Tree
 
 
-def build_signature(
-    arguments: pytree.TreeSpec,
-    inputs: Sequence[Tree],
-    results: pytree.TreeSpec,
-    outputs: Sequence[Tree],
-    positional: Sequence[str],
-) -> Signature:
-    """`positional` has the names of the model's parameters, as far as they are known."""
-    args, kwargs = _children(arguments)
+def argument_trees(
+    spec: pytree.TreeSpec, inputs: Sequence[Tree], positional: Sequence[str]
+) -> tuple[dict[str, Tree], tuple[str, ...]]:
+    """The arguments by name, and the names of positions. `positional` has those that the model gives."""
+    args, kwargs = spec.children()
+    names = (*positional, *(f"args[{at}]" for at in range(len(positional), args.num_children)))
+    named = [*zip(names, args.children(), strict=False), *zip(kwargs.context, kwargs.children(), strict=True)]
     leaves = iter(inputs)
-    names = [*positional, *(f"args[{at}]" for at in range(len(positional), len(_children(args))))]
-    parameters = {name: _tree(spec, leaves) for name, spec in zip(names, _children(args), strict=False)}
-    parameters |= {
-        name: _tree(spec, leaves) for name, spec in zip(kwargs.context, _children(kwargs), strict=True)
-    }
-    return Signature(parameters, tuple(names), _tree(results, iter(outputs)))
+    return {name: tree_of(child, leaves) for name, child in named}, names
 
 
 def positional_names(function: Callable[..., Any]) -> list[str]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):  # built-in functions have no signature
-        return []
+    parameters = inspect.signature(function).parameters.values()
     return [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
 
 
-def _children(spec: pytree.TreeSpec) -> list[pytree.TreeSpec]:
-    return list(spec.children())
-
-
-def _tree(spec: pytree.TreeSpec, leaves: Iterator[Tree]) -> Tree:
+def tree_of(spec: pytree.TreeSpec, leaves: Iterator[Tree]) -> Tree:
     if spec.is_leaf():
         return next(leaves)
     rules, context = pytree.SUPPORTED_NODES[spec.type], spec.context
-    children = [_tree(child, leaves) for child in _children(spec)]
-    named = isinstance(context, list) and len(context) == len(children) and issubclass(spec.type, dict)
+    kind = spec.type if isinstance(spec.type, type) else tuple  # named tuples are filed under a function
+    children = [tree_of(child, leaves) for child in spec.children()]
+    is_mapping = issubclass(kind, dict) and isinstance(context, list) and len(context) == len(children)
 
-    def split(container: Any) -> dict[Any, Any]:
-        return dict(container) if named else dict(enumerate(rules.flatten_fn(container)[0]))
+    def split(container: Any) -> dict[Any, Any] | None:
+        if is_mapping or kind in (tuple, list):
+            return dict(container if is_mapping else enumerate(container))
+        items, settings = rules.flatten_fn(container)
+        return dict(enumerate(items)) if settings == context else None
 
+    keys = context if is_mapping else range(len(children))
     return Container(
-        kind=spec.type if isinstance(spec.type, type) else tuple,
-        children=dict(zip(context if named else range(len(children)), children, strict=True)),
-        split=split,
-        join=lambda items: rules.unflatten_fn(items, context),
+        kind, dict(zip(keys, children, strict=True)), split, lambda items: rules.unflatten_fn(items, context)
     )

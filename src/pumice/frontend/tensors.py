@@ -12,20 +12,28 @@ _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
 def dtype_of(dtype: torch.dtype) -> DType:
     if dtype not in _DTYPES:
-        raise UnsupportedError(f"tensors of {dtype} are not supported")
+        raise UnsupportedError(f"the GPU has no tensors of {dtype}")
     return _DTYPES[dtype]
 
 
 def to_array(tensor: torch.Tensor) -> Array:
-    if tensor.dtype not in _DTYPES or tensor.layout != torch.strided or tensor.is_meta:
-        form = "meta" if tensor.is_meta else str(tensor.layout).removeprefix("torch.")
-        raise InputError(f"Pumice cannot take a {form} tensor of {tensor.dtype}")
-    if tensor.dtype == torch.bfloat16:
-        return tensor.detach().view(torch.int16).numpy(force=True).view(DType.BFLOAT16.numpy)
-    return tensor.numpy(force=True)
+    try:
+        if tensor.dtype == torch.bfloat16:
+            return tensor.detach().view(torch.int16).numpy(force=True).view(DType.BFLOAT16.numpy)
+        return tensor.numpy(force=True)
+    except (TypeError, RuntimeError) as error:
+        raise InputError(f"Pumice cannot take this tensor of {tensor.dtype}: {error}") from error
 
 
 def from_array(array: Array) -> torch.Tensor:
+    """A contiguous tensor, which shares the array's memory if it can."""
+    if not (array.flags.carray and array.dtype.isnative):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
     if array.dtype == DType.BFLOAT16.numpy:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def write_into(tensor: torch.Tensor, array: Array) -> None:
+    with torch.no_grad():
+        tensor.copy_(from_array(array))

@@ -1,101 +1,267 @@
-"""Walks a graph of ATen operators and builds the IR for it."""
+"""Walks a graph of ATen operators and builds the IR for it, with host calls for what the GPU cannot run."""
 
 import operator
-import re
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 import pumice.frontend.operators  # noqa: F401 (fills the table)
 from pumice.errors import UnsupportedError
-from pumice.frontend.registry import TRANSLATIONS
+from pumice.frontend.clones import storage_of
+from pumice.frontend.decompose import decompose_node, is_random
+from pumice.frontend.host_calls import attribute_of, encode_call
+from pumice.frontend.origin import origin_of
+from pumice.frontend.registry import TRANSLATIONS, aten
 from pumice.frontend.sizes import Symbols
-from pumice.ir import Origin, Value, fill
-from pumice.ir.graph import attribute
+from pumice.frontend.strided import STRIDED, translate_strided
+from pumice.frontend.tensors import to_array
+from pumice.ir import DType, Origin, TensorType, Value, build, fill, ops
+from pumice.ir.graph import ancestors, attribute, behind_views
 from pumice.ir.indexing import axes
-from pumice.ir.ops import View
 from pumice.ir.symbolic import hint
+from pumice.ir.types import OPAQUE
+from pumice.ir.verify import verify_values
 
-_TORCH_FOLDER = str(Path(torch.__file__).parent)
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_ON_HOST_ONLY = object()
+"""Stands for a constant or symbolic number that the IR cannot hold, and that host calls make for themselves."""
+_DEEPEST_DECOMPOSITION = 4
 
 
-def translate(graph: Graph, given: Mapping[Node, Any], symbols: Symbols) -> list[Any]:
-    """The graph's outputs, from what its placeholders stand for."""
-    known = dict(given)
-    refusals: dict[str, str] = {}
-    for node in graph.nodes:
-        if node.op != "call_function" or not all(
-            x in known for x in node.all_input_nodes if x.op != "get_attr"
-        ):
-            continue
+class Translator:
+    def __init__(
+        self, module: GraphModule, symbols: Symbols, dtypes: Collection[DType], depth: int = 0
+    ) -> None:
+        """`dtypes` are those that the device computes with. Within a decomposition, `depth` is positive."""
+        self._module, self._symbols, self._dtypes, self._depth = module, symbols, dtypes, depth
+        self.known: dict[Node, Any] = {}
+        self.effects: list[Value] = []
+        """What must be computed although nothing reads it."""
+        self._fixed: dict[
+            Node, Any
+        ] = {}  # nodes that depend on constants alone, with their values once needed
+        self._weights: dict[object, Any] = {}
+        self._on_host: dict[Node, Value] = {}
+        self._origin: Origin | None = None  # of the node that this graph decomposes
+        self._last_random: list[Value] = []
+
+    def type_of(self, example: Any) -> TensorType:
+        if not isinstance(example, torch.Tensor):
+            raise UnsupportedError(f"it gives a {type(example).__name__} that depends on the data")
+        found = self._symbols.type_of(example)
+        if found.dtype not in self._dtypes:
+            raise UnsupportedError(f"this device cannot compute with {found.dtype}")
+        return found
+
+    def type_or_opaque(self, example: Any) -> TensorType:
         try:
-            known[node] = translate_node(node, known, symbols)
-        except UnsupportedError as error:
-            refusals.setdefault(str(node.target), describe(node, str(error)))
-            _stand_in(node, known, symbols)
-    if refusals:
-        raise UnsupportedError("These operators cannot run on the GPU:\n" + "\n".join(refusals.values()))
-    return list(map_arg(graph.output_node().args[0], known.__getitem__))  # type: ignore[arg-type]
+            return self.type_of(example)
+        except UnsupportedError:
+            return OPAQUE
 
+    def set_constant(self, node: Node, name: str, constant: Any) -> None:
+        self._fixed[node], self.known[node] = constant, self._as_constant(name, constant)
 
-def translate_node(node: Node, known: Mapping[Node, Any], symbols: Symbols) -> Any:
-    example = node.meta.get("val")
-    if isinstance(example, torch.SymInt):
-        return symbols.size(example)
-    if node.target is operator.getitem:
-        return known[node.all_input_nodes[0]][node.args[1]]
-    if node.target not in TRANSLATIONS:
-        raise UnsupportedError("it has no translation")
-    args, kwargs = map_arg((node.args, dict(node.kwargs)), known.__getitem__)
-    several = isinstance(example, tuple | list)
-    examples = list(example) if isinstance(example, tuple | list) else [example]
-    first = symbols.type_of(examples[0]) if examples and isinstance(examples[0], torch.Tensor) else None
-    result = TRANSLATIONS[node.target](args, dict(kwargs), first)
-    results = [
-        _conformed(*pair, symbols) for pair in zip(result if several else [result], examples, strict=True)
-    ]
-    for value in filter(lambda value: value is not None, results):
+    def run(self) -> None:
+        """Translate every node. The placeholders must be `known`."""
+        for node in self._module.graph.nodes:
+            if node.op == "get_attr":
+                self.set_constant(node, str(node.target), attribute_of(self._module, node))
+            elif node.op == "call_function":
+                self.known[node] = result = self._translate(node)
+                for value in tree_leaves(result):
+                    if isinstance(value, Value):
+                        attribute(value, self._origin or origin_of(node))
+
+    def results(self) -> Iterator[tuple[Any, Any]]:
+        """Each of the graph's outputs: its node, and a value, a size or a plain object."""
+        for node in tree_leaves(self._module.graph.output_node().args[0]):
+            result = self.known[node] if isinstance(node, Node) else node
+            if isinstance(node, Node) and self._depth == 0 and not self._is_made_on_gpu(node):
+                result = self._host_argument(node)
+                if isinstance(result, torch.Tensor):
+                    result = self._host_copy_of(result)
+            yield node, result
+
+    def _is_made_on_gpu(self, node: Node) -> bool:
+        result = self.known[node]
+        if not isinstance(result, Value) or isinstance(node.meta.get("val"), _SYMBOLIC):
+            return False
+        return not isinstance(behind_views(result).op, ops.HostCall)
+
+    def _translate(self, node: Node) -> Any:
+        example, inputs = node.meta.get("val"), node.all_input_nodes
+        is_aten = getattr(node.target, "namespace", "") == "aten" or node.target is operator.getitem
+        if is_aten and not is_random(node.target) and all(x in self._fixed for x in inputs):
+            self._fixed[node] = None
+        if isinstance(example, _SYMBOLIC) and self._symbols.is_known(example):
+            return self._symbolic(example)
+        if node.target is operator.getitem and isinstance(self.known[inputs[0]], list | tuple):
+            return self.known[inputs[0]][node.args[1]]
+        if node.target is aten._assert_scalar.default and self._assumes(node.args[0]):
+            return None
+        if node.target is aten._assert_tensor_metadata.default:  # tracing has checked it
+            return None
+        try:
+            result = self._on_gpu(node)
+        except Exception as error:
+            # A translation that fails for any reason has not accepted the node, and PyTorch still can.
+            reason = (
+                str(error) if isinstance(error, UnsupportedError) else f"translating it failed: {error!r}"
+            )
+            if node in self._fixed:
+                with suppress(Exception):  # a call then raises it again, as PyTorch would
+                    return self._as_constant(node.name, self._value_of(node))
+                del self._fixed[node]
+            if self._depth:
+                raise UnsupportedError(reason) from error
+            result = self._host_call(node, reason)
+        if (example is None or node.meta.get("has_effects")) and isinstance(result, Value):
+            self.effects.append(result)
+        return result
+
+    def _symbolic(self, number: Any) -> Any:
+        with suppress(UnsupportedError):
+            if isinstance(number, torch.SymInt):
+                return self._symbols.size(number)
+            if isinstance(number, torch.SymFloat):
+                return self._symbols.scalar(number)
+        return _ON_HOST_ONLY
+
+    def _assumes(self, condition: Any) -> bool:
+        """A condition on the inputs' sizes is checked before a call begins."""
+        example = condition.meta["val"] if isinstance(condition, Node) else condition
+        if isinstance(example, torch.SymBool) and self._symbols.is_known(example):
+            self._symbols.assume(example)
+            return True
+        return example is True
+
+    def _on_gpu(self, node: Node) -> Any:
+        example = node.meta.get("val")
+        for source in node.all_input_nodes:
+            given = self.known[source]
+            if given is _ON_HOST_ONLY or (isinstance(given, Value) and given.type == OPAQUE):
+                if isinstance(source.meta.get("val"), torch.Tensor):
+                    self.type_of(source.meta["val"])
+                raise UnsupportedError("it takes something that only the CPU has")
+        several = isinstance(example, tuple | list)
+        examples = list(example) if isinstance(example, tuple | list) else [example]
+        types = [None if x is None else self.type_of(x) for x in examples]
+        if types and all(type is not None and 0 in type.shape for type in types):
+            results: list[Any] = [None] * len(types)
+        else:
+            result = self._apply(node, next(filter(None, types), None))
+            results = list(result) if several else [result]
+        results = [x if type is None else _conformed(x, type) for x, type in zip(results, types, strict=True)]
+        if any(results[user.args[1]] is None and user.users for user in node.users if several):  # type: ignore[index]
+            raise UnsupportedError("one of its results has no translation")
+        made = ancestors((x for x in results if isinstance(x, Value)), stop=lambda x: x.origin is not None)
+        verify_values(made)
+        if any(value.dtype not in self._dtypes for value in made):
+            raise UnsupportedError("it needs a type that this device cannot compute with")
+        return results if several else results[0]
+
+    def _apply(self, node: Node, result_type: TensorType | None) -> Any:
+        if node.target in STRIDED:
+            return translate_strided(node, self.known, self._symbols)
+        if node.target in TRANSLATIONS:
+            args, kwargs = map_arg((node.args, dict(node.kwargs)), self.known.__getitem__)
+            return TRANSLATIONS[node.target](args, dict(kwargs), result_type)
+        if is_random(node.target):
+            raise UnsupportedError("it draws random numbers; is the model in training mode?")
+        if self._depth >= _DEEPEST_DECOMPOSITION:
+            raise UnsupportedError("it has no translation")
+        module = decompose_node(node)
+        inner = Translator(module, self._symbols, self._dtypes, self._depth + 1)
+        placeholders = module.graph.find_nodes(op="placeholder")
+        inner._origin = self._origin or origin_of(node)
+        inner.known.update(zip(placeholders, (self.known[x] for x in node.all_input_nodes), strict=True))
+        inner.run()
+        self.effects += inner.effects
+        results = [result for _, result in inner.results()]
+        return results if isinstance(node.meta["val"], tuple | list) else results[0]
+
+    def _host_call(self, node: Node, reason: str = "") -> Value:
+        call, operands = encode_call(node, self._host_argument)
+        if is_random(node.target):  # they draw in the model's order
+            operands += self._last_random
+        is_glue = not isinstance(node.target, torch._ops.OperatorBase) or node.target in _BOOKKEEPING
+        type = self.type_or_opaque(node.meta.get("val"))
+        value = Value(replace(call, reason="" if is_glue else reason), operands, type.dtype, type.shape)
         attribute(value, origin_of(node))
-    return results if several else results[0]
+        if is_random(node.target):
+            self._last_random = [value]
+        return value
+
+    def _host_argument(self, node: Node) -> Any:
+        """What a host call takes for `node`. Constants, and views of what the host has, do not visit the GPU."""
+        result = self.known[node]
+        if node in self._fixed:
+            return self._value_of(node)
+        is_number = isinstance(node.meta.get("val"), torch.SymFloat | torch.SymBool)
+        base = self.known[storage_of(node)]
+        is_view = (
+            isinstance(base, Value) and isinstance(base.op, ops.Input | ops.HostCall) and base is not result
+        )
+        is_there = (
+            isinstance(result, Value) and isinstance(result.op, ops.Input | ops.HostCall) and not is_view
+        )
+        if is_there or not (is_number or is_view or result is _ON_HOST_ONLY) or node.target in STRIDED:
+            return result
+        if node not in self._on_host:
+            self._on_host[node] = self._host_call(node)
+        return self._on_host[node]
+
+    def _host_copy_of(self, constant: torch.Tensor) -> Value:
+        weight = ops.Weight("result", to_array(constant).copy())
+        call = ops.HostCall("aten.clone.default", [{"constant": 0}], {"dict": {}}, (), (weight,))
+        return Value(call, [], OPAQUE.dtype, OPAQUE.shape)
+
+    def _value_of(self, node: Node) -> Any:
+        if self._fixed[node] is None:
+            args, kwargs = map_arg((node.args, node.kwargs), self._value_of)
+            with _disable_current_modes(), torch.no_grad():
+                self._fixed[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+        return self._fixed[node]
+
+    def _as_constant(self, name: str, constant: Any) -> Any:
+        """Tied weights become one constant."""
+        if isinstance(constant, tuple | list):
+            return [self._as_constant(name, item) for item in constant]
+        if not isinstance(constant, torch.Tensor):
+            return constant
+        if self.type_or_opaque(constant) == OPAQUE:
+            return _ON_HOST_ONLY
+        with _disable_current_modes():
+            key = (constant.data_ptr(), constant.dtype, constant.shape, constant.stride())
+            if key not in self._weights:
+                self._weights[key] = build.constant(name, to_array(constant))
+        return self._weights[key]
 
 
-def origin_of(node: Node) -> Origin:
-    modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    frames = re.findall(r'File "(.*)", line (\d+), in .*\n\s*(.*)', node.meta.get("stack_trace") or "")
-    lines = [f"{file}:{line}: {code}" for file, line, code in frames if not file.startswith(_TORCH_FOLDER)]
-    return Origin(str(node.target), modules[-1] if modules else "", lines[-1] if lines else "")
+_BOOKKEEPING = (
+    aten._assert_scalar.default,
+    aten.sym_size.int,
+    aten.sym_numel.default,
+    aten.sym_constrain_range_for_size.default,
+    aten._linalg_check_errors.default,
+)
 
 
-def describe(node: Node, reason: str) -> str:
-    origin = origin_of(node)
-    return f"  {origin.operator}: {reason}" + (f"\n    at {origin.line}" if origin.line else "")
-
-
-def _conformed(value: Any, example: Any, symbols: Symbols) -> Any:
+def _conformed(value: Value | None, type: TensorType) -> Value | None:
     """`value` with the type that PyTorch gives this result, and its shape in PyTorch's terms."""
-    if not isinstance(example, torch.Tensor):
-        return None
-    type = symbols.type_of(example)
     if 0 in type.shape:
         return fill(0, type.dtype, type.shape)
+    if value is None:
+        return None
     if value.shape != type.shape:
         assert list(map(hint, value.shape)) == list(map(hint, type.shape)), f"made {value.type}, not {type}"
-        value = Value(View(axes(type.shape)), [value], value.dtype, type.shape)
+        value = Value(ops.View(axes(type.shape)), [value], value.dtype, type.shape)
     return value.to(type.dtype)
-
-
-def _stand_in(node: Node, known: dict[Node, Any], symbols: Symbols) -> None:
-    """Carry on past a refused node whose results' types are known, so that one error can list them all."""
-    example = node.meta.get("val")
-    try:
-        examples = example if isinstance(example, tuple | list) else [example]
-        types = [symbols.type_of(x) for x in examples if isinstance(x, torch.Tensor)]
-    except UnsupportedError:
-        return
-    values = [fill(1, type.dtype, type.shape) for type in types]
-    if len(values) == len(examples):
-        known[node] = values if isinstance(example, tuple | list) else values[0]

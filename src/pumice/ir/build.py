@@ -1,5 +1,6 @@
 """Functions that make values, working out each result's type. Axes count from zero."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 from pumice.ir import ops
@@ -7,7 +8,7 @@ from pumice.ir.indexing import Index, axes, broadcast_index, flatten, unflatten
 from pumice.ir.scalar import Scalar, identity
 from pumice.ir.symbolic import Size, product
 from pumice.ir.types import Array, DType, Number
-from pumice.ir.value import Operand, Value, as_value, broadcast_shapes, fill
+from pumice.ir.value import Operand, Value, as_value, broadcast_shapes, fill, where
 
 
 def constant(name: str, array: Array) -> Value:
@@ -90,6 +91,39 @@ def gather(x: Value, sources: Sequence[int | Value], shape: Sequence[Size], wrap
     return Value(op, [x, *(source for source in sources if isinstance(source, Value))], x.dtype, shape)
 
 
+def scatter(
+    x: Value,
+    sources: Sequence[int | Value],
+    updates: Value,
+    kind: Scalar | None = None,
+    *,
+    wraps: bool = False,
+    distinct: bool = False,
+) -> Value:
+    """The reverse of `gather`, on a copy of `x`."""
+    if 0 in updates.shape:
+        return x
+    axes_or_none = tuple(None if isinstance(source, Value) else source for source in sources)
+    lookups = [source for source in sources if isinstance(source, Value)]
+    op = ops.Scatter(axes_or_none, wraps, kind, distinct or all(lookup.numel == 1 for lookup in lookups))
+    return Value(op, [x, updates.to(x.dtype), fill(True, DType.BOOL), *lookups], x.dtype, x.shape)
+
+
+def scan(kind: Scalar, x: Value, axis: int) -> Value:
+    return x if x.shape[axis] == 1 else Value(ops.Scan(kind, axis), [x], x.dtype, x.shape)
+
+
+def sort(x: Value, axis: int, descending: bool = False) -> Value:
+    if x.shape[axis] == 1:
+        return fill(0, DType.INT32, x.shape)
+    return Value(ops.Sort(axis, descending), [x], DType.INT32, x.shape)
+
+
+def along(x: Value, axis: int, positions: Value) -> list[int | Value]:
+    """Sources for `gather` or `scatter` that take `positions` along one axis and keep the others."""
+    return [positions if other == axis else other for other in range(x.rank)]
+
+
 def reduce(kind: Scalar, x: Value, over: Iterable[int]) -> Value:
     reduced = tuple(sorted(axis for axis in set(over) if x.shape[axis] != 1))
     shape = tuple(1 if axis in reduced else size for axis, size in enumerate(x.shape))
@@ -123,6 +157,27 @@ def window_reduce(kind: Scalar, x: Value, window: ops.Window, space: Sequence[Si
 def attention(query: Value, key: Value, value: Value, mask: Value | None, op: ops.Attention) -> Value:
     operands = [query, key, value] if mask is None else [query, key, value, mask]
     return _summed(op, operands, (*query.shape[:-1], value.shape[-1]))
+
+
+def attention_scores(query: Value, key: Value, mask: Value | None, op: ops.Attention) -> Value:
+    """What attention takes the softmax of."""
+    scores = matmul(query, transpose(share_heads(key, query))) * op.scale
+    if op.causal:
+        scores = where(
+            iota(scores.shape, scores.rank - 1) <= iota(scores.shape, scores.rank - 2), scores, -math.inf
+        )
+    if mask is None:
+        return scores
+    return where(mask, scores, -math.inf) if mask.dtype is DType.BOOL else scores + mask.to(scores.dtype)
+
+
+def share_heads(x: Value, query: Value) -> Value:
+    """Repeat each of the heads of `x` for its group of query heads."""
+    if x.rank < 3 or x.shape[-3] in (1, query.shape[-3]):
+        return x
+    *batch, heads, length, width = x.shape
+    grouped = broadcast(unsqueeze(x, x.rank - 2), (*batch, heads, query.shape[-3] // heads, length, width))
+    return reshape(grouped, (*batch, query.shape[-3], length, width))
 
 
 def copy(x: Value) -> Value:

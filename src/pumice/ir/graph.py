@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
 
@@ -46,6 +46,16 @@ class Graph:
             replaced[value] = remade if isinstance(value.op, ops.Input) else rule(value, remade)
             attribute(replaced[value], value.origin or Origin("unknown"))
         return Graph(tuple(replaced[x] for x in self.inputs), tuple(replaced[x] for x in self.outputs))
+
+    def bind(self, constants: Mapping[Value, Value]) -> Graph:
+        """The graph in which some inputs are constants instead."""
+        replaced: dict[Value, Value] = {}
+        for value in self.values:
+            op = constants.get(value, value).op
+            replaced[value] = Value(op, [replaced[x] for x in value.operands], value.dtype, value.shape)
+            replaced[value].origin = value.origin
+        inputs = tuple(replaced[x] for x in self.inputs if x not in constants)
+        return Graph(inputs, tuple(replaced[x] for x in self.outputs))
 
     def __str__(self) -> str:
         names = {value: f"%{number}" for number, value in enumerate(self.values)}

@@ -1,6 +1,7 @@
 """The primitives. Each says what a value is made of; its operands and type are on the `Value`."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from pumice.ir.indexing import Index, Shape
 from pumice.ir.scalar import Scalar
@@ -40,6 +41,37 @@ class Input(Op):
 @dataclass(frozen=True)
 class Constant(Op):
     weight: Weight
+
+
+@dataclass(frozen=True)
+class State(Op):
+    """A tensor that lasts from call to call, as it is when the call begins. `weight` is what it starts as."""
+
+    weight: Weight
+
+
+@dataclass(frozen=True)
+class Assign(Op):
+    """Among a graph's outputs: the operand becomes the state's contents for the next call."""
+
+    weight: Weight
+
+
+@dataclass(frozen=True, eq=False)
+class HostCall(Op):
+    """An operator that PyTorch runs on the CPU.
+
+    `arguments` and `keywords` are JSON, and refer by position to the operands, `sizes` and `constants`.
+    A result that is no tensor of the IR's has the type `OPAQUE`, and only host calls can read it.
+    """
+
+    operator: str
+    arguments: list[Any]
+    keywords: dict[str, Any]
+    sizes: tuple[Size, ...] = ()
+    constants: tuple[Weight, ...] = ()
+    reason: str = ""
+    """Why it is not on the GPU. Empty for glue, such as taking a tuple apart."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +139,43 @@ class Gather(Op):
 
     sources: tuple[int | None, ...]
     wraps: bool
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """The first operand, changed by the second where the third is true; the rest are positions.
+
+    Each update goes where a `Gather` of the same `sources` would read. It is combined with what is there by
+    `kind`, or replaces it; of several updates that replace one element, the last wins.
+    """
+
+    sources: tuple[int | None, ...]
+    wraps: bool
+    kind: Scalar | None
+    distinct: bool = False
+    """No two updates go to one place."""
+
+
+@dataclass(frozen=True)
+class Scan(Op):
+    """Each element combined with all before it along `axis`."""
+
+    kind: Scalar
+    axis: int
+
+
+@dataclass(frozen=True)
+class Sort(Op):
+    """The positions, as int32, that put the first operand in stable order along `axis`. NaN is greatest.
+
+    Lowering sorts in rounds. Each has a second operand, whose runs of `run` positions are in order already,
+    and merges `ways` of them at a time.
+    """
+
+    axis: int
+    descending: bool
+    run: int | None = None
+    ways: int | None = None
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,7 @@ class Scalar(StrEnum):
     LT = auto()
     LE = auto()
     WHERE = auto()
+    REQUIRE = auto()  # its operand, which must be true
 
 
 COMPARISONS = frozenset({Scalar.EQ, Scalar.NE, Scalar.LT, Scalar.LE, Scalar.SIGN_BIT})

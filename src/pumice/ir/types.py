@@ -84,3 +84,7 @@ class TensorType:
 
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+OPAQUE = TensorType(DType.UINT8, (-1,))
+"""Of what exists only on the host: a tuple, a number, or a tensor whose type or shape the IR cannot express."""

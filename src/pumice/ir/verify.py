@@ -1,13 +1,13 @@
 """Checks that every value's type agrees with its primitive and operands."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from pumice.ir import ops
 from pumice.ir.graph import Graph
 from pumice.ir.indexing import Shape
 from pumice.ir.scalar import COMPARISONS, Scalar
 from pumice.ir.symbolic import Size, Symbol, bounds, hint, leaves
-from pumice.ir.types import DType
+from pumice.ir.types import OPAQUE, DType
 from pumice.ir.value import Value, broadcast_shapes
 
 
@@ -19,6 +19,11 @@ def verify(graph: Graph) -> None:
     for value in graph.values:
         if isinstance(value.op, ops.Input) and value not in graph.inputs:
             raise InvalidGraphError(f"{value.op} is not among the graph's inputs")
+    verify_values(graph.values)
+
+
+def verify_values(values: Iterable[Value]) -> None:
+    for value in values:
         for holds, rule in _rules(value):
             if not holds:
                 operands = ", ".join(str(x.type) for x in value.operands)
@@ -27,6 +32,8 @@ def verify(graph: Graph) -> None:
 
 def _rules(value: Value) -> Iterator[tuple[bool, str]]:
     operands, shape = value.operands, value.shape
+    if not isinstance(value.op, ops.HostCall):
+        yield all(x.type != OPAQUE for x in operands), "an operand exists only on the host"
     match value.op:
         case ops.Elementwise(function):
             data = operands[1:] if function is Scalar.WHERE else operands
@@ -36,7 +43,7 @@ def _rules(value: Value) -> Iterator[tuple[bool, str]]:
             yield function is not Scalar.WHERE or operands[0].dtype is DType.BOOL, "the condition is no bool"
             yield all(_broadcasts(x.shape, shape) for x in operands), "operands do not broadcast"
             yield _same(broadcast_shapes(*(x.shape for x in operands)), shape), "the shape is wrong"
-        case ops.Cast() | ops.Copy():
+        case ops.Cast() | ops.Copy() | ops.Assign() | ops.Scan() | ops.Sort():
             yield _same(operands[0].shape, shape), "the shape changes"
         case ops.View(index):
             yield operands[0].dtype == value.dtype, "the type changes"
@@ -55,6 +62,18 @@ def _rules(value: Value) -> Iterator[tuple[bool, str]]:
             yield sources.count(None) == len(operands) - 1, "not one operand for each lookup"
             yield all(x.dtype.is_integer for x in operands[1:]), "positions are not integers"
             yield all(_broadcasts(x.shape, shape) for x in operands[1:]), "positions do not broadcast"
+        case ops.Scatter(sources):
+            target, updates, *others = operands
+            yield len(sources) == target.rank, "not one source for each axis"
+            yield sources.count(None) == len(others) - 1, "not one operand for each lookup"
+            yield all(x.dtype.is_integer for x in others[1:]), "positions are not integers"
+            yield all(_broadcasts(x.shape, updates.shape) for x in others), "positions do not broadcast"
+            spans = [
+                (updates.shape[axis], size)
+                for axis, size in zip(sources, shape, strict=True)
+                if axis is not None
+            ]
+            yield all(hint(span) <= hint(size) for span, size in spans), "the updates do not fit"
         case ops.Reduce(_, axes):
             kept = tuple(1 if axis in axes else size for axis, size in enumerate(operands[0].shape))
             yield _same(kept, shape), "the shape is wrong"

@@ -19,10 +19,10 @@ def pointwise(k: TensorKernel, load: Loader, store: Storer) -> None:
 
 
 @contextmanager
-def own_run(k: TensorKernel, store: Storer, count: int) -> Iterator[Index]:
-    """Launch a thread for every `count` elements of the result, in memory order, and give it their index."""
-    runs, threads = store.type.numel // count, min(256, k.device.max_threads)
+def own_run(k: TensorKernel, tensor: Loader | Storer, count: int) -> Iterator[Index]:
+    """Launch a thread for every `count` elements of `tensor`, in memory order, and give it their index."""
+    runs, threads = tensor.type.numel // count, min(256, k.device.max_threads)
     group, thread = k.launch(ceil_div(runs, threads), threads)
     inside, run = k.guard(group * threads + thread, runs)
     with k.when(inside):
-        yield unflatten(run * count + lane(count), store.shape, store.order)
+        yield unflatten(run * count + lane(count), tensor.shape, tensor.order)

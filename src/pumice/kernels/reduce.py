@@ -63,8 +63,8 @@ class _Rows:
 
         most = min(256, k.device.max_threads)
         busy = hint(rows) * hint(self.width) >= k.device.cores * most * _STEPS_WHEN_BUSY or along_rows
-        wanted = _power_of_two(ceil_div(hint(self.width), _STEPS_WHEN_BUSY if busy else 1))
-        self.team = min(wanted, most if along_rows else most // min(8, _power_of_two(hint(rows))))
+        wanted = power_of_two(ceil_div(hint(self.width), _STEPS_WHEN_BUSY if busy else 1))
+        self.team = min(wanted, most if along_rows else most // min(8, power_of_two(hint(rows))))
         threads = max(self.team, most // 2) if along_rows else most
         teams = threads // self.team
         group, thread = k.launch(ceil_div(rows, teams), threads, subgroups=self.team > 1)
@@ -103,5 +103,5 @@ class _Rows:
         return combine_across(k, [total.get() for total in totals], combine, self.team, self.spacing)
 
 
-def _power_of_two(at_least: Size) -> int:
+def power_of_two(at_least: Size) -> int:
     return 1 << max(hint(at_least) - 1, 0).bit_length()

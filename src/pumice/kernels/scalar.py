@@ -8,7 +8,7 @@ from typing import cast
 from pumice.ir import DType, Number, Scalar
 from pumice.kernels import transcendental, trigonometry
 from pumice.kernels.access import format_of
-from pumice.spirv import BOOL, F32, I32, U32, Fault, Glsl, Kernel, Op, Value, rounded
+from pumice.spirv import BOOL, F32, I32, Fault, Glsl, Kernel, Op, Value, rounded
 
 
 def literal(k: Kernel, number: Number, dtype: DType) -> Value:
@@ -78,12 +78,17 @@ def _extreme(larger: bool) -> Callable[[Value, Value], Value]:
     return choose
 
 
+def _require(condition: Value) -> Value:
+    cast(Kernel, condition.function).report(Fault.ASSERTION, ~condition)
+    return condition
+
+
 def _glsl(function: Glsl) -> Callable[[Value], Value]:
     return lambda x: x.call(function)
 
 
-def _less(a: Value, b: Value) -> Value:
-    return a.to(U32) < b.to(U32)
+def is_less(a: Value, b: Value) -> Value:
+    return ~a & b if a.type == BOOL else a < b
 
 
 _RULES: dict[Scalar, Callable[..., Value]] = {
@@ -122,8 +127,9 @@ _RULES: dict[Scalar, Callable[..., Value]] = {
     Scalar.NOT: operator.invert,
     Scalar.EQ: Value.eq,
     Scalar.NE: Value.ne,
-    Scalar.LT: operator.lt,
+    Scalar.LT: is_less,
     Scalar.LE: operator.le,
+    Scalar.REQUIRE: _require,
     Scalar.WHERE: Value.select,
 }
 _ON_BOOLEANS: dict[Scalar, Callable[..., Value]] = {
@@ -131,8 +137,7 @@ _ON_BOOLEANS: dict[Scalar, Callable[..., Value]] = {
     Scalar.MAX: operator.or_,
     Scalar.MUL: operator.and_,
     Scalar.MIN: operator.and_,
-    Scalar.LT: _less,
-    Scalar.LE: lambda a, b: ~_less(b, a),
+    Scalar.LE: lambda a, b: ~is_less(b, a),
 }
 _MAY_OVERFLOW = {
     Scalar.ADD,

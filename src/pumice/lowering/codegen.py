@@ -14,6 +14,9 @@ from pumice.kernels.gemm import tiled_product
 from pumice.kernels.matmul import matmul
 from pumice.kernels.pointwise import pointwise
 from pumice.kernels.reduce import Reduction, reduce_rows
+from pumice.kernels.scan import scan
+from pumice.kernels.scatter import scatter
+from pumice.kernels.sort import merge_runs
 from pumice.kernels.tensor_kernel import TensorKernel
 from pumice.kernels.window import direct_conv, window_reduce
 from pumice.lowering.fusion import Group
@@ -70,7 +73,10 @@ class Codegen:
             for number, argument in enumerate(arguments)
         )
         inliner = Inliner(k, dict(zip(sources, buffers, strict=True)), self._orders)
-        if group.core:
+        if isinstance(op := group.root.op, ops.Scatter) and group.core:
+            loaders = [inliner.loader(operand) for operand in group.root.operands[1:]]
+            scatter(k, op, loaders, target, group.root.type, order)
+        elif group.core:
             _emit_core(k, group.core, inliner, inliner.storer(group.core[-1], group.epilogue, target, order))
         else:
             pointwise(k, inliner.loader(group.root), inliner.storer(group.root, (), target, order))
@@ -87,6 +93,10 @@ def _emit_core(k: TensorKernel, core: tuple[Value, ...], inliner: Inliner, store
                 if isinstance(value.op, ops.Reduce)
             ]
             reduce_rows(k, axes, reductions, inliner.loader(core[-1]), store)
+        case ops.Scan(kind, axis):
+            scan(k, kind, axis, loaders[0], store)
+        case ops.Sort():
+            merge_runs(k, first.op, loaders[0], loaders[1], store)
         case ops.WindowReduce(kind, window):
             window_reduce(k, kind, window, loaders[0], store)
         case ops.Conv(window, groups) if is_thin(first) or first.dtype.arithmetic is not DType.FLOAT32:

@@ -1,62 +1,55 @@
 """Rewrites primitives that have no kernel of their own here, or a poor one for their shape, into others."""
 
 import math
+from dataclasses import replace
 
-from pumice.ir import DType, Graph, Scalar, Value, build, elementwise, ops, where
+from pumice.ir import DType, Graph, Scalar, Value, build, elementwise, fill, ops, where
+from pumice.ir.graph import behind_views
+from pumice.ir.indexing import axes, flatten
 from pumice.ir.scalar import identity
-from pumice.ir.symbolic import hint, product
+from pumice.ir.symbolic import bounds, hint, product
+from pumice.ir.value import broadcast_shapes
+from pumice.passes.simplify import simplify
 from pumice.spirv import Capabilities
 
 _LONG_ROW = 1 << 16
 _PIECE = 1 << 12
+_FIRST_MERGE, _LATER_MERGES = 128, 16
 
 
 def expand(graph: Graph, device: Capabilities) -> Graph:
     def rule(_: Value, value: Value) -> Value:
         match value.op:
-            case ops.Attention():
-                return _attention(value, value.op)
             case ops.Matmul():
                 return _matmul(value)
             case ops.Reduce():
                 return _reduce(value, value.op, device)
+            case ops.Sort():
+                return _sort(value, value.op)
+            case ops.Scatter(kind=None, distinct=False):
+                return _last_update_wins(value, value.op)
+            case ops.Assign() if isinstance(behind_views(value.operands[0]).op, ops.State):
+                # Assignments happen one after another, so none may read what another writes.
+                return Value(value.op, [build.copy(value.operands[0])], value.dtype, value.shape)
         return value
 
-    return graph.rewrite(rule)
+    graph = graph.rewrite(lambda _, x: _attention(x, x.op) if isinstance(x.op, ops.Attention) else x)
+    return simplify(graph.rewrite(rule))
 
 
 def _attention(value: Value, op: ops.Attention) -> Value:
     query, key, values, *mask = value.operands
-    scores = _matmul(build.matmul(query, build.transpose(_share_heads(key, query)))) * op.scale
-    if op.causal:
-        rows, columns = (build.iota(scores.shape, axis) for axis in (scores.rank - 2, scores.rank - 1))
-        scores = where(columns <= rows, scores, -math.inf)
-    for applied in mask:
-        visible = applied.dtype is DType.BOOL
-        scores = where(applied, scores, -math.inf) if visible else scores + applied.to(scores.dtype)
+    scores = build.attention_scores(query, key, mask[0] if mask else None, op)
     keys = [scores.rank - 1]
     peak = build.reduce(Scalar.MAX, scores, keys)
     weights = elementwise(Scalar.EXP, scores - where(peak.eq(-math.inf), 0, peak))
     total = build.reduce(Scalar.ADD, weights, keys)
     weights = weights * where(total.eq(0), 0, 1 / total)
-    return _retyped(_matmul(build.matmul(weights.to(values.dtype), _share_heads(values, query))), value.dtype)
-
-
-def _share_heads(x: Value, query: Value) -> Value:
-    """Repeat each of the heads of `x` for its group of query heads."""
-    if x.rank < 3 or x.shape[-3] in (1, query.shape[-3]):
-        return x
-    *batch, heads, length, width = x.shape
-    grouped = build.broadcast(
-        build.unsqueeze(x, x.rank - 2), (*batch, heads, query.shape[-3] // heads, length, width)
-    )
-    return build.reshape(grouped, (*batch, query.shape[-3], length, width))
+    return _retyped(build.matmul(weights.to(values.dtype), build.share_heads(values, query)), value.dtype)
 
 
 def _matmul(value: Value) -> Value:
     """A tile would be nearly empty for a vector, and tiles hold nothing but float32 and half."""
-    if not isinstance(value.op, ops.Matmul):
-        return value
     a, b = value.operands
     rows = product(a.shape[b.rank - 2 : -1])
     if a.dtype.arithmetic is DType.FLOAT32 and rows != 1 and b.shape[-1] != 1:
@@ -81,6 +74,30 @@ def _reduce(value: Value, op: ops.Reduce, device: Capabilities) -> Value:
         op.kind, build.reshape(padded, (value.numel, pieces, _PIECE)).to(x.dtype.arithmetic), [2]
     )
     return _retyped(build.reshape(build.reduce(op.kind, partial, [1]), value.shape), value.dtype)
+
+
+def _sort(value: Value, op: ops.Sort) -> Value:
+    (keys,) = value.operands
+    order, run = build.broadcast(build.iota(keys.shape, op.axis), keys.shape), 1
+    while run < min(bounds(keys.shape[op.axis])[1], 2**31):
+        ways = _FIRST_MERGE if run == 1 else min(_LATER_MERGES, 2**31 // run)
+        order = Value(replace(op, run=run, ways=ways), [keys, order], DType.INT32, keys.shape)
+        run *= ways
+    return order
+
+
+def _last_update_wins(value: Value, op: ops.Scatter) -> Value:
+    """Updates first compete for each place with their numbers, so that no two threads write one element."""
+    target, updates, enabled, *lookups = value.operands
+    varying = broadcast_shapes((1,) * updates.rank, enabled.shape, *(lookup.shape for lookup in lookups))
+    numbers = Value(ops.Iota(flatten(axes(varying), varying)), [], DType.INT32, varying)
+    places = [
+        size if axis is None else varying[axis] for axis, size in zip(op.sources, target.shape, strict=True)
+    ]
+    contest = ops.Scatter(op.sources, op.wraps, Scalar.MAX)
+    winners = Value(contest, [fill(-1, DType.INT32, places), numbers, enabled, *lookups], DType.INT32, places)
+    won = Value(ops.Gather(op.sources, op.wraps), [winners, *lookups], DType.INT32, varying).eq(numbers)
+    return Value(replace(op, distinct=True), [target, updates, won, *lookups], value.dtype, value.shape)
 
 
 def _retyped(value: Value, dtype: DType) -> Value:

@@ -13,7 +13,7 @@ from pumice.ir.graph import behind_views
 from pumice.ir.indexing import axes, broadcast_index, invert
 from pumice.ir.symbolic import hint
 
-HEAVY = (ops.Matmul, ops.Conv, ops.WindowReduce, ops.Reduce)
+HEAVY = (ops.Matmul, ops.Conv, ops.WindowReduce, ops.Reduce, ops.Scan, ops.Sort, ops.Scatter)
 _MOST_MEMBERS = 64
 _DEEPEST = 48
 """Both bound the size of a kernel, and the recursion that emits it."""
@@ -43,14 +43,15 @@ class _Reading(NamedTuple):
 
 def fuse(graph: Graph) -> dict[Value, Group]:
     """The groups by their roots, in an order in which they can run. Inputs and constants are in none."""
-    needed = set(map(behind_views, graph.outputs))  # staging applies the views
+    results = [x.operands[0] if isinstance(x.op, ops.Assign) else x for x in graph.outputs]
+    needed = set(map(behind_views, results))  # staging applies the views
     needed |= {value.operands[0] for value in graph.values if isinstance(value.op, ops.Copy)}
     owners = _grow_heavy_groups(graph, needed)
     readings: dict[Value, set[_Reading]] = {value: set() for value in graph.values}
     depths = dict.fromkeys(graph.values, 0)
     groups = {}
     for value in reversed(graph.values):
-        if isinstance(value.op, ops.Input | ops.Constant):
+        if isinstance(value.op, ops.Input | ops.Constant | ops.State | ops.Assign):
             continue
         group = owners.get(value)
         if group is None and (value in needed or not _can_inline(value, readings[value], depths[value])):
@@ -88,7 +89,9 @@ def _can_inline(value: Value, readings: set[_Reading], depth: int) -> bool:
 def _through(reading: _Reading, value: Value, position: int) -> _Reading:
     """How an operand is read, given how `value` is."""
     operand, op = value.operands[position], value.op
-    if isinstance(op, ops.Matmul | ops.Conv | ops.WindowReduce):
+    if isinstance(op, ops.Scatter):
+        return _Reading(reading.group, position, False)
+    if isinstance(op, ops.Matmul | ops.Conv | ops.WindowReduce | ops.Sort):
         return _Reading(reading.group, 0, True)
     moves = isinstance(op, ops.View | ops.Pad | ops.Concat) or (isinstance(op, ops.Gather) and position == 0)
     path = hash((reading.path, value.serial, position)) if moves else reading.path
@@ -120,7 +123,8 @@ def _grow_heavy_groups(graph: Graph, needed: set[Value]) -> dict[Value, Group]:
         if start in owners:
             continue
         core = grow(start, _same_rows(start)) if isinstance(start.op, ops.Reduce) else [start]
-        members = [*core, *grow(core[-1], _fits_storer)[1:]]
+        # A scatter has no storer: most of its result is never touched.
+        members = core if isinstance(start.op, ops.Scatter) else [*core, *grow(core[-1], _fits_storer)[1:]]
         while _is_loose_end(members) and members[-1] not in needed:
             members.pop()
         group = Group(tuple(members[: len(core)]), tuple(members[len(core) :]))

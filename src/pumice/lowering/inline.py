@@ -3,14 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from pumice.ir import DType, Index, Order, Size, Value, ops
+from pumice.ir import Index, Order, Size, Value, ops
 from pumice.ir.indexing import broadcast_index, compose, flatten
 from pumice.ir.symbolic import content
 from pumice.kernels import scalar
 from pumice.kernels.access import Loader, Run, Storer, at_lane, lane, lanes_in, load_run, spread, store_run
+from pumice.kernels.scatter import look_up
 from pumice.kernels.tensor_kernel import Condition, TensorKernel, all_of
 from pumice.lowering.fusion import inverse_of
-from pumice.spirv import I32, U32, Buffer, Fault
+from pumice.spirv import I32, Buffer
 
 
 class Inliner:
@@ -115,25 +116,11 @@ class Inliner:
 
     def _gather(self, value: Value, op: ops.Gather, index: Index) -> Run:
         table, *lookups = value.operands
-        places = [broadcast_index(index, lookup.shape) for lookup in lookups]
-        if any(lanes_in(place) > 1 for place in places):
+        if any(lanes_in(broadcast_index(index, lookup.shape)) > 1 for lookup in lookups):
             return self._lane_by_lane(value, index)
-        pending = zip(lookups, places, strict=True)
-        source = [
-            self._look_up(*next(pending), size, op.wraps) if axis is None else index[axis]
-            for axis, size in zip(op.sources, table.shape, strict=True)
-        ]
-        return self.read(table, tuple(source))
-
-    def _look_up(self, lookup: Value, place: Index, size: Size, wraps: bool) -> Size:
-        """A position read from memory. A bad one is reported and replaced, so it touches nothing else."""
-        k, (position,) = self._k, self.read(lookup, place)
-        limit = k.integer(size).bitcast(I32).to(position.type)
-        if wraps:
-            position = (position < 0).select(position + limit, position)
-        valid = (position >= 0) & (position < limit)
-        k.report(Fault.INDEX, ~valid)
-        return k.bind(valid.select(scalar.convert(position, DType.INT32).bitcast(U32), 0), size)
+        return self.read(
+            table, look_up(self._k, op, [self.loader(x) for x in lookups], index, table.shape)[1]
+        )
 
     def _lane_by_lane(self, value: Value, index: Index) -> Run:
         singles = [tuple(at_lane(position, at) for position in index) for at in range(lanes_in(index))]

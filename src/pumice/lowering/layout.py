@@ -16,9 +16,11 @@ Steps = tuple[float, ...]
 """For each axis, roughly how far apart in memory neighbours along it are; zero if they are the same."""
 
 
-def choose_orders(graph: Graph, groups: Mapping[Value, Group]) -> dict[Value, Order]:
+def choose_orders(
+    graph: Graph, groups: Mapping[Value, Group], fixed: Mapping[Value, Order]
+) -> dict[Value, Order]:
     """For a stored value, its layout; for an inlined one, the order in which it is cheapest to read."""
-    wanted = _demands(graph, groups)
+    wanted = _demands(graph, groups) | dict(fixed)
     owners = {member: group for group in groups.values() for member in (*group.core, *group.epilogue)}
     steps: dict[Value, Steps] = {}
     orders: dict[Value, Order] = {}
@@ -75,7 +77,7 @@ def _natural_steps(value: Value, operands: list[Value], steps: Mapping[Value, St
             whole = [x for x in operands if x.shape == value.shape and _is_dense(steps[x], x.shape)]
             if whole:
                 return steps[whole[0]]
-        case ops.Pad() | ops.Concat() | ops.Reduce() | ops.WindowReduce():
+        case ops.Pad() | ops.Concat() | ops.Reduce() | ops.WindowReduce() | ops.Scan() | ops.Scatter():
             return steps[value.operands[0]]
     return _dense_steps(value.shape, row_major(value.rank))
 

@@ -1,7 +1,6 @@
 """Builds the compute graph."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from pumice.ir import Graph, Order, Value, ops
 from pumice.ir.graph import behind_views
@@ -9,81 +8,136 @@ from pumice.ir.symbolic import hint
 from pumice.lowering.codegen import Codegen
 from pumice.lowering.expand import expand
 from pumice.lowering.fusion import Group, fuse
-from pumice.lowering.layout import choose_orders
-from pumice.lowering.staging import add_staging_to_tensor_node, add_tensor_to_staging_node, is_row_major
+from pumice.lowering.layout import choose_orders, row_major
+from pumice.lowering.staging import add_staging_to_tensor_node, add_tensor_to_staging_node, lies_densely
 from pumice.lowering.strided_copy import row_major_strides, strided_copy
 from pumice.runtime import ComputeGraph, GraphValue, NodeKind, PrepackNode, Role
 from pumice.runtime.compute_graph import Progress
-from pumice.vulkan import Device
+from pumice.vulkan import Allocation, Device
 
 
-def lower(graph: Graph, device: Device, progress: Progress = lambda *_: None) -> ComputeGraph:
-    graph = expand(graph, device.capabilities)
-    groups = fuse(graph)
-    orders = choose_orders(graph, groups)
-    compute, codegen = ComputeGraph(device), Codegen(device.capabilities, orders)
+@dataclass(frozen=True)
+class Resident:
+    """A weight or a state on the device."""
 
-    stored: dict[Value, GraphValue] = {}
-    for value in graph.values:
-        if isinstance(value.op, ops.Constant):
-            stored[value] = compute.add_value(value.type, Role.WEIGHT)
-            compute.prepack_nodes.append(_prepack(compute, value, value.op.weight, stored[value], orders))
-    arrivals = {given: _converted(given, graph, groups) for given in graph.inputs}
-    tensors = {
-        x: compute.add_value(x.type, Role.ACTIVATION) for x in dict.fromkeys([*arrivals.values(), *groups])
-    }
-    verbatim = [is_row_major(output, orders) for output in graph.outputs]
-    for output, same_bytes in zip(graph.outputs, verbatim, strict=True):
-        if same_bytes and behind_views(output) in tensors:
-            tensors[behind_views(output)].indirect = True  # its kernel may then write the caller's memory
-
-    for given, converted in arrivals.items():
-        add_staging_to_tensor_node(compute, codegen, given, converted, tensors[converted], orders[converted])
-        stored[converted] = tensors[converted]
-    for done, (root, group) in enumerate(groups.items(), start=1):
-        if root not in stored:
-            node = codegen.node(group, stored, tensors[root], orders[root])
-            if isinstance(root.op, ops.Copy):
-                node = replace(
-                    node, kind=NodeKind.COPY, verbatim=_same_layout(root, root.operands[0], orders)
-                )
-            compute.execute_nodes.append(node)
-            stored[root] = tensors[root]
-        progress("Generating kernels", done, len(groups))
-    for output, same_bytes in zip(graph.outputs, verbatim, strict=True):
-        add_tensor_to_staging_node(compute, codegen, output, stored[behind_views(output)], same_bytes)
-    compute.prepare(progress)
-    return compute
+    memory: Allocation
+    order: Order
 
 
-def _converted(given: Value, graph: Graph, groups: Mapping[Value, Group]) -> Value:
-    """The first stored form of an input. Casts and padding that all its uses share are left to staging."""
-    value, outputs = given, set(map(behind_views, graph.outputs))
-    while (user := graph.only_user(value)) is not None and value not in outputs:
-        fillers_are_inlined = all(isinstance(x.op, ops.Fill) and x not in groups for x in user.operands[1:])
-        if not (isinstance(user.op, ops.Cast | ops.Pad) and fillers_are_inlined):
-            break
-        if user in groups:
-            return user
-        value = user
-    return given
+def lower(
+    graph: Graph,
+    device: Device,
+    progress: Progress = lambda *_: None,
+    residents: dict[ops.Weight, Resident] | None = None,
+) -> ComputeGraph:
+    """Graphs that are given the same `residents` share their weights and state, each of which is held once."""
+    lowering = _Lowering(expand(graph, device.capabilities), device, {} if residents is None else residents)
+    lowering.add_nodes(progress)
+    lowering.compute.prepare(progress)
+    return lowering.compute
 
 
-def _same_layout(a: Value, b: Value, orders: Mapping[Value, Order]) -> bool:
-    return [axis for axis in orders[a] if a.shape[axis] != 1] == [
-        axis for axis in orders[b] if b.shape[axis] != 1
-    ]
+class _Lowering:
+    def __init__(self, graph: Graph, device: Device, residents: dict[ops.Weight, Resident]) -> None:
+        self.graph, self.groups, self.residents = graph, fuse(graph), residents
+        lasting = {
+            x: x.op.weight for x in graph.values if isinstance(x.op, ops.Constant | ops.State | ops.Assign)
+        }
+        fixed = {x: residents[weight].order for x, weight in lasting.items() if weight in residents}
+        fixed |= {x: row_major(x.rank) for x in lasting if not isinstance(x.op, ops.Constant)}
+        self.orders = choose_orders(graph, self.groups, fixed)
+        self.compute, self.codegen = ComputeGraph(device), Codegen(device.capabilities, self.orders)
+        self.held: dict[ops.Weight, GraphValue] = {}
+        self.stored = {x: self._hold(x, weight) for x, weight in lasting.items()}
+        self.assignments = [x for x in graph.outputs if isinstance(x.op, ops.Assign)]
+
+    def add_nodes(self, progress: Progress) -> None:
+        compute, orders, stored = self.compute, self.orders, self.stored
+        arrivals = {given: self._converted(given) for given in self.graph.inputs}
+        roots = dict.fromkeys([*arrivals.values(), *self.groups])
+        tensors = {root: compute.add_value(root.type, Role.ACTIVATION) for root in roots}
+        outputs = [(x, lies_densely(x, orders)) for x in self.graph.outputs if x not in self.assignments]
+        for output, verbatim in outputs:
+            if verbatim and behind_views(output) in tensors:
+                tensors[behind_views(output)].indirect = True  # its kernel may then write the caller's memory
+
+        for given, converted in arrivals.items():
+            stored[converted] = tensor = tensors[converted]
+            add_staging_to_tensor_node(compute, self.codegen, given, converted, tensor, orders[converted])
+        in_place = self._scatters_onto_state()
+        for done, (root, group) in enumerate(self.groups.items(), start=1):
+            if root not in stored:
+                if isinstance(root.op, ops.Copy | ops.Scatter):
+                    kind = NodeKind.COPY if isinstance(root.op, ops.Copy) else NodeKind.COMPUTE
+                    self._add_copy(root.operands[0], tensors[root], orders[root], kind, root in in_place)
+                if not isinstance(root.op, ops.Copy):
+                    compute.execute_nodes.append(
+                        self.codegen.node(group, stored, tensors[root], orders[root])
+                    )
+                stored[root] = tensors[root]
+            progress("Generating kernels", done, len(self.groups))
+        for output, verbatim in outputs:
+            add_tensor_to_staging_node(compute, self.codegen, output, stored[behind_views(output)], verbatim)
+        for assignment in self.assignments:
+            self._add_copy(
+                assignment.operands[0], stored[assignment], row_major(assignment.rank), NodeKind.COMPUTE
+            )
+
+    def _add_copy(
+        self, value: Value, target: GraphValue, order: Order, kind: NodeKind, onto_state: bool = False
+    ) -> None:
+        source = behind_views(value)
+        same_type = value.dtype == target.type.dtype
+        verbatim = source in self.stored and same_type and lies_densely(value, self.orders, order)
+        node = self.codegen.node(Group((), (value,)), self.stored, target, order)
+        self.compute.execute_nodes.append(
+            replace(node, kind=kind, verbatim=verbatim, may_overwrite_state=onto_state)
+        )
+
+    def _scatters_onto_state(self) -> set[Value]:
+        """Those in a chain that leads from a state to its next contents."""
+        found: set[Value] = set()
+        for assignment in self.assignments:
+            chain, value = [], behind_views(assignment.operands[0])
+            while isinstance(value.op, ops.Scatter):
+                chain.append(value)
+                value = behind_views(value.operands[0])
+            if self.stored.get(value) is self.stored[assignment]:
+                found.update(chain)
+        return found
+
+    def _converted(self, given: Value) -> Value:
+        """The first stored form of an input. Casts and padding that all its uses share are left to staging."""
+        value, outputs = given, set(map(behind_views, self.graph.outputs))
+        while (user := self.graph.only_user(value)) is not None and value not in outputs:
+            inlined = all(isinstance(x.op, ops.Fill) and x not in self.groups for x in user.operands[1:])
+            if not (isinstance(user.op, ops.Cast | ops.Pad) and inlined):
+                break
+            if user in self.groups:
+                return user
+            value = user
+        return given
+
+    def _hold(self, value: Value, weight: ops.Weight) -> GraphValue:
+        if weight not in self.held:
+            compute, is_constant = self.compute, isinstance(value.op, ops.Constant)
+            self.held[weight] = target = compute.add_value(
+                value.type, Role.WEIGHT if is_constant else Role.STATE
+            )
+            if weight not in self.residents:
+                order = self.orders[value] if is_constant else row_major(value.rank)
+                self.residents[weight] = Resident(compute.device.allocate(hint(value.type.nbytes)), order)
+                compute.prepack_nodes.append(_prepack(compute, value, weight, target, order))
+            compute.weights[target] = self.residents[weight].memory
+        return self.held[weight]
 
 
 def _prepack(
-    graph: ComputeGraph, value: Value, weight: ops.Weight, target: GraphValue, orders: Mapping[Value, Order]
+    graph: ComputeGraph, value: Value, weight: ops.Weight, target: GraphValue, order: Order
 ) -> PrepackNode:
-    if is_row_major(value, orders):
+    if lies_densely(value, {value: order}):
         return PrepackNode(weight, target)
     shape = [hint(size) for size in value.shape]
-    strides, order = row_major_strides(shape), orders[value]
-    packed, steps = [shape[axis] for axis in order], [strides[axis] for axis in order]
-    device = graph.device.capabilities
-    return PrepackNode(
-        weight, target, *strided_copy(device, value.dtype, hint(value.numel), steps, value.dtype, packed)
-    )
+    packed, steps = [shape[axis] for axis in order], [row_major_strides(shape)[axis] for axis in order]
+    device, dtype = graph.device.capabilities, value.dtype
+    return PrepackNode(weight, target, *strided_copy(device, dtype, hint(value.numel), steps, dtype, packed))

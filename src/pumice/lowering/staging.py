@@ -19,7 +19,7 @@ def add_staging_to_tensor_node(
     """Take the input `given` from the caller, and leave its form `converted` in `tensor`, in `order`."""
     staging = graph.add_value(given.type, Role.STAGING)
     graph.inputs.append(staging)
-    verbatim = converted is given and is_row_major(given, {given: order})
+    verbatim = converted is given and lies_densely(given, {given: order})
     tensor.indirect |= verbatim
     reader = codegen.with_order(given, row_major(given.rank))
     node = reader.node(Group((), (converted,)), {given: staging}, tensor, order)
@@ -40,12 +40,12 @@ def add_tensor_to_staging_node(
     )
 
 
-def is_row_major(value: Value, orders: Mapping[Value, Order]) -> bool:
-    """Whether the memory behind `value` holds just its elements, in the order in which a caller has them."""
+def lies_densely(value: Value, orders: Mapping[Value, Order], order: Order | None = None) -> bool:
+    """Whether the memory behind `value` holds just its elements, in `order` or else row-major."""
     if value.numel == 0:
         return False
     source, index = value, axes(value.shape)
     while isinstance(op := source.op, View):
         source, index = source.operands[0], compose(op.index, index)
     address = flatten(index, source.shape, orders[source])
-    return source.numel == value.numel and address == flatten(axes(value.shape), value.shape)
+    return source.numel == value.numel and address == flatten(axes(value.shape), value.shape, order)

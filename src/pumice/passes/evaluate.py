@@ -50,7 +50,7 @@ def _apply(value: Value, operands: list[Array]) -> Any:
         for x, array in zip(value.operands, operands, strict=True)
     ]
     match value.op:
-        case ops.Elementwise(function):
+        case ops.Elementwise(function) if function is not Scalar.REQUIRE:
             return _FUNCTIONS[function](*wide)
         case ops.Reduce(kind, axes):
             exact = np.float64 if value.dtype.is_float else value.dtype.numpy

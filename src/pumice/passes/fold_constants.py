@@ -5,6 +5,7 @@ from pumice.ir.graph import behind_views
 from pumice.ir.symbolic import Symbol, hint, leaves
 from pumice.passes.evaluate import NotEvaluableError, evaluate
 
+_NEVER_KNOWN = (ops.Copy, ops.State, ops.Assign, ops.HostCall)
 _SMALL_BYTES = 1 << 16
 """A larger result is kept only if it replaces as much: otherwise it is cheaper to compute than to hold."""
 
@@ -13,7 +14,7 @@ def fold_constants(graph: Graph) -> Graph:
     known: set[Value] = set()
 
     def rule(old: Value, value: Value) -> Value:
-        if isinstance(value.op, ops.Copy) or not (_is_static(value) and known.issuperset(value.operands)):
+        if isinstance(value.op, _NEVER_KNOWN) or not (_is_static(value) and known.issuperset(value.operands)):
             return value
         if isinstance(value.op, ops.Constant) and value.numel == 1:
             value = _holding(value, evaluate(value))

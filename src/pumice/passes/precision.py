@@ -10,6 +10,7 @@ from pumice.ir import Array, DType, Graph, Value, ops
 from pumice.ir.graph import behind_views
 
 _PRODUCTS = (ops.Matmul, ops.Conv, ops.Attention)
+_BOUNDARIES = (ops.HostCall, ops.Assign)
 _NARROWED = (DType.FLOAT32, DType.BFLOAT16)
 _HALF_MAX = 65504
 _LARGE = 4096
@@ -17,7 +18,8 @@ _LARGE = 4096
 
 
 def store_in_half(graph: Graph) -> Graph:
-    results = set(map(behind_views, graph.outputs))
+    handed_on = [x for value in graph.values if isinstance(value.op, _BOUNDARIES) for x in value.operands]
+    results = set(map(behind_views, [*graph.outputs, *handed_on]))
     factors = {
         behind_views(x)
         for value in graph.values
@@ -29,6 +31,9 @@ def store_in_half(graph: Graph) -> Graph:
 
     def rule(old: Value, value: Value) -> Value:
         op, operands = value.op, list(value.operands)
+        if isinstance(op, _BOUNDARIES):
+            restored = [new.to(was.dtype) for new, was in zip(operands, old.operands, strict=True)]
+            return Value(op, restored, value.dtype, value.shape)
         if value.dtype not in _NARROWED:
             return value
         if isinstance(op, ops.Constant | ops.Fill):
@@ -43,12 +48,15 @@ def store_in_half(graph: Graph) -> Graph:
             activations.add(old)
         elif not huge.isdisjoint(old.operands):
             huge.add(old)
-        elif not isinstance(op, ops.Reduce):
+        elif not isinstance(op, ops.Reduce | ops.Scan):
             looks_up_half = isinstance(op, ops.Gather) and operands[0].dtype is DType.FLOAT16
             if looks_up_half or not activations.isdisjoint(old.operands):
                 activations.add(old)
         if isinstance(op, ops.View | ops.Copy):
             return Value(op, operands, operands[0].dtype, value.shape)
+        if isinstance(op, ops.Scatter):  # it works in place, so it keeps the type that it finds
+            operands[0] = operands[0].to(value.dtype)
+            return Value(op, operands, value.dtype, value.shape)
         only_summed = all(isinstance(user.op, ops.Reduce) for user in graph.users[old])
         is_widening = isinstance(op, ops.Cast) and value.dtype is DType.FLOAT32
         narrows = old in activations and old not in results and not only_summed and not is_widening

@@ -12,7 +12,7 @@ def simplify(graph: Graph) -> Graph:
 
     def rule(_: Value, value: Value) -> Value:
         value = _simplified(value)
-        if isinstance(value.op, ops.Copy):
+        if isinstance(value.op, ops.Copy | ops.HostCall):
             return value
         return seen.setdefault((value.op, value.operands, value.type), value)
 
@@ -21,7 +21,7 @@ def simplify(graph: Graph) -> Graph:
 
 def _simplified(value: Value) -> Value:
     operands = value.operands
-    if 0 in value.shape:
+    if 0 in value.shape and not isinstance(value.op, ops.HostCall):
         return fill(0, value.dtype, value.shape)
     match value.op:
         case ops.View() if (number := number_in(operands[0])) is not None:

@@ -3,11 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from pumice.errors import InputError
-from pumice.ir import Array, DType, Expr, Size, TensorType
-from pumice.ir.signature import Container, FixedLeaf, Signature, TensorLeaf, Tree
-from pumice.ir.symbolic import Symbol, leaves, substitute, terms
-from pumice.program.host import host_array, is_torch_tensor
+from pumice.ir import Array, Expr
+from pumice.ir.signature import Container, FixedLeaf, InputLeaf, Signature, SizeLeaf, Tree
+from pumice.program.host import dtype_name, host_array, is_torch_tensor
+from pumice.program.sizes import Claim, solve_sizes
 from pumice.program.tensor import Tensor
 from pumice.vulkan import Allocation, Device
 
@@ -16,99 +18,95 @@ class Arguments:
     """One call's inputs, the sizes that they imply, and the kinds of tensor among them."""
 
     def __init__(
-        self,
-        signature: Signature,
-        types: Sequence[TensorType],
-        device: Device,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
+        self, signature: Signature, device: Device, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
-        self._types, self._device = types, device
+        self._device = device
+        self.tensors: list[Any] = []
         self.inputs: list[Array | Allocation] = []
-        self.sizes: dict[str, int] = {}
         self.has_device_tensor = self.has_torch_tensor = False
-        self._dynamic: list[tuple[str, TensorType, tuple[int, ...]]] = []
+        self._paths: list[str] = []
+        self._claims: list[Claim] = []
         given = _by_name(signature, args, kwargs)
         for name, tree in signature.parameters.items():
             self._take(name, tree, given[name])
-        if self._dynamic:
-            self._bind_sizes()
+        self.sizes = solve_sizes(self._claims, signature.guards) if self._claims else {}
+        for position in signature.written:
+            self._check_writable(position)
 
     def _take(self, path: str, tree: Tree, value: Any) -> None:
-        if isinstance(tree, TensorLeaf):
-            self._take_tensor(path, self._types[tree.position], value)
+        if isinstance(tree, InputLeaf):
+            self._take_tensor(path, tree, value)
         elif isinstance(tree, Container):
-            interchangeable = (
-                (tuple, list) if tree.kind in (tuple, list) else Mapping if tree.kind is dict else tree.kind
-            )
-            if not isinstance(value, interchangeable):
-                raise InputError(f"argument {path}: got {_describe(value)}, expected a {tree.kind.__name__}")
-            items = tree.split(value)
-            if items.keys() != tree.children.keys():
-                raise InputError(
-                    f"argument {path}: got the items {list(items)}, expected {list(tree.children)}"
-                )
-            for key, child in tree.children.items():
-                self._take(f"{path}[{key!r}]", child, items[key])
+            self._take_container(path, tree, value)
+        elif isinstance(tree, SizeLeaf):
+            if type(value) is not int or abs(value) >= 2**31:
+                raise InputError(f"argument {path}: got {_describe(value)}, expected an int of 32 bits")
+            self._claims.append(Claim(tree.size, value, path, None, (), 0))
         elif isinstance(tree, FixedLeaf) and repr(value) != repr(tree.value):
             raise InputError(
                 f"argument {path}: got {_describe(value)}, expected {tree.value!r}, which was compiled in; "
                 "pass a tensor for a number that changes"
             )
 
-    def _take_tensor(self, path: str, type: TensorType, value: Any) -> None:
-        dtype: DType | None
+    def _take_container(self, path: str, tree: Container, value: Any) -> None:
+        kinds = (tuple, list) if tree.kind in (tuple, list) else Mapping if tree.kind is dict else tree.kind
+        if not isinstance(value, kinds):
+            raise InputError(f"argument {path}: got {_describe(value)}, expected a {tree.kind.__name__}")
+        items = tree.split(value)
+        if items is None:
+            raise InputError(
+                f"argument {path}: got a {tree.kind.__name__} whose settings differ from the example's"
+            )
+        if items.keys() != tree.children.keys():
+            raise InputError(f"argument {path}: got the items {list(items)}, expected {list(tree.children)}")
+        for key, child in tree.children.items():
+            self._take(f"{path}[{key!r}]", child, items[key])
+
+    def _take_tensor(self, path: str, leaf: InputLeaf, value: Any) -> None:
+        self.tensors.append(value)
+        self._paths.append(path)
         if isinstance(value, Tensor):
             if value._device is not self._device:
                 raise InputError(
                     f"argument {path}: got a tensor on {value.device}, expected {self._device.info}"
                 )
-            self.has_device_tensor, dtype, shape = True, value._dtype, value.shape
+            self.has_device_tensor, dtype, shape = True, value.dtype, value.shape
             self.inputs.append(value._memory)
         else:
             try:
                 array = host_array(value)
-            except InputError:
-                array = None
+            except InputError as error:
+                raise InputError(f"argument {path}: {error}") from error
             if array is None:
-                raise InputError(f"argument {path}: got {_describe(value)}, expected a tensor of {type}")
+                raise InputError(f"argument {path}: got {_describe(value)}, expected a tensor of {leaf}")
+            if leaf.contiguous and not array.flags.c_contiguous:
+                raise InputError(
+                    f"argument {path}: must be contiguous, because the model uses as_strided on it"
+                )
             self.has_torch_tensor |= is_torch_tensor(value)
-            dtype, shape = DType.of(array.dtype), array.shape
+            dtype, shape = array.dtype, array.shape
             self.inputs.append(array)
-        if dtype is type.dtype and shape == type.shape:
+        same_type = dtype_name(dtype) == leaf.dtype
+        if same_type and shape == leaf.shape:
             return
-        sizes = zip(shape, type.shape, strict=False)
-        fits = len(shape) == len(type.shape) and all(
-            isinstance(size, Expr) or size == got for got, size in sizes
+        sizes = list(zip(leaf.shape, shape, strict=False))
+        fits = len(shape) == len(leaf.shape) and all(
+            isinstance(size, Expr) or size == got for size, got in sizes
         )
-        if dtype is not type.dtype or not fits:
-            raise InputError(f"argument {path}: got {_describe(value)}, expected {type}")
-        self._dynamic.append((path, type, shape))
+        if not (same_type and fits):
+            raise InputError(f"argument {path}: got {_describe(value)}, expected {leaf}")
+        self._claims += [Claim(*pair, path, leaf, shape, axis) for axis, pair in enumerate(sizes)]
 
-    def _bind_sizes(self) -> None:
-        for path, type, shape in self._dynamic:
-            for axis, (size, got) in enumerate(zip(type.shape, shape, strict=True)):
-                if (expected := self._match(size, got)) is not None:
-                    raise InputError(
-                        f"argument {path}: got {TensorType(type.dtype, shape)}, expected {type}: "
-                        f"axis {axis} must be {expected}"
-                    )
-
-    def _match(self, size: Size, got: int) -> str | None:
-        """Solve `size == got` for its symbol. If there is no solution, say what was expected."""
-        rest = substitute(size, self.sizes)
-        if isinstance(rest, int):
-            return None if rest == got else f"{rest}, to match the axes before it"
-        (unknown,) = leaves(rest)
-        assert isinstance(unknown, Symbol)
-        step, offset = terms(rest)[(unknown,)], terms(rest).get((), 0)
-        value, remainder = divmod(got - offset, step)
-        low, high = (bound * step + offset for bound in unknown.bounds)
-        if remainder or not low <= got <= high:
-            span = f"at least {low}" if high == float("inf") else f"from {low} to {high}"
-            return span + (f", in steps of {step}" if step > 1 else "")
-        self.sizes[unknown.name] = value
-        return None
+    def _check_writable(self, position: int) -> None:
+        written, path = self.inputs[position], self._paths[position]
+        if isinstance(written, np.ndarray) and not written.flags.writeable:
+            raise InputError(f"argument {path}: the model changes it in place, but it is read-only")
+        for at, other in enumerate(self.inputs):
+            are_arrays = isinstance(written, np.ndarray) and isinstance(other, np.ndarray)
+            if at != position and (np.shares_memory(written, other) if are_arrays else written is other):  # type: ignore[arg-type]
+                raise InputError(
+                    f"argument {path}: the model changes it in place, so it must not share memory with {self._paths[at]}"
+                )
 
 
 def _by_name(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,14 +4,20 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from pumice.errors import InputError, PumiceError
-from pumice.ir import Array
-from pumice.lowering import lower
+from pumice.ir import Array, Graph
+from pumice.ir.signature import Signature
 from pumice.passes import optimize
+from pumice.program.executor import Executor
+from pumice.program.fallback import announce_host_calls
 from pumice.program.host import host_array, is_torch_tensor
+from pumice.program.options import Options, supported_dtypes
 from pumice.program.program import Program
 from pumice.program.progress import show_progress
+from pumice.program.report import Report
 from pumice.program.tensor import Tensor
-from pumice.vulkan import DeviceInfo, open_device
+from pumice.runtime import NodeKind
+from pumice.runtime.compute_graph import Progress
+from pumice.vulkan import Device, DeviceInfo, open_device
 
 
 def compile(
@@ -33,13 +39,12 @@ def compile(
         precision: None keeps the model's types. "fp16" stores floats in half and sums in float32;
             inputs and outputs keep their types.
         dynamic_shapes: As in `torch.export`.
-        fallback: Whether operators that cannot run on the GPU may run on the CPU. None does yet: they raise
-            `UnsupportedError` either way.
+        fallback: Run what the GPU cannot in PyTorch on the CPU, with one warning that names it. If False,
+            raise `UnsupportedError` instead.
         device: An index, part of a name, or an entry of `pumice.devices()`. By default `PUMICE_DEVICE`,
             or else the best GPU.
     """
-    if precision not in (None, "fp16"):
-        raise InputError(f'precision: got {precision!r}, expected None or "fp16"')
+    options = Options(precision, fallback, device)
     if not isinstance(args, tuple | list):
         got = "one tensor; write (x,)" if is_torch_tensor(args) else f"a {type(args).__name__}"
         raise InputError(f"args: expected a tuple of example inputs, got {got}")
@@ -54,10 +59,30 @@ def compile(
             raise PumiceError(
                 f'Compiling needs PyTorch ({error}): install Pumice with its "torch" extra'
             ) from error
-        graph, signature = frontend.capture(model, args, kwargs or {}, dynamic_shapes, _example_array)
-        progress("Optimizing the graph", 0, 0)
-        graph = optimize(graph, half=precision == "fp16")
-        return Program(graph, signature, lower(graph, opened, progress))
+        dtypes = supported_dtypes(opened)
+        graph, signature = frontend.capture(model, args, kwargs or {}, dynamic_shapes, _example_array, dtypes)
+        return build_program(graph, signature, options, opened, progress)
+
+
+def build_program(
+    graph: Graph, signature: Signature, options: Options, device: Device, progress: Progress
+) -> Program:
+    cpu_ops = announce_host_calls(graph, options.fallback)
+    progress("Optimizing the graph", 0, 0)
+    executor = Executor(optimize(graph, half=options.precision == "fp16"), device, progress)
+    hints = {symbol.name: symbol.hint for symbol in signature.symbols}
+    recordings = [compute.recording(hints) for compute in executor.computes]
+    nodes = [node for compute in executor.computes for node in compute.execute_nodes]
+    report = Report(
+        device=device.info.name,
+        cpu_ops=cpu_ops,
+        partitions=len(executor.steps),
+        dispatches=sum(len(recording.nodes) for recording in recordings),
+        copies=sum(node.kind is NodeKind.COPY for node in nodes),
+        weight_bytes=sum(resident.memory.size for resident in executor.residents.values()),
+        activation_bytes=sum(recording.plan.arena_bytes for recording in recordings),
+    )
+    return Program(signature, executor, report)
 
 
 def _example_array(value: object) -> Array | None:

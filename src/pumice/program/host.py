@@ -1,6 +1,7 @@
 """Tensors on the host, PyTorch's and NumPy's, without importing torch for those who do not use it."""
 
 import sys
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,11 @@ def host_array(value: Any) -> Array | None:
 
         return frontend.to_array(value)
     return None
+
+
+@cache
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # which NumPy takes microseconds to work out
 
 
 def dtype_of(array: Array) -> DType:

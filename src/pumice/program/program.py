@@ -1,15 +1,20 @@
 """A compiled model."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pumice.ir import Graph
-from pumice.ir.signature import Container, FixedLeaf, Signature, TensorLeaf, Tree
-from pumice.ir.symbolic import Symbol, evaluate, leaves
+import numpy as np
+
+from pumice.ir import Value, ops
+from pumice.ir.signature import Container, FixedLeaf, OutputLeaf, Signature, SizeLeaf, Tree
+from pumice.ir.symbolic import evaluate
 from pumice.program.arguments import Arguments
+from pumice.program.executor import Executor
+from pumice.program.host import host_array, is_torch_tensor
 from pumice.program.report import Report
-from pumice.program.tensor import Tensor
-from pumice.runtime import ComputeGraph, NodeKind
+from pumice.program.tensor import Tensor, tensor
+from pumice.vulkan import Allocation
 
 
 class Program:
@@ -18,50 +23,73 @@ class Program:
     Results are `pumice.Tensor`s if any argument is one, else PyTorch tensors if any is, else NumPy arrays.
     """
 
-    def __init__(self, graph: Graph, signature: Signature, compute: ComputeGraph) -> None:
-        self._graph, self._signature, self._compute = graph, signature, compute
-        self._input_types = [value.type for value in graph.inputs]
-        symbols = (leaf for type in self._input_types for size in type.shape for leaf in leaves(size))
-        recording = compute.recording({leaf.name: leaf.hint for leaf in symbols if isinstance(leaf, Symbol)})
-        self._report = Report(
-            device=compute.device.info.name,
-            cpu_ops=[],
-            partitions=1,
-            dispatches=len(recording.nodes),
-            copies=sum(node.kind is NodeKind.COPY for node in compute.execute_nodes),
-            weight_bytes=sum(memory.size for memory in compute.weights.values()),
-            activation_bytes=recording.plan.arena_bytes,
-        )
+    def __init__(self, signature: Signature, executor: Executor, report: Report) -> None:
+        self._signature, self._executor, self._report = signature, executor, report
+        outputs = executor.graph.outputs
+        # Passes may merge outputs that are separate tensors to the caller, and a host call may return a view.
+        self._shared = [x in outputs[:at] or isinstance(x.op, ops.HostCall) for at, x in enumerate(outputs)]
 
     @property
     def report(self) -> Report:
         return self._report
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        compute = self._compute
-        call = Arguments(self._signature, self._input_types, compute.device, args, kwargs)
-        results: Sequence[Any]
-        if call.has_device_tensor:
-            memories = compute.execute_on_device(call.inputs, call.sizes)
-            results = [
-                Tensor(compute.device, x.dtype, tuple(evaluate(size, call.sizes) for size in x.shape), memory)
-                for x, memory in zip(self._graph.outputs, memories, strict=True)
-            ]
-        else:
-            results = compute.execute(call.inputs, call.sizes)
-            if call.has_torch_tensor or not call.inputs:
-                from pumice import frontend
+    def reset(self) -> None:
+        """Give the buffers that calls change, such as a KV cache, the contents they had when compiled."""
+        self._executor.reset()
 
-                results = [frontend.from_array(array) for array in results]
-        return _assemble(self._signature.result, results, call.sizes)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(Arguments(self._signature, self._executor.device, args, kwargs))
 
     def __repr__(self) -> str:
         return f"<pumice.Program({', '.join(self._signature.parameters)}) on {self._report.device}>"
 
+    def _call(self, call: Arguments) -> Any:
+        outputs = self._executor.run(call.inputs, call.sizes, call.has_device_tensor)
+        described = zip(outputs, self._executor.graph.outputs, self._shared, strict=True)
+        results = [self._for_caller(*output, call) for output in described]
+        for position, output in self._signature.written.items():
+            _write_back(call.tensors[position], results[output])
+            results[output] = call.tensors[position]
+        return _assemble(self._signature.result, results, call.sizes)
+
+    def _for_caller(self, result: Any, value: Value, shared: bool, call: Arguments) -> Any:
+        device = self._executor.device
+        if isinstance(result, Allocation):
+            result = Tensor(
+                device, value.dtype, tuple(evaluate(size, call.sizes) for size in value.shape), result
+            )
+            return result.clone() if shared else result
+        array = host_array(result)
+        if array is None:
+            return result
+        if call.has_device_tensor:
+            return tensor(array, device=device.info)
+        array = copy.copy(array) if shared else array
+        if call.has_torch_tensor or not call.inputs:
+            from pumice import frontend
+
+            return frontend.from_array(array)
+        return array
+
+
+def _write_back(target: Any, result: Any) -> None:
+    if isinstance(target, Tensor):
+        target.copy_(result)
+        return
+    array = result.numpy() if isinstance(result, Tensor) else host_array(result)
+    assert array is not None
+    if is_torch_tensor(target):
+        from pumice import frontend
+
+        frontend.write_into(target, array)
+    else:
+        np.copyto(target, array)
+
 
 def _assemble(tree: Tree, tensors: Sequence[Any], sizes: Mapping[str, int]) -> Any:
-    if isinstance(tree, TensorLeaf):
+    if isinstance(tree, OutputLeaf):
         return tensors[tree.position]
     if isinstance(tree, Container):
         return tree.join([_assemble(child, tensors, sizes) for child in tree.children.values()])
+    assert isinstance(tree, FixedLeaf | SizeLeaf)
     return tree.value if isinstance(tree, FixedLeaf) else evaluate(tree.size, sizes)

@@ -11,6 +11,7 @@ class Report:
     cpu_ops: list[str]
     """The names of operators that run in PyTorch on the CPU."""
     partitions: int
+    """The parts that run in turn, on the GPU and on the CPU."""
     dispatches: int
     """Kernel launches in one call, staging included."""
     copies: int

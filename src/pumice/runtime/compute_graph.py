@@ -5,6 +5,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import compress
 
 import numpy as np
 
@@ -69,7 +70,7 @@ class ComputeGraph:
         self.device.queue.drain()
 
     def recording(self, sizes: Sizes, from_caller: Sequence[GraphValue] = ()) -> Recording:
-        key = (*sizes.values(), *from_caller)
+        key = (frozenset(sizes.items()), *from_caller)
         with self._lock:
             if key in self._recordings:
                 self._recordings.move_to_end(key)
@@ -89,48 +90,43 @@ class ComputeGraph:
             self._host = self.device.allocate(host_bytes, on_host=True)
         return self._arena, self._host
 
-    def execute(self, inputs: Sequence[Array | Allocation], sizes: Sizes) -> list[Array]:
-        """Run, wait, and return the outputs as new arrays."""
-        with self._lock:
-            recording, ticket = self._submit(inputs, sizes, [])
-            faults.wait(self.device, ticket, self.faults)
-            return [recording.host_views[value].copy() for value in self.outputs]
+    def execute(
+        self, inputs: Sequence[Array | Allocation], sizes: Sizes, on_device: Sequence[bool], waits: bool
+    ) -> list[Array | Allocation]:
+        """Queue a run. Each output is new device memory where `on_device` says so, and else a new array.
 
-    def execute_on_device(self, inputs: Sequence[Array | Allocation], sizes: Sizes) -> list[Allocation]:
-        """Queue a run that leaves the outputs in new device memory. Nothing waits for it."""
-        outputs = [self.device.allocate(evaluate(value.type.nbytes, sizes)) for value in self.outputs]
+        It is waited for if there is an array among them, or if `waits` says so.
+        """
+        memory = {
+            x: held for x, held in zip(self.inputs, inputs, strict=True) if isinstance(held, Allocation)
+        }
+        for value in compress(self.outputs, on_device):
+            memory[value] = self.device.allocate(evaluate(value.type.nbytes, sizes))
         with self._lock:
-            ticket = self._submit(inputs, sizes, outputs)[1]
-            if self._may_fault:
+            recording = self.recording(sizes, list(memory))
+            if recording.host_views:
+                self.device.queue.wait(self._host_ticket)  # an earlier call may still be reading its inputs
+            for value, array in zip(self.inputs, inputs, strict=True):
+                if not isinstance(array, Allocation):
+                    np.copyto(recording.host_views[value], array, casting="equiv")
+            ticket = recording.submit(memory)
+            if recording.host_views:
+                self._host_ticket = ticket
+            if waits or not all(on_device):
+                faults.wait(self.device, ticket, self.faults)
+            elif self._may_fault:
                 self.faults.defer(ticket)
-        return outputs
-
-    def _submit(
-        self, inputs: Sequence[Array | Allocation], sizes: Sizes, outputs: Sequence[Allocation]
-    ) -> tuple[Recording, int]:
-        given = zip((*self.inputs, *self.outputs), (*inputs, *outputs), strict=False)
-        memory = {value: held for value, held in given if isinstance(held, Allocation)}
-        recording = self.recording(sizes, list(memory))
-        if recording.host_views:
-            self.device.queue.wait(
-                self._host_ticket
-            )  # an earlier call may still be reading the staging memory
-        for value, array in zip(self.inputs, inputs, strict=True):
-            if not isinstance(array, Allocation):
-                np.copyto(recording.host_views[value], array, casting="equiv")
-        ticket = recording.submit(memory)
-        if recording.host_views:
-            self._host_ticket = ticket
-        return recording, ticket
+            return [memory[x] if x in memory else recording.host_views[x].copy() for x in self.outputs]
 
     def _prepack(self, node: PrepackNode) -> int:
-        device, size = self.device, node.weight.array.nbytes
-        self.weights[node.target] = target = device.allocate(size)
+        device, target = self.device, self.weights[node.target]
+        size = target.size
         uploaded = target if node.pack is None else device.allocate(size)
         upload(device, node.weight.array, node.target.type, uploaded)
         if node.pack is not None:
             run_once(
                 device, node.pack, {node.pack.reads[0]: uploaded, node.pack.writes[0]: target}, node.sizes
             )
-        node.weight.release()
+        if node.target.role is Role.WEIGHT:  # state keeps its first contents, for a reset
+            node.weight.release()
         return size

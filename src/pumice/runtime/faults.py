@@ -8,6 +8,12 @@ from pumice.errors import DeviceError
 from pumice.spirv import Fault
 from pumice.vulkan import Device
 
+_ERRORS: dict[Fault, tuple[type[Exception], str]] = {
+    Fault.BOUNDS: (DeviceError, "a kernel reached outside its buffer; this is a fault in Pumice"),
+    Fault.INDEX: (IndexError, "index out of range"),
+    Fault.ZERO_DIVISION: (ZeroDivisionError, "integer division by zero"),
+    Fault.ASSERTION: (RuntimeError, "an assertion in the model failed"),
+}
 _unchecked: dict[Device, set["Faults"]] = {}
 _lock = threading.Lock()
 
@@ -30,17 +36,11 @@ class Faults:
 
     def error(self) -> Exception | None:
         """What was found since the last look."""
-        index, bounds, division = self._words.tolist()
-        if not (index or bounds or division):
+        words = self._words.tolist()
+        if not any(words):
             return None
         self._words[:] = 0
-        if bounds:
-            return DeviceError("a kernel reached outside its buffer; this is a fault in Pumice")
-        return (
-            IndexError("index out of range in a lookup")
-            if index
-            else ZeroDivisionError("integer division by zero")
-        )
+        return next(kind(message) for fault, (kind, message) in _ERRORS.items() if words[fault])
 
 
 def wait(device: Device, ticket: int, own: Faults | None = None) -> None:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pumice.runtime.nodes import ExecuteNode, GraphValue, Role
 from pumice.vulkan.memory import aligned
 
+_LASTING = (Role.WEIGHT, Role.STATE)
+
 
 @dataclass(frozen=True)
 class MemoryPlan:
@@ -37,7 +39,7 @@ def plan_memory(
             used = lifetimes.get(owners[value], range(1))
             start, stop = (used.start, len(remaining) + 1) if value in written else (-1, used.stop)
             lifetimes[owners[value]] = range(start, stop)
-    elsewhere = {*on_host, *from_caller, *(value for value in sizes if value.role is Role.WEIGHT)}
+    elsewhere = {*on_host, *from_caller, *(value for value in sizes if value.role in _LASTING)}
     tenants = {value: steps for value, steps in lifetimes.items() if value not in elsewhere}
     offsets = _pack(tenants, sizes)
     end = max((offset + aligned(sizes[value]) for value, offset in offsets.items()), default=0)
@@ -50,26 +52,43 @@ def _share_copies(
     on_host: Collection[GraphValue],
     from_caller: Collection[GraphValue],
 ) -> tuple[dict[GraphValue, GraphValue], list[ExecuteNode]]:
-    """Point the result of a verbatim copy at its source's memory, wherever nobody could tell."""
+    """Point the result of a verbatim copy at its source's memory, wherever nobody could tell.
+
+    That is so if neither is written afterwards, or if the source is never read again and may be overwritten.
+    """
+    last_read = {value: step for step, node in enumerate(nodes) for value in node.reads}
     last_write = {value: step for step, node in enumerate(nodes) for value in node.writes}
     families = {value: [value] for value in values}
 
     def anchors(family: list[GraphValue]) -> list[GraphValue]:
-        return [value for value in family if value.role is Role.WEIGHT or value in from_caller]
+        return [value for value in family if value.role in _LASTING or value in from_caller]
 
-    def may_share(family: list[GraphValue], step: int) -> bool:
-        written_later = any(last_write.get(value, -1) > step for value in family)
-        movable = all(value.indirect for value in family) or not any(x in from_caller for x in family)
-        near = not any(value in on_host for value in family)
-        return len(anchors(family)) <= 1 and movable and near and not written_later
+    def is_spent(value: GraphValue, step: int) -> bool:
+        if value.role is Role.STATE:
+            return nodes[step].may_overwrite_state and last_read.get(value, -1) <= step
+        return not anchors([value]) and max(last_read.get(value, -1), last_write.get(value, -1)) <= step
+
+    def may_share(source: list[GraphValue], result: list[GraphValue], step: int) -> bool:
+        family = source + result
+        if len(anchors(family)) > 1 or any(value in on_host for value in family):
+            return False
+        if any(value in from_caller for value in family) and not all(value.indirect for value in family):
+            return False
+        if result[0].role is Role.STATE:  # its memory holds the old contents until this step
+            return False
+        unchanged = all(last_write.get(value, -1) <= step for value in family)
+        return unchanged or all(is_spent(value, step) for value in source)
 
     remaining = []
     for step, node in enumerate(nodes):
-        family = families[node.reads[0]] + families[node.writes[0]] if node.verbatim else []
-        if family and may_share(family, step):
-            families.update(dict.fromkeys(family, family))
-        else:
-            remaining.append(node)
+        if node.verbatim:
+            source, result = families[node.reads[0]], families[node.writes[0]]
+            if source is result:
+                continue
+            if may_share(source, result, step):
+                families.update(dict.fromkeys(source + result, source + result))
+                continue
+        remaining.append(node)
     return {value: (anchors(family) or family)[0] for value, family in families.items()}, remaining
 
 

@@ -15,6 +15,7 @@ Sizes: TypeAlias = Mapping[str, int]
 
 class Role(Enum):
     WEIGHT = auto()  # has memory of its own, filled once
+    STATE = auto()  # likewise, and written by calls
     ACTIVATION = auto()  # shares memory with others, by lifetime
     STAGING = auto()  # an input or output as the caller holds it: row-major, in the caller's type
 
@@ -44,6 +45,8 @@ class ExecuteNode:
     kind: NodeKind = NodeKind.COMPUTE
     verbatim: bool = False
     """It only copies bytes from the value that it reads to the one it writes, so they may share memory."""
+    may_overwrite_state: bool = False
+    """The copy starts the work that ends in its source's next contents, so that may be done in place."""
     label: str = ""
 
     @property

@@ -2,7 +2,7 @@
 
 from pumice.spirv.binary import PUSH_BYTES, Binary, Fault, Parameter, Source
 from pumice.spirv.capabilities import Capabilities, MatrixShape
-from pumice.spirv.collective import combine_across
+from pumice.spirv.collective import combine_across, combine_before
 from pumice.spirv.cooperative import Matrices
 from pumice.spirv.formats import Format, pack, rounded, unpack
 from pumice.spirv.function import Variable
@@ -16,5 +16,5 @@ __all__ = [
     "BOOL", "F32", "F64", "I32", "I64", "PUSH_BYTES", "QUAD", "U32",
     "Binary", "Buffer", "Capabilities", "Fault", "Format", "Glsl", "Handle", "Kernel", "Matrices",
     "MatrixShape", "Op", "Parameter", "Shared", "Source", "Type", "Value", "Variable",
-    "combine_across", "pack", "rounded", "unpack", "vector",
+    "combine_across", "combine_before", "pack", "rounded", "unpack", "vector",
 ]  # fmt: skip

@@ -24,6 +24,7 @@ class Fault(IntEnum):
     INDEX = 0
     BOUNDS = 1
     ZERO_DIVISION = 2
+    ASSERTION = 3
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ class Capabilities:
     float16: bool = False
     float64: bool = False
     int64: bool = False
+    atomics64: bool = False
     storage8: bool = False
     storage16: bool = False
     preserves_specials: frozenset[int] = frozenset()

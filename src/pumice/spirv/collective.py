@@ -26,9 +26,27 @@ def combine_across(
         spacing *= 2
     while spacing < end:
         count = min(_RADIX, end // spacing)
-        results = _through_shared(k, results, combine, count, spacing)
+        fetch, first = _exchange(k, results), k.local_index & ~((count - 1) * spacing)
+        members = [fetch(first + member * spacing) for member in range(count)]
+        results = [reduce(combine, column) for column in zip(*members, strict=True)]
         spacing *= count
     return results
+
+
+def combine_before(
+    k: Kernel, value: Value, nothing: Value, combine: Callable[[Value, Value], Value], team: int
+) -> Value:
+    """`value` combined over the earlier threads of a team of neighbours; `nothing` for the first."""
+    before, total, spacing = nothing, value, 1
+    while spacing < team:
+        if spacing < (k.subgroup_size or 0):
+            other = _shuffle_xor(k, total, spacing)
+        else:
+            (other,) = _exchange(k, [total])(k.local_index ^ spacing)
+        is_upper = (k.local_index & spacing).ne(0)
+        before, total = is_upper.select(combine(other, before), before), combine(total, other)
+        spacing *= 2
+    return before
 
 
 def _shuffle_xor(k: Kernel, value: Value, mask: int) -> Value:
@@ -38,25 +56,23 @@ def _shuffle_xor(k: Kernel, value: Value, mask: int) -> Value:
     return _from_words(cast(list[Value], words), value.type)
 
 
-def _through_shared(
-    k: Kernel, values: list[Value], combine: Callable[[Value, Value], Value], count: int, spacing: int
-) -> list[Value]:
+def _exchange(k: Kernel, values: list[Value]) -> Callable[[Value], list[Value]]:
+    """Publish `values` in shared memory. The result fetches those of any thread."""
     words = [word for value in values for word in _to_words(value)]
     shared = k.once(("exchange", len(words)), lambda: Shared(k, U32, len(words) * k.threads))
-    thread = k.local_index
     k.barrier()
     for plane, word in enumerate(words):
-        shared[thread + plane * k.threads] = word
+        shared[k.local_index + plane * k.threads] = word
     k.barrier()
-    first = thread & ~((count - 1) * spacing)
-    planes = len(words) // len(values)
 
-    def fetch(position: int, member: int) -> Value:
-        start = position * planes * k.threads + member * spacing
-        parts = [shared[first + (start + plane * k.threads)] for plane in range(planes)]
-        return _from_words(parts, values[position].type)
+    def fetch(thread: Value) -> list[Value]:
+        found, step = (
+            [shared[thread + plane * k.threads] for plane in range(len(words))],
+            len(words) // len(values),
+        )
+        return [_from_words(found[at * step : (at + 1) * step], x.type) for at, x in enumerate(values)]
 
-    return [reduce(combine, (fetch(at, member) for member in range(count))) for at in range(len(values))]
+    return fetch
 
 
 def _to_words(value: Value) -> list[Value]:

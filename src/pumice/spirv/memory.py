@@ -1,13 +1,14 @@
 """Buffers in device memory, and arrays shared by a workgroup."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
+from pumice.errors import UnsupportedError
 from pumice.spirv.binary import Fault, Source
 from pumice.spirv.formats import Format, pack, unpack
 from pumice.spirv.kernel import ADDRESS, Kernel
 from pumice.spirv.opcodes import Capability, MemoryAccess, Op, Scope, StorageClass
-from pumice.spirv.types import U8, U16, U32, Opaque, Type
+from pumice.spirv.types import BOOL, I64, U8, U16, U32, Opaque, Type
 from pumice.spirv.value import Handle, Operand, Value, vector
 
 
@@ -48,6 +49,36 @@ class Buffer:
             else:
                 self._store_atomically(position, size, words[0])
 
+    def update(self, position: Value, change: Callable[[Value], Value]) -> None:
+        """Replace one element by `change` of it, atomically."""
+        k, format = self.k, self.format
+        k.writes.add(self.number)
+        word, shift = _locate(position, format.size) if format.size < 4 else (position, k.u32(0))
+        unit, mask = I64 if format.size == 8 else U32, (1 << 8 * min(format.size, 4)) - 1
+        if format.size == 8:
+            if not k.device.atomics64:
+                raise UnsupportedError("this device cannot accumulate into 64-bit elements")
+            k.module.capabilities.add(Capability.Int64Atomics)
+        with k.when(self._check(position, format.size)):
+            pointer, relaxed = k.element(self._address, unit, word, read_only=False), k.u32(0)
+            seen = k.variable(cast(Value, k.fresh(Op.AtomicLoad, unit, pointer, self._scope, relaxed)))
+            pending = k.variable(k.constant(BOOL, True))
+            with k.repeat(pending.get):
+                old = seen.get()
+                if format.size == 8:
+                    new = change(old.bitcast(format.type)).bitcast(unit)
+                else:
+                    (field,) = pack(format, [change(unpack(format, [old >> shift], 1)[0])])
+                    new = old & ~(k.u32(mask) << shift) | (field & mask) << shift
+                swap = (pointer, self._scope, relaxed, relaxed, new, old)
+                seen.set(cast(Value, k.fresh(Op.AtomicCompareExchange, unit, *swap)))
+                pending.set(seen.get().ne(old))
+
+    @property
+    def _scope(self) -> Value:
+        vulkan_model = Capability.VulkanMemoryModel in self.k.module.capabilities
+        return self.k.u32(Scope.QueueFamily if vulkan_model else Scope.Device)
+
     @property
     def _address(self) -> Value:
         k = self.k
@@ -69,10 +100,8 @@ class Buffer:
         k, mask = self.k, (1 << 8 * size) - 1
         word, shift = _locate(position, size)
         pointer = k.element(self._address, U32, word, read_only=False)
-        vulkan_model = Capability.VulkanMemoryModel in k.module.capabilities
-        scope = k.u32(Scope.QueueFamily if vulkan_model else Scope.Device)
         for op, bits in (Op.AtomicAnd, ~(k.u32(mask) << shift)), (Op.AtomicOr, (field & mask) << shift):
-            k.effect(op, k.module.type_id(U32), k.module.new_id(), pointer, scope, k.u32(0), bits)
+            k.effect(op, k.module.type_id(U32), k.module.new_id(), pointer, self._scope, k.u32(0), bits)
 
 
 def _locate(position: Value, size: int) -> tuple[Value, Value]:

@@ -82,6 +82,8 @@ class Op(IntEnum):
     BitFieldSExtract = 202
     BitFieldUExtract = 203
     ControlBarrier = 224
+    AtomicLoad = 227
+    AtomicCompareExchange = 230
     AtomicAnd = 240
     AtomicOr = 241
     LoopMerge = 246
@@ -188,6 +190,7 @@ class Capability(IntEnum):
     Float16 = 9
     Float64 = 10
     Int64 = 11
+    Int64Atomics = 12
     Int16 = 22
     Int8 = 39
     GroupNonUniform = 61

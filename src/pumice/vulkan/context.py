@@ -53,6 +53,7 @@ def _create_device(physical: PhysicalDevice) -> Any:
         vk.VkPhysicalDeviceVulkan12Features(
             bufferDeviceAddress=True,
             timelineSemaphore=True,
+            shaderBufferInt64Atomics=offers.atomics64,
             shaderFloat16=offers.float16,
             storageBuffer8BitAccess=offers.storage8,
             shaderInt8=offers.storage8,

@@ -107,6 +107,7 @@ class PhysicalDevice:
             float16=bool(self.features12.shaderFloat16),
             float64=bool(features.shaderFloat64),
             int64=bool(features.shaderInt64),
+            atomics64=bool(self.features12.shaderBufferInt64Atomics and features.shaderInt64),
             storage8=bool(self.features12.storageBuffer8BitAccess and self.features12.shaderInt8),
             storage16=bool(self.features11.storageBuffer16BitAccess and features.shaderInt16),
             preserves_specials=frozenset(preserved),

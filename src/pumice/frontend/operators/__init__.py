@@ -1,27 +1,7 @@
 """Translations from ATen to the IR, one family a file. Importing a file registers its operators."""
 
-from pumice.frontend.operators import (
-    activations,
-    arithmetic,
-    comparisons,
-    creation,
-    indexing,
-    normalization,
-    pooling,
-    products,
-    reductions,
-    views,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "activations",
-    "arithmetic",
-    "comparisons",
-    "creation",
-    "indexing",
-    "normalization",
-    "pooling",
-    "products",
-    "reductions",
-    "views",
-]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,7 +1,7 @@
-"""Tensors made from numbers, and operators that make nothing."""
+"""Tensors made from numbers, and assertions."""
 
 from pumice.frontend.registry import aten, translates
-from pumice.ir import DType, Operand, TensorType, Value, as_value, build, fill
+from pumice.ir import DType, Operand, Scalar, TensorType, Value, as_value, build, elementwise, fill
 
 
 @translates(aten.full.default, aten.full_like.default, aten.fill.Scalar)
@@ -30,6 +30,6 @@ def arange(start: Operand, _end: Operand, step: Operand = 1, *, out: TensorType)
     return build.iota(out.shape, 0, dtype) * as_value(step, dtype) + as_value(start, dtype)
 
 
-@translates(aten._assert_tensor_metadata.default)
-def checked_while_tracing(*_args: object, **_kwargs: object) -> None:
-    return None
+@translates(aten._assert_async.default, aten._assert_async.msg)
+def require(condition: Value, _message: str = "") -> Value:
+    return elementwise(Scalar.REQUIRE, condition.to(DType.BOOL))

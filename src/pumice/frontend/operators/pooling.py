@@ -6,7 +6,7 @@ from functools import partial
 from pumice.frontend.operators.products import window_of
 from pumice.frontend.operators.reductions import extreme_and_place
 from pumice.frontend.registry import aten, translates
-from pumice.ir import DType, Scalar, Size, TensorType, Value, build, elementwise, fill, ops, where
+from pumice.ir import DType, Scalar, Shape, Size, TensorType, Value, build, elementwise, fill, ops, where
 from pumice.ir.indexing import axes, flatten
 from pumice.ir.symbolic import ceil_div, maximum, minimum, product
 
@@ -49,13 +49,18 @@ def _average_pool(
     out: TensorType,
 ) -> Value:
     window, space = window_of([*size] * (rank // len(size)), stride or size, padding, [1]), out.shape[-rank:]
+    return build.window_reduce(Scalar.ADD, x, window, space) / (
+        divisor or average_divisors(x, window, space, count_padding)
+    )
+
+
+def average_divisors(x: Value, window: ops.Window, space: Shape, count_padding: bool) -> Value:
     counts = []
-    for axis, (place, extent) in enumerate(zip(axes(space), x.shape[-rank:], strict=True)):
+    for axis, (place, extent) in enumerate(zip(axes(space), x.shape[-len(space) :], strict=True)):
         margin = window.padding[axis] if count_padding else 0
         start = place * window.stride[axis] - window.padding[axis]
         counts.append(minimum(start + window.size[axis], extent + margin) - maximum(start, -margin))
-    sums = build.window_reduce(Scalar.ADD, x, window, space)
-    return sums / (divisor or _numbers(product(counts), space).to(x.dtype))
+    return _numbers(product(counts), space).to(x.dtype)
 
 
 def _adaptive_windows(

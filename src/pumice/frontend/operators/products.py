@@ -43,12 +43,18 @@ def convolution(
     out: TensorType,
 ) -> Value:
     window = window_of(weight.shape[2:], stride, padding, dilation)
-    if transposed:
-        x, weight, window = _as_ordinary(x, weight, window, groups)
-    result = build.conv(x, weight, window, groups, out.shape[2:])
+    result = convolve(x, weight, window, groups, out.shape[2:], transposed)
     if bias is None:
         return result
     return result + build.reshape(bias.to(result.dtype), (*bias.shape, *[1] * len(window.size)))
+
+
+def convolve(
+    x: Value, weight: Value, window: ops.Window, groups: int, space: Sequence[Size], transposed: bool
+) -> Value:
+    if transposed:
+        x, weight, window = _as_ordinary(x, weight, window, groups)
+    return build.conv(x, weight, window, groups, space)
 
 
 def window_of(

@@ -1,0 +1,100 @@
+"""The graphs of `torch.compile`: split into forward and backward by AOTAutograd, then translated."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
+from torch.fx import GraphModule, Node
+
+from pumice.frontend.boundary import Boundary
+from pumice.frontend.decompose import core_decompositions
+from pumice.frontend.sizes import Symbols
+from pumice.ir import DType, Graph
+from pumice.ir.signature import Container, Signature
+from pumice.ir.symbolic import hint
+
+Runner = Callable[[Sequence[Any]], list[Any]]
+
+
+@dataclass(frozen=True)
+class Traced:
+    """A graph that takes one flat list of arguments, weights among them, and returns another."""
+
+    graph: Graph
+    signature: Signature
+    lasting: frozenset[int]
+    """The arguments that are a module's own tensors, and that the graph does not change."""
+    trains: bool
+
+
+def compile_graph(
+    module: GraphModule,
+    examples: Sequence[Any],
+    dtypes: Collection[DType],
+    make_runner: Callable[[Traced], Runner],
+) -> Callable[..., Any]:
+    def compiler(stage: str) -> Callable[[GraphModule, Any], Callable[[list[Any]], list[Any]]]:
+        def compile_stage(functional: GraphModule, _examples: Any) -> Callable[[list[Any]], list[Any]]:
+            symbols = Symbols({})
+            returned = list(functional.graph.output_node().args[0])  # type: ignore[arg-type]
+            graph, signature = _translate(functional, symbols, dtypes)
+            orders = [_stride_order(node, symbols) for node in returned]
+            run = make_runner(Traced(graph, signature, _lasting(stage), trains=stage != "inference"))
+
+            def call(args: list[Any]) -> list[Any]:
+                return [_with_strides(*pair) for pair in zip(run(args), orders, strict=True)]
+
+            call._boxed_call = True  # type: ignore[attr-defined]
+            return call
+
+        return compile_stage
+
+    backend = aot_autograd(
+        inference_compiler=compiler("inference"),
+        fw_compiler=compiler("forward"),
+        bw_compiler=compiler("backward"),
+        decompositions=core_decompositions(),
+        # The default would save views of weights for the backward pass, and so copy them on each step.
+        partition_fn=min_cut_rematerialization_partition,
+    )
+    compiled: Callable[..., Any] = backend(module, examples)
+    return compiled
+
+
+def _translate(module: GraphModule, symbols: Symbols, dtypes: Collection[DType]) -> tuple[Graph, Signature]:
+    boundary = Boundary(module, symbols, dtypes)
+    parameters = {node.name: boundary.add_argument(node) for node in boundary.placeholders}
+    boundary.translator.run()
+    results = [boundary.add_result(*pair) for pair in boundary.translator.results()]
+    result = Container(list, dict(enumerate(results)), lambda items: dict(enumerate(items)), list)
+    return boundary.graph(), Signature(parameters, tuple(parameters), result, {}, ())  # Dynamo has the guards
+
+
+def _lasting(stage: str) -> frozenset[int]:
+    context = TracingContext.try_get()
+    if stage == "backward" or context is None or context.fw_metadata is None:
+        return frozenset()
+    facts = context.fw_metadata
+    return frozenset(at for at in facts.static_input_indices if not facts.input_info[at].mutates_data)
+
+
+def _stride_order(node: Any, symbols: Symbols) -> list[int] | None:
+    """How eager PyTorch would lay this output out, if not row-major. Later views of it count on that."""
+    example = node.meta.get("val") if isinstance(node, Node) else None
+    if not isinstance(example, torch.Tensor) or not all(
+        symbols.is_known(x) for x in example.stride() if not isinstance(x, int)
+    ):
+        return None
+    strides = [hint(symbols.size(stride)) for stride in example.stride()]
+    order = sorted(range(example.dim()), key=lambda axis: -strides[axis])
+    return None if order == sorted(order) or 0 in strides else order
+
+
+def _with_strides(result: Any, order: list[int] | None) -> Any:
+    if order is None:
+        return result
+    return torch.empty_permuted(result.shape, order, dtype=result.dtype).copy_(result)

@@ -1,0 +1,68 @@
+"""A translated graph's inputs and outputs, which `torch.export` and `torch.compile` describe alike."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from pumice.frontend.clones import drop_clones
+from pumice.frontend.origin import origin_of
+from pumice.frontend.sizes import Symbols
+from pumice.frontend.translate import Translator
+from pumice.ir import DType, Expr, Graph, Value, ops
+from pumice.ir.signature import FixedLeaf, InputLeaf, OutputLeaf, SizeLeaf, Tree
+
+
+class Boundary:
+    def __init__(self, module: GraphModule, symbols: Symbols, dtypes: Collection[DType]) -> None:
+        _unwrap_effects(module)
+        drop_clones(module.graph)
+        self.symbols, self.translator = symbols, Translator(module, symbols, dtypes)
+        self.placeholders: list[Node] = list(module.graph.find_nodes(op="placeholder"))
+        self.inputs: dict[Node, Value] = {}
+        self.outputs: dict[object, Value] = {}
+
+    def add_argument(self, node: Node, contiguous: bool = False) -> Tree:
+        example, known = node.meta["val"], self.translator.known
+        if not isinstance(example, torch.Tensor | torch.SymInt):
+            known[node] = example
+            return FixedLeaf(example)
+        self.symbols.declare(example)
+        if isinstance(example, torch.SymInt):
+            known[node] = self.symbols.size(example)
+            return SizeLeaf(known[node])
+        type = self.translator.type_or_opaque(example)
+        known[node] = self.inputs[node] = Value(ops.Input(node.name), [], type.dtype, type.shape)
+        known[node].origin = origin_of(node)
+        shape = tuple(map(self.symbols.size, example.shape))
+        return InputLeaf(str(example.dtype).removeprefix("torch."), shape, contiguous)
+
+    def add_result(self, node: Any, result: Any) -> Tree:
+        """A node that is returned twice is one output, as it is one tensor in PyTorch."""
+        if not isinstance(result, Value):
+            return SizeLeaf(result) if isinstance(result, Expr) else FixedLeaf(result)
+        self.outputs.setdefault(node, result)
+        return OutputLeaf(list(self.outputs).index(node))
+
+    def graph(self) -> Graph:
+        return Graph(tuple(self.inputs.values()), (*self.outputs.values(), *self.translator.effects))
+
+
+def _unwrap_effects(module: GraphModule) -> None:
+    """`with_effects(token, operator, ...)` only keeps a call alive and in order, which host calls are anyway."""
+    graph = module.graph
+    for node in graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects):
+        token, operator, *args = node.args
+        with graph.inserting_before(node):
+            call = graph.call_function(operator, tuple(args), node.kwargs)
+        results = node.meta["val"][1:]
+        call.meta = node.meta | {"val": results[0] if len(results) == 1 else results, "has_effects": True}
+        for user in list(node.users):
+            position = user.args[1]
+            if position > 0 and len(results) > 1:
+                user.args = (call, position - 1)
+            else:
+                user.replace_all_uses_with(call if position else token)
+                graph.erase_node(user)
+        graph.erase_node(node)

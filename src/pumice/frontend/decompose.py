@@ -1,0 +1,75 @@
+"""PyTorch's decompositions: the core ones for whole graphs, and all others for single nodes."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._subclasses import FakeTensorMode
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.node import map_arg
+
+from pumice.errors import UnsupportedError
+from pumice.frontend.clones import drop_clones
+from pumice.frontend.registry import TRANSLATIONS
+
+Table = dict[Any, Callable[..., Any]]
+
+
+def is_random(operator: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
+
+
+def core_decompositions() -> Table:
+    return _worthwhile(dict(torch.export.default_decompositions().materialize()))
+
+
+def decompose_node(node: Node) -> GraphModule:
+    """The node in simpler operators, with a placeholder for each of its input nodes.
+
+    These decompositions may end in operators that have no translation either. Trying them on one node at a
+    time lets that node fall back whole, under the name that the user knows.
+    """
+    table = _all_decompositions()
+    if node.target not in table:
+        raise UnsupportedError("it has no translation")
+    examples = [x.meta["val"] for x in node.all_input_nodes]
+
+    def call(*inputs: Any) -> Any:
+        args, kwargs = map_arg(
+            (node.args, node.kwargs), dict(zip(node.all_input_nodes, inputs, strict=True)).get
+        )
+        return table[node.target](*args, **kwargs)
+
+    mode = detect_fake_mode([*examples, node.meta["val"]]) or FakeTensorMode()
+    with mode, enable_python_dispatcher(), torch.no_grad():
+        module: GraphModule = make_fx(call, table)(*examples)
+        if any(
+            getattr(x.target, "_schema", None) and x.target._schema.is_mutable for x in module.graph.nodes
+        ):
+            module = make_fx(torch.func.functionalize(module), table)(*examples)
+    drop_clones(module.graph, keep_returned=False)
+    return module
+
+
+@cache
+def _all_decompositions() -> Table:
+    return _worthwhile({**decomposition_table, **core_decompositions()})
+
+
+def _worthwhile(table: Table) -> Table:
+    """Random operators stay whole, so that they draw the numbers that they would in eager PyTorch."""
+
+    def stays_whole(operator: Any) -> bool:
+        is_composite = (
+            hasattr(operator, "name")
+            and torch._C._dispatch_has_kernel(operator.name())
+            and (torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd"))
+        )
+        return operator in TRANSLATIONS or (is_random(operator) and not is_composite)
+
+    return {operator: rule for operator, rule in table.items() if not stays_whole(operator)}

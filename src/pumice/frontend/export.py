@@ -1,0 +1,128 @@
+"""Runs `torch.export` and its decompositions, around their known faults."""
+
+import copy
+import inspect
+import math
+import sys
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from pumice.errors import InputError, UnsupportedError
+from pumice.frontend.decompose import core_decompositions
+from pumice.frontend.registry import aten
+from pumice.frontend.tensors import from_array
+from pumice.ir import Array
+
+_DROPOUTS = (
+    aten.dropout.default,
+    aten.feature_dropout.default,
+    aten.alpha_dropout.default,
+    aten.feature_alpha_dropout.default,
+)
+
+
+class _Function(torch.nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+        # Export reads the signature, which `dynamic_shapes` refers to. Built-in functions have none.
+        is_python = inspect.isfunction(function) or inspect.ismethod(function)
+        if is_python:
+            forward.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+        self.function, self.forward = function, forward
+
+
+def as_module(model: object) -> torch.nn.Module:
+    if isinstance(model, torch.nn.Module):
+        return model
+    if not callable(model):
+        raise InputError(
+            f"model must be a module, a function or an ExportedProgram, not {type(model).__name__}"
+        )
+    return _Function(model)
+
+
+def export(
+    module: torch.nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    dynamic_shapes: Any,
+    as_array: Callable[[object], Array | None],
+) -> ExportedProgram:
+    def example(leaf: object) -> object:
+        # A copy each: export would take one tensor in two places for one input, and may keep what it gets.
+        if isinstance(leaf, torch.Tensor):
+            return leaf.detach().clone()
+        return leaf if (array := as_array(leaf)) is None else from_array(array.copy())
+
+    try:
+        inspect.signature(module.forward).bind(*args, **kwargs)
+    except TypeError as error:
+        raise InputError(f"the example inputs do not fit the model: {error}") from error
+    _register_caches(module)
+    args, kwargs = pytree.tree_map(example, (tuple(args), dict(kwargs)))
+    try:
+        with torch.no_grad(), warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", "The tensor attributes .* were assigned during export"
+            )  # by RNNs
+            return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+    except Exception as error:
+        raise UnsupportedError(f"torch.export could not capture the model: {error}") from error
+
+
+def decompose(exported: ExportedProgram) -> ExportedProgram:
+    """Down to a functional graph of core operators, but for those that are translated whole."""
+    if any(_is_idle_dropout(node) and _is_written_later(node) for node in exported.graph.nodes):
+        # Such a dropout returns its argument itself. Decomposed to a clone, it would swallow the write.
+        exported = copy.deepcopy(exported)
+        for node in filter(_is_idle_dropout, list(exported.graph.nodes)):
+            node.target, node.args, node.kwargs = aten.alias.default, node.args[:1], {}
+        exported.graph_module.recompile()
+    try:
+        with warnings.catch_warnings(), torch.no_grad():
+            warnings.simplefilter("ignore", FutureWarning)  # about PyTorch's own use of its pytrees
+            decomposed: ExportedProgram = exported.run_decompositions(core_decompositions())
+    except Exception as error:
+        raise UnsupportedError(f"torch.export could not make the model functional: {error}") from error
+    return decomposed
+
+
+def asked_ranges(dynamic_shapes: Any) -> set[tuple[float, float]]:
+    """The ranges that `dynamic_shapes` spells out."""
+    bounds = [(getattr(x, "min", None), getattr(x, "max", None)) for x in pytree.tree_leaves(dynamic_shapes)]
+    return {
+        (low, high if isinstance(high, int) else math.inf) for low, high in bounds if isinstance(low, int)
+    }
+
+
+def _is_idle_dropout(node: Node) -> bool:
+    return node.target in _DROPOUTS and not (node.args[1] and node.args[2])
+
+
+def _is_written_later(node: Node) -> bool:
+    later = node.next
+    while later.op != "output":
+        if getattr(getattr(later.target, "_schema", None), "is_mutable", False):
+            return True
+        later = later.next
+    return False
+
+
+def _register_caches(module: torch.nn.Module) -> None:
+    """Export refuses the caches that transformers' models return until their classes are registered."""
+    if "transformers" in sys.modules:
+        with suppress(ImportError):
+            from transformers.exporters.exporter_dynamo import register_cache_pytrees_for_model
+
+            register_cache_pytrees_for_model(module)  # type: ignore[arg-type]

@@ -1,0 +1,50 @@
+"""One round of a merge sort, in which every element finds its own place by binary search."""
+
+from pumice.ir import Index
+from pumice.ir.ops import Sort
+from pumice.kernels import scalar
+from pumice.kernels.access import Loader, Storer
+from pumice.kernels.pointwise import own_run
+from pumice.kernels.tensor_kernel import TensorKernel
+from pumice.spirv import I32, U32, Glsl, Value
+
+
+def merge_runs(k: TensorKernel, op: Sort, keys: Loader, order: Loader, store: Storer) -> None:
+    assert op.run is not None and op.ways is not None
+    length = keys.shape[op.axis]
+    with own_run(k, store, 1) as index:
+
+        def at(position: Value) -> Index:
+            return (*index[: op.axis], k.bind(position, length), *index[op.axis + 1 :])
+
+        def entry(position: Value) -> tuple[Value, Value]:
+            source = order(at(position), 1)[0].bitcast(U32)
+            return keys(at(source), 1)[0], source
+
+        position, end = k.integer(index[op.axis]), k.integer(length)
+        key, source = entry(position)
+
+        def comes_first(other_position: Value) -> Value:
+            other, other_source = entry(other_position)
+            a, b = (key, other) if op.descending else (other, key)
+            return _is_less(a, b) | ~_is_less(b, a) & (other_source < source)
+
+        first = position - position % (op.run * op.ways)
+        place = k.variable(first)
+        with k.loop(first, (first + op.run * op.ways).call(Glsl.UMin, end), op.run) as start:
+            if op.run == 1:
+                place.set(place.get() + comes_first(start).to(U32))
+            else:
+                low, high = k.variable(start), k.variable((start + op.run).call(Glsl.UMin, end))
+                with k.repeat(lambda: low.get() < high.get()):
+                    middle = low.get() + high.get() >> 1
+                    is_earlier = comes_first(middle)
+                    low.set(is_earlier.select(middle + 1, low.get()))
+                    high.set(is_earlier.select(high.get(), middle))
+                place.set(place.get() + (low.get() - start))
+        store(at(place.get()), [source.bitcast(I32)])
+
+
+def _is_less(a: Value, b: Value) -> Value:
+    less = scalar.is_less(a, b)
+    return less | ~a.is_nan() & b.is_nan() if a.type.kind == "float" else less

@@ -1,0 +1,122 @@
+"""Cuts a graph that has host calls into as few parts, for the GPU and the CPU in turn, as it can."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from pumice.ir import Graph, Value, ops
+from pumice.ir.graph import ancestors
+from pumice.ir.types import OPAQUE
+
+
+@dataclass(frozen=True)
+class GpuPart:
+    """`graph` takes `sources` and gives `results`, which are values of the whole graph; then its assignments."""
+
+    graph: Graph
+    sources: tuple[Value, ...]
+    results: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class HostPart:
+    calls: tuple[Value, ...]
+
+
+def partition(graph: Graph) -> list[GpuPart | HostPart]:
+    """Constants belong to no part: each that uses one has it as a constant of its own."""
+    return min((_parts(graph, _stages(graph, first)) for first in (0, 1)), key=len)
+
+
+def is_host_call(value: Value) -> bool:
+    return isinstance(value.op, ops.HostCall)
+
+
+def _stages(graph: Graph, first: int) -> dict[Value, int]:
+    """The earliest stage of each value, from `first` on. The GPU has the even stages and the CPU the odd.
+
+    Constants, what follows from them alone and views of what the GPU is given have none: they are made again
+    wherever they are needed.
+    """
+    stages: dict[Value, int] = {}
+    ready: dict[Value, int] = {}
+    fixed: set[Value] = set()
+    for value in graph.values:
+        on_host, operands = is_host_call(value), value.operands
+        earliest = max((ready[x] for x in operands), default=first)
+        if on_host:
+            from_gpu = [x for x in operands if not isinstance(x.op, ops.Input | ops.HostCall)]
+            earliest = max([earliest, *(_at_least(ready[x], 0) for x in from_gpu)])
+        if isinstance(value.op, ops.Input | ops.State):
+            ready[value] = first
+        elif not on_host and not isinstance(value.op, ops.Assign) and fixed.issuperset(operands):
+            fixed.add(value)
+            ready[value] = first
+        elif isinstance(value.op, ops.View) and (operands[0] not in stages or is_host_call(operands[0])):
+            ready[value] = earliest
+        else:
+            ready[value] = stages[value] = _at_least(earliest, int(on_host))
+    # Whatever the host or the caller takes from the GPU has to be made in some stage.
+    for value in [*graph.outputs, *(x for call in graph.values if is_host_call(call) for x in call.operands)]:
+        passes_through = isinstance(value.op, ops.Input) and (
+            value.type == OPAQUE or value not in graph.outputs
+        )
+        if value not in stages and not passes_through:
+            stages[value] = _at_least(ready[value], 0)
+    _delay_assignments(graph, stages)
+    return stages
+
+
+def _at_least(stage: int, parity: int) -> int:
+    return stage + (stage - parity) % 2
+
+
+def _delay_assignments(graph: Graph, stages: dict[Value, int]) -> None:
+    """State changes only once nothing reads its old contents any more."""
+    states = {value.op.weight: value for value in graph.values if isinstance(value.op, ops.State)}
+    for value in graph.outputs:
+        if isinstance(value.op, ops.Assign) and value.op.weight in states:
+            pending = [states[value.op.weight]]
+            while pending:
+                reader = pending.pop()
+                stages[value] = max(stages[value], stages.get(reader, 0) // 2 * 2)
+                pending += graph.users[reader] if reader not in stages or not reader.operands else []
+
+
+def _parts(graph: Graph, stages: dict[Value, int]) -> list[GpuPart | HostPart]:
+    parts: list[GpuPart | HostPart] = []
+    wanted = set(graph.outputs)
+    for stage in sorted(set(stages.values()), reverse=True):
+        members = [value for value in graph.values if stages.get(value) == stage]
+        if stage % 2:
+            parts.append(HostPart(tuple(members)))
+            wanted.update(x for call in members for x in call.operands)
+        else:
+            parts.append(part := _cut([value for value in members if value in wanted], stage, stages))
+            wanted.update(part.sources)
+    return parts[::-1]
+
+
+def _cut(results: list[Value], stage: int, stages: dict[Value, int]) -> GpuPart:
+    def is_outside(value: Value) -> bool:
+        return isinstance(value.op, ops.Input) or (stages.get(value, stage) != stage and not _is_leaf(value))
+
+    inside = ancestors(results, stop=is_outside)
+    sources = _in_order({x for value in inside for x in value.operands}.union(results) - inside)
+    copies: dict[Value, Value] = {}
+    for value in [*sources, *_in_order(inside)]:
+        op = value.op if value in inside else ops.Input(f"source{len(copies)}")
+        copies[value] = Value(
+            op, [copies[x] for x in value.operands if value in inside], value.dtype, value.shape
+        )
+        copies[value].origin = value.origin
+    results = sorted(results, key=lambda value: isinstance(value.op, ops.Assign))
+    graph = Graph(tuple(copies[x] for x in sources), tuple(copies[x] for x in results))
+    return GpuPart(graph, tuple(sources), tuple(x for x in results if not isinstance(x.op, ops.Assign)))
+
+
+def _is_leaf(value: Value) -> bool:
+    return not value.operands and not is_host_call(value)
+
+
+def _in_order(values: Iterable[Value]) -> list[Value]:
+    return sorted(values, key=lambda value: value.serial)

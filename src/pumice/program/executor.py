@@ -1,0 +1,81 @@
+"""Runs a graph's parts in turn, moving values between the device and the host where they must."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pumice.ir import Array, Graph, Value, ops
+from pumice.lowering import lower
+from pumice.lowering.lower import Resident
+from pumice.passes.partition import GpuPart, HostPart, is_host_call, partition
+from pumice.program.host import host_array
+from pumice.runtime import ComputeGraph
+from pumice.runtime.compute_graph import Progress
+from pumice.runtime.nodes import Sizes
+from pumice.runtime.recording import concrete
+from pumice.runtime.transfer import download, upload
+from pumice.vulkan import Allocation, Device
+
+
+@dataclass(frozen=True)
+class _Lowered:
+    part: GpuPart
+    compute: ComputeGraph
+    stays: dict[bool, list[bool]]
+    """Which results are left on the device, by whether the caller wants its own there."""
+
+
+class Executor:
+    def __init__(self, graph: Graph, device: Device, progress: Progress) -> None:
+        self.graph, self.device = graph, device
+        self.residents: dict[ops.Weight, Resident] = {}
+        self._states = {x.op.weight: x.type for x in graph.values if isinstance(x.op, ops.State | ops.Assign)}
+        self.steps = [self._lower(x, progress) if isinstance(x, GpuPart) else x for x in partition(graph)]
+        self.computes = [step.compute for step in self.steps if isinstance(step, _Lowered)]
+        self._lock = threading.RLock()
+
+    def run(self, inputs: Sequence[Array | Allocation], sizes: Sizes, on_device: bool) -> list[Any]:
+        """The graph's outputs: arrays, device memory, or what a host call gave. None for an assignment."""
+        values: dict[Value, Any] = dict(zip(self.graph.inputs, inputs, strict=True))
+        with self._lock:
+            for step in self.steps:
+                if isinstance(step, HostPart):
+                    self._run_on_host(step, values, sizes)
+                else:
+                    given = [_for_gpu(values[source]) for source in step.part.sources]
+                    results = step.compute.execute(
+                        given, sizes, step.stays[on_device], step is self.steps[-1] and not on_device
+                    )
+                    values.update(zip(step.part.results, results, strict=True))
+        return [values.get(output) for output in self.graph.outputs]
+
+    def reset(self) -> None:
+        with self._lock:
+            for weight, type in self._states.items():
+                upload(self.device, weight.array, type, self.residents[weight].memory)
+
+    def _lower(self, part: GpuPart, progress: Progress) -> _Lowered:
+        for_host = [any(map(is_host_call, self.graph.users[result])) for result in part.results]
+        returned = [result in self.graph.outputs for result in part.results]
+        stays = {
+            True: [not needed for needed in for_host],
+            False: [not (needed or given) for needed, given in zip(for_host, returned, strict=True)],
+        }
+        return _Lowered(part, lower(part.graph, self.device, progress, self.residents), stays)
+
+    def _run_on_host(self, part: HostPart, values: dict[Value, Any], sizes: Sizes) -> None:
+        from pumice import frontend
+
+        for call in part.calls:
+            assert isinstance(call.op, ops.HostCall)
+            for operand in call.operands:
+                if isinstance(values[operand], Allocation):
+                    values[operand] = download(self.device, values[operand], concrete(operand.type, sizes))
+            values[call] = frontend.run_host_call(call.op, [values[x] for x in call.operands], sizes)
+
+
+def _for_gpu(value: Any) -> Any:
+    return value if isinstance(value, np.ndarray | Allocation) else host_array(value)

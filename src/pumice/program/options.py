@@ -1,0 +1,24 @@
+"""The options that every way of compiling takes."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pumice.errors import InputError
+from pumice.ir import DType
+from pumice.vulkan import Device, DeviceInfo
+
+
+@dataclass(frozen=True)
+class Options:
+    precision: Literal["fp16"] | None = None
+    fallback: bool = True
+    device: int | str | DeviceInfo | None = None
+
+    def __post_init__(self) -> None:
+        if self.precision not in (None, "fp16"):
+            raise InputError(f'precision: got {self.precision!r}, expected None or "fp16"')
+
+
+def supported_dtypes(device: Device) -> set[DType]:
+    offered = {DType.INT64: device.capabilities.int64, DType.FLOAT64: device.capabilities.float64}
+    return {dtype for dtype in DType if offered.get(dtype, True)}

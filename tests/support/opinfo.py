@@ -1,0 +1,140 @@
+"""Runs PyTorch's own OpInfo samples through Pumice, against eager PyTorch."""
+
+import random
+import re
+import warnings
+from dataclasses import dataclass, field
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils import _pytree as pytree
+
+import pumice
+
+ENTRIES = {entry.full_name: entry for entry in op_db}
+TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+UNDEFINED = re.compile(r"(new_)?empty(_like|_strided|_permuted)?$|resize_|resize_as_")
+"""Entries whose results hold uninitialised memory."""
+_BATCH = 12
+
+
+@dataclass
+class Outcome:
+    """`verdict` is "gpu", "refused", "wrong" or "crashed"; or why the entry does not count."""
+
+    verdict: str
+    samples: int = 0
+    cpu_ops: list[str] = field(default_factory=list)
+    detail: str = ""
+
+
+class Calls(torch.nn.Module):
+    """Several samples as one model, whose inputs are their tensors."""
+
+    def __init__(self, entry, samples):
+        super().__init__()
+        self.operator = entry.op
+        self.leaves, self.spec = pytree.tree_flatten(
+            [(x.input, x.args, x.kwargs) for x in samples], is_leaf=_is_size
+        )
+
+    def inputs(self):
+        return tuple(x.detach().clone() for x in self.leaves if isinstance(x, torch.Tensor))
+
+    def forward(self, *tensors):
+        pending = iter(tensors)
+        leaves = [next(pending) if isinstance(x, torch.Tensor) else x for x in self.leaves]
+        return [
+            self.operator(first, *args, **kwargs)
+            for first, args, kwargs in pytree.tree_unflatten(leaves, self.spec)
+        ]
+
+
+def _is_size(value):
+    return isinstance(value, torch.Size)
+
+
+def run_entry(name, dtype, most=None):
+    """With `most`, a seeded choice of that many samples."""
+    entry = ENTRIES[name]
+    if dtype not in entry.supported_dtypes("cpu"):
+        return Outcome("other types only")
+    if UNDEFINED.match(entry.name):
+        return Outcome("not deterministic")
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        torch.manual_seed(0)
+        samples = [x for x in entry.sample_inputs("cpu", dtype) if _runs_in_eager(entry, x)]
+        if most is not None and len(samples) > most:
+            samples = random.Random(name).sample(samples, most)
+        outcomes = [
+            x for at in range(0, len(samples), _BATCH) for x in _run(entry, samples[at : at + _BATCH])
+        ]
+    for verdict in "crashed", "wrong", "not deterministic", "refused", "gpu":
+        if matching := [x for x in outcomes if x.verdict == verdict]:
+            cpu_ops = sorted({op for x in outcomes for op in x.cpu_ops})
+            return Outcome(verdict, sum(x.samples for x in outcomes), cpu_ops, matching[0].detail)
+    return Outcome("not captured")
+
+
+def _runs_in_eager(entry, sample):
+    try:
+        model = Calls(entry, [sample])
+        model(*model.inputs())
+    except Exception:
+        return False
+    return True
+
+
+def _run(entry, samples):
+    outcome = _run_together(entry, samples)
+    if outcome.verdict != "not captured" or len(samples) == 1:
+        return [outcome]
+    return _run(entry, samples[: len(samples) // 2]) + _run(entry, samples[len(samples) // 2 :])
+
+
+def _run_together(entry, samples):
+    model = Calls(entry, samples)
+    try:
+        program = pumice.compile(model, model.inputs())
+    except pumice.UnsupportedError as error:
+        captured = not str(error).startswith("torch.export")
+        return Outcome("refused", len(samples), detail=str(error)) if captured else Outcome("not captured")
+    except Exception as error:
+        return Outcome("crashed", detail=repr(error))
+    steps = [value.op for value in program._executor.graph.values]
+    if any(
+        getattr(step, "reason", "").startswith("it draws") or "dropout is" in getattr(step, "reason", "")
+        for step in steps
+    ):
+        return Outcome("not deterministic")
+    ours, theirs = model.inputs(), model.inputs()
+    want = model(*theirs)
+    try:
+        got = program(*ours)
+    except Exception as error:
+        return Outcome("crashed", detail=repr(error))
+    try:
+        for sample, *pair in zip(samples, got, want, strict=True):
+            _compare(entry, sample, *pair)
+        torch.testing.assert_close(ours, theirs, equal_nan=True)
+    except AssertionError as error:
+        return Outcome("wrong", detail=f"{' '.join(str(error).split())} in {sample.summary()}")
+    reasons = "; ".join(dict.fromkeys(step.reason for step in steps if getattr(step, "reason", "")))
+    return Outcome(
+        "refused" if program.report.cpu_ops else "gpu", len(samples), program.report.cpu_ops, reasons
+    )
+
+
+def _compare(entry, sample, got, want):
+    got, want = pytree.tree_leaves(got), pytree.tree_leaves(want)
+    assert len(got) == len(want), f"{len(got)} results, expected {len(want)}"
+    for ours, theirs in zip(got, want, strict=True):
+        tolerance = TOLERANCES.get(theirs.real.dtype, 0) if isinstance(theirs, torch.Tensor) else 0
+        if not isinstance(theirs, torch.Tensor):
+            assert ours == theirs, f"{ours!r}, expected {theirs!r}"
+            continue
+        # A sum's rounding follows the size of its terms, for which the largest result stands in.
+        finite = theirs[theirs.isfinite()].abs() if tolerance else torch.zeros(0)
+        scale = max(float(finite.float().mean()), 1) if finite.numel() else 1
+        torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
