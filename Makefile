@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 VULKAN := $(BIN)/python tools/with_vulkan.py
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint conformance benchmark
 
 demo: $(INSTALLED)
 	$(VULKAN) $(BIN)/python examples/classify.py
@@ -16,6 +16,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+conformance: $(INSTALLED)
+	$(VULKAN) $(BIN)/python tests/conformance/report.py $(ARGS)
 
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/compare.py $(ARGS)

@@ -4,6 +4,7 @@ import os
 
 os.environ.setdefault("PUMICE_VALIDATE", "1")
 os.environ.setdefault("PUMICE_CHECK_BOUNDS", "1")
+os.environ["PUMICE_CACHE"] = "off"
 
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ import pytest
 import torch
 from support.barrier_checker import check_barriers
 
+from pumice.runtime import recording
 from pumice.vulkan import commands, instance, open_device
 
 hypothesis.settings.register_profile("seeded", deadline=None, derandomize=True, database=None)
@@ -28,6 +30,9 @@ def watched(monkeypatch):
         return record(self, recorded, *rest)
 
     monkeypatch.setattr(commands.Recorder, "record", checked)
+    # Tests take the path of a GPU with memory of its own, which has more steps.
+    monkeypatch.setattr(open_device(), "shares_host_memory", False)
+    monkeypatch.setattr(recording, "_NEAR_BYTES", 64)
     torch.manual_seed(0)
     with torch.no_grad():
         yield

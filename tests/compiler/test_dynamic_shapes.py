@@ -35,3 +35,42 @@ def test_sizes_must_be_in_range_and_agree():
         program(torch.randn(11), torch.randn(22))
     with pytest.raises(pumice.InputError, match=r"argument b: got float32\[9\].*must be 10"):
         program(torch.randn(5), torch.randn(9))
+
+
+def test_a_minimum_of_two_holds_only_when_it_was_asked_for():
+    x = torch.randn(4)
+    assert pumice.compile(torch.neg, (x,), dynamic_shapes=(({0: Dim.AUTO},),))(x[:1]) == -x[0]
+    with pytest.raises(pumice.InputError, match="at least 2"):
+        pumice.compile(lambda x: -x, (x,), dynamic_shapes=({0: Dim("n", min=2)},))(x[:1])
+
+
+def test_what_capturing_assumed_is_checked():
+    def model(x):
+        return x.view(-1, 2).sum(1) if x.shape[0] % 2 == 0 else x
+
+    program = pumice.compile(model, (torch.randn(6),), dynamic_shapes=({0: Dim.AUTO},))
+    assert program(torch.ones(10)).tolist() == [2] * 5
+    with pytest.raises(pumice.InputError, match="capturing the model assumed"):
+        program(torch.ones(7))
+
+
+def test_sizes_as_numbers_and_integers_as_arguments():
+    def model(x, n):
+        length = x.shape[1]
+        scaled = x.sort(1).values.cumsum(1)[:, -2:] / length**0.5 + n
+        return scaled, torch.cat([x, torch.arange(length).expand(2, -1)], 1).flip(1), length * 2
+
+    shapes = ({1: Dim("length", min=3, max=400)}, Dim.DYNAMIC)
+    program = pumice.compile(model, (torch.randn(2, 5), 3), dynamic_shapes=shapes, fallback=False)
+    for length, n in (3, 0), (400, 7), (129, 2):
+        x = torch.randn(2, length)
+        assert_same(program(x, n), model(x, n))
+
+
+def test_an_empty_dynamic_axis():
+    def model(past, x):
+        return torch.cat([past, x]).softmax(0), past.sum(0), past.T @ past
+
+    shapes = ({0: Dim("past", min=0, max=9)}, None)
+    program = pumice.compile(model, (torch.randn(4, 3), x := torch.randn(2, 3)), dynamic_shapes=shapes)
+    assert_same(program(torch.empty(0, 3), x), model(torch.empty(0, 3), x))

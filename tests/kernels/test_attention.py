@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.oracle import check
+from support.oracle import check, kernels
 
 
 def tensors(dtype, queries=40, keys=70, width=16, heads=4, shared=4, value_width=None):
@@ -35,3 +35,26 @@ def test_a_boolean_mask_that_hides_whole_rows(dtype):
 def test_an_additive_mask(dtype):
     bias = torch.randn(4, 1, 70).masked_fill(torch.rand(70) > 0.7, torch.finfo(dtype).min).to(dtype)
     check(F.scaled_dot_product_attention, *tensors(dtype), bias)
+
+
+@pytest.mark.parametrize(("queries", "keys", "width"), [(1, 300, 64), (200, 200, 128), (130, 64, 40)])
+def test_half_attention_is_one_kernel(queries, keys, width):
+    q, k, v = tensors(torch.float16, queries, keys, width)
+    assert kernels(check(F.scaled_dot_product_attention, q * 3, k, v)) == ["attention"]
+
+
+def test_keys_and_values_that_lie_transposed():
+    q, k, v = tensors(torch.float16, keys=72)
+    check(
+        lambda q, k, v: F.scaled_dot_product_attention(q, k.mT, v.mT), q, k.mT.contiguous(), v.mT.contiguous()
+    )
+
+
+def test_attention_written_out_is_recognised_and_keeps_its_nan():
+    def attend(q, k, v, bias, hidden):
+        return ((q @ k.mT / 4 + bias).masked_fill(hidden, -torch.inf)).softmax(-1) @ v
+
+    hidden = torch.rand(40, 70) > 0.8
+    hidden[3] = True
+    program = check(attend, *tensors(torch.float16), torch.randn(4, 40, 70).half(), hidden, atol=4e-3)
+    assert [name for name in kernels(program) if name != "pointwise"] == ["attention"]

@@ -43,9 +43,9 @@ def test_every_tiling(monkeypatch, dtype, share):
     def next_tiling(problem, device):
         nonlocal pending
         pending = tiles.candidates(problem, device)[share::4] if pending is None else pending
-        return pending.pop()
+        return [pending.pop()]
 
-    monkeypatch.setattr(codegen, "choose_tiling", next_tiling)
+    monkeypatch.setattr(codegen, "tilings", next_tiling)
     while pending != []:
         program = check(lambda a, b, c: a @ b.T + c, a, b, c, rtol=0, atol=0)
         assert uses_tensor_cores(program) == (dtype == torch.float16)
@@ -142,9 +142,9 @@ def test_kernels_for_other_vendors_shapes_are_valid(restrict, monkeypatch, subgr
 
 def test_double_buffering_with_a_deep_prefetch(monkeypatch):
     def doubled(problem, device):
-        return replace(tiles.candidates(problem, device)[-1], buffers=2, prefetch=3)
+        return [replace(tiles.candidates(problem, device)[-1], buffers=2, prefetch=3)]
 
-    monkeypatch.setattr(codegen, "choose_tiling", doubled)
+    monkeypatch.setattr(codegen, "tilings", doubled)
     check(
         torch.matmul,
         whole_numbers(40, 200, dtype=torch.half),

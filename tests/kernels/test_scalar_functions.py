@@ -42,6 +42,30 @@ def test_unary_functions(dtype, rtol):
     check(lambda x: [getattr(torch, name)(x) for name in UNARY.split()], edges(dtype), rtol=rtol, atol=1e-37)
 
 
+def test_inverse_and_hyperbolic_functions():
+    names = [
+        "asin",
+        "acos",
+        "atan",
+        "sinh",
+        "cosh",
+        "asinh",
+        "acosh",
+        "atanh",
+        "erfc",
+        "erfinv",
+        "exp2",
+        "signbit",
+    ]
+    check(lambda x: [getattr(torch, name)(x) for name in names], edges(torch.float32), rtol=5e-5, atol=1e-37)
+    check(lambda x: (x.lgamma(), x.digamma()), edges(torch.float32), rtol=1e-4, atol=1e-5)
+    check(
+        lambda a, b: (a.atan2(b), a.hypot(b), a.logaddexp(b)),
+        edges(torch.float32)[:, None],
+        edges(torch.float32),
+    )
+
+
 def test_sine_and_cosine_hold_for_every_float32():
     x = torch.cat([edges(torch.float32), torch.randn(200) * torch.logspace(0, 37, 200)])
     check(lambda x: (x.sin(), x.cos()), x, rtol=1e-6, atol=2e-7)

@@ -53,7 +53,7 @@ def test_numpy_in_gives_numpy_out(program):
         ((X.T, EXTRA, 3), {}, r"argument x: got float32\[3, 2\], expected float32\[2, 3\]"),
         ((X[0], EXTRA, 3), {}, r"argument x: got float32\[3\], expected float32\[2, 3\]"),
         ((X.double(), EXTRA, 3), {}, r"argument x: got float64\[2, 3\], expected float32\[2, 3\]"),
-        ((X.cfloat(), EXTRA, 3), {}, r"argument x: got complex64\[2, 3\], expected a tensor of float32"),
+        ((X.cfloat(), EXTRA, 3), {}, r"argument x: got complex64\[2, 3\], expected float32"),
         ((X.tolist(), EXTRA, 3), {}, r"argument x: got a list, expected a tensor of float32\[2, 3\]"),
         ((X, {"terms": [X[0], X[0]]}, 3), {}, r"argument extra\['terms'\]\[1\]: got float32\[3\]"),
         ((X, {"terms": [X[0]]}, 3), {}, r"argument extra\['terms'\]: got the items \[0\], expected \[0, 1\]"),

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from pumice.errors import UnsupportedError
 from pumice.frontend.clones import drop_clones
 from pumice.frontend.origin import origin_of
 from pumice.frontend.sizes import Symbols
@@ -32,6 +33,8 @@ class Boundary:
         if isinstance(example, torch.SymInt):
             known[node] = self.symbols.size(example)
             return SizeLeaf(known[node])
+        if example.layout != torch.strided:
+            raise UnsupportedError(f"the argument {node.name} is a {example.layout} tensor; pass a dense one")
         type = self.translator.type_or_opaque(example)
         known[node] = self.inputs[node] = Value(ops.Input(node.name), [], type.dtype, type.shape)
         known[node].origin = origin_of(node)

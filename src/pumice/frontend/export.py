@@ -1,21 +1,20 @@
 """Runs `torch.export` and its decompositions, around their known faults."""
 
-import copy
 import inspect
 import math
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from pumice.errors import InputError, UnsupportedError
 from pumice.frontend.decompose import core_decompositions
+from pumice.frontend.origin import recording_all_frames
 from pumice.frontend.registry import aten
 from pumice.frontend.tensors import from_array
 from pumice.ir import Array
@@ -72,7 +71,7 @@ def export(
     _register_caches(module)
     args, kwargs = pytree.tree_map(example, (tuple(args), dict(kwargs)))
     try:
-        with torch.no_grad(), warnings.catch_warnings():
+        with torch.no_grad(), recording_all_frames(), warnings.catch_warnings():
             warnings.filterwarnings(
                 "ignore", "The tensor attributes .* were assigned during export"
             )  # by RNNs
@@ -83,14 +82,8 @@ def export(
 
 def decompose(exported: ExportedProgram) -> ExportedProgram:
     """Down to a functional graph of core operators, but for those that are translated whole."""
-    if any(_is_idle_dropout(node) and _is_written_later(node) for node in exported.graph.nodes):
-        # Such a dropout returns its argument itself. Decomposed to a clone, it would swallow the write.
-        exported = copy.deepcopy(exported)
-        for node in filter(_is_idle_dropout, list(exported.graph.nodes)):
-            node.target, node.args, node.kwargs = aten.alias.default, node.args[:1], {}
-        exported.graph_module.recompile()
     try:
-        with warnings.catch_warnings(), torch.no_grad():
+        with warnings.catch_warnings(), torch.no_grad(), _idle_dropouts_as_aliases(exported):
             warnings.simplefilter("ignore", FutureWarning)  # about PyTorch's own use of its pytrees
             decomposed: ExportedProgram = exported.run_decompositions(core_decompositions())
     except Exception as error:
@@ -106,17 +99,23 @@ def asked_ranges(dynamic_shapes: Any) -> set[tuple[float, float]]:
     }
 
 
-def _is_idle_dropout(node: Node) -> bool:
-    return node.target in _DROPOUTS and not (node.args[1] and node.args[2])
-
-
-def _is_written_later(node: Node) -> bool:
-    later = node.next
-    while later.op != "output":
-        if getattr(getattr(later.target, "_schema", None), "is_mutable", False):
-            return True
-        later = later.next
-    return False
+@contextmanager
+def _idle_dropouts_as_aliases(exported: ExportedProgram) -> Iterator[None]:
+    """Such a dropout returns its argument itself. Decomposed to a clone, it would swallow a later write."""
+    nodes = list(exported.graph.nodes)
+    writes = any(getattr(getattr(x.target, "_schema", None), "is_mutable", False) for x in nodes)
+    idle = {x: (x.target, x.args) for x in nodes if writes and x.target in _DROPOUTS and not all(x.args[1:3])}
+    try:
+        for node in idle:
+            node.target, node.args = aten.alias.default, node.args[:1]
+        if idle:
+            exported.graph_module.recompile()
+        yield
+    finally:
+        for node, original in idle.items():
+            node.target, node.args = original
+        if idle:
+            exported.graph_module.recompile()
 
 
 def _register_caches(module: torch.nn.Module) -> None:

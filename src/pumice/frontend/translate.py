@@ -141,7 +141,7 @@ class Translator:
         if isinstance(example, torch.SymBool) and self._symbols.is_known(example):
             self._symbols.assume(example)
             return True
-        return example is True
+        return example is True or _bounds_a_masked_select(condition)
 
     def _on_gpu(self, node: Node) -> Any:
         example = node.meta.get("val")
@@ -253,6 +253,13 @@ _BOOKKEEPING = (
     aten.sym_constrain_range_for_size.default,
     aten._linalg_check_errors.default,
 )
+
+
+def _bounds_a_masked_select(condition: Any) -> bool:
+    """PyTorch caps that result by the size of the tensor before it broadcasts, which can be too little."""
+    sizes = getattr(condition, "all_input_nodes", [])
+    sources = [x.target for size in sizes for x in size.all_input_nodes]
+    return getattr(condition, "target", None) is operator.le and sources == [aten.masked_select.default]
 
 
 def _conformed(value: Value | None, type: TensorType) -> Value | None:

@@ -222,11 +222,12 @@ class Attention(Op):
     """Query, key and value as `[*batch, heads, length, width]`, then an optional mask that broadcasts.
 
     Key and value may have fewer heads than the query. A boolean mask says what is visible; a float one is
-    added to the scores. A query that sees no key gives zeros.
+    added to the scores. A query that sees no key gives zeros, or else NaN.
     """
 
     scale: float
     causal: bool
+    zeros_when_blind: bool = True
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ Arithmetic that reduces to a constant returns a plain `int`. Division floors, as
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache
@@ -29,12 +30,17 @@ class Term:
     def __hash__(self) -> int:
         return hash(self.key)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A symbol is in its own set of leaves, which unpickling cannot hash before the symbol is whole.
+        names = list(inspect.signature(type(self)).parameters)
+        return type(self), tuple(getattr(self, name) for name in names)
+
 
 class Symbol(Term):
     """A size that each call gives. `hint` is a typical value, which guides tuning but never results."""
 
     def __init__(self, name: str, low: int, high: float, hint: int) -> None:
-        self.name, self.hint = name, hint
+        self.name, self.low, self.high, self.hint = name, low, high, hint
         self.key, self.bounds = f"{name}[{low}:{high}:{hint}]", (low, high)
         self.leaves = frozenset([self])
 

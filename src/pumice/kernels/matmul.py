@@ -19,7 +19,7 @@ def matmul(a: Loader, b: Loader, store: Storer) -> Problem:
     def in_b(batch: Size, column: Size, position: Size) -> Index:
         return (*unflatten(batch, batches), position, column)
 
-    a_along_inner, b_along_inner = _is_faster(a, -1, than=-2), _is_faster(b, -2, than=-1)
+    a_along_inner, b_along_inner = is_faster(a, -1, than=-2), is_faster(b, -2, than=-1)
     return Problem(
         product(batches),
         product(rows),
@@ -32,6 +32,6 @@ def matmul(a: Loader, b: Loader, store: Storer) -> Problem:
     )
 
 
-def _is_faster(load: Loader, axis: int, than: int) -> bool:
+def is_faster(load: Loader, axis: int, than: int) -> bool:
     rank = len(load.shape)
     return load.order.index(rank + axis) > load.order.index(rank + than)

@@ -1,16 +1,20 @@
 """Builds the kernel for a group of values, and makes an ExecuteNode of it."""
 
+import pickle
 from collections import ChainMap
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from copy import copy
 from functools import partial
 from typing import Self
 
+from pumice import cache
 from pumice.ir import DType, Order, Size, Value, ops
 from pumice.ir.graph import ancestors
+from pumice.ir.symbolic import minimum, product
 from pumice.kernels.access import Storer, format_of
+from pumice.kernels.attention import attention
 from pumice.kernels.conv import conv
-from pumice.kernels.gemm import tiled_product
+from pumice.kernels.gemm import Problem, tiled_product
 from pumice.kernels.matmul import matmul
 from pumice.kernels.pointwise import pointwise
 from pumice.kernels.reduce import Reduction, reduce_rows
@@ -22,17 +26,22 @@ from pumice.kernels.window import direct_conv, window_reduce
 from pumice.lowering.fusion import Group
 from pumice.lowering.inline import Inliner
 from pumice.lowering.layout import is_thin
-from pumice.lowering.tiles import choose_tiling
+from pumice.lowering.tiles import blockings, tilings
 from pumice.runtime import ExecuteNode, GraphValue
 from pumice.spirv import Binary, Buffer, Capabilities
+
+Tuner = Callable[[ExecuteNode, Callable[[], Sequence[ExecuteNode]]], int]
+_CANDIDATES = 8
 
 
 class Codegen:
     """Groups that differ only in which tensors they touch, like a model's layers, share one kernel."""
 
-    def __init__(self, device: Capabilities, orders: Mapping[Value, Order]) -> None:
-        self._device, self._orders = device, orders
-        self._built: dict[Hashable, tuple[Binary, Size]] = {}
+    def __init__(
+        self, device: Capabilities, orders: Mapping[Value, Order], tuner: Tuner | None = None
+    ) -> None:
+        self._device, self._orders, self._tuner = device, orders, tuner
+        self._chosen: dict[Hashable, tuple[Binary, Size]] = {}
 
     def with_order(self, value: Value, order: Order) -> Self:
         """The same generator, finding `value` laid out in `order`."""
@@ -56,16 +65,45 @@ class Codegen:
             tuple(numbers[value] for value in group.core),
             order,
         )
-        if key not in self._built:
-            self._built[key] = self._build(group, sources, arguments, order)
-        kernel, groups = self._built[key]
-        origin = (group.core or group.epilogue)[0].origin
-        label = f"{kernel.name} {origin.module if origin else ''}".strip()
-        return ExecuteNode(kernel, arguments, groups, label=label)
+        first = (group.core or group.epilogue)[0]
+        read = [_bytes_read(source, [x for x in inlined if source in x.operands]) for source in sources]
+
+        def as_node(built: tuple[Binary, Size]) -> ExecuteNode:
+            module, traffic = first.origin.module if first.origin else "", (*read, target.type.nbytes)
+            return ExecuteNode(
+                built[0],
+                arguments,
+                built[1],
+                label=built[0].name,
+                module=module,
+                flops=_flops(first),
+                traffic=traffic,
+            )
+
+        if key not in self._chosen:
+            build = partial(self._cached, key, partial(self._build, group, sources, arguments, order))
+            choice = 0
+            if self._tuner is not None and _flops(first) != 0:
+                choice = self._tuner(
+                    as_node(build(0)), lambda: [as_node(build(n)) for n in range(1, _CANDIDATES)]
+                )
+            self._chosen[key] = build(choice)
+        return as_node(self._chosen[key])
+
+    def _cached(
+        self, key: Hashable, build: Callable[[int], tuple[Binary, Size]], choice: int
+    ) -> tuple[Binary, Size]:
+        full_key = (cache.source_version(), self._device, key, choice)
+        saved = cache.load("kernels", full_key)
+        built: tuple[Binary, Size] = build(choice) if saved is None else pickle.loads(saved)
+        if saved is None:
+            cache.store("kernels", full_key, pickle.dumps(built))
+        return built
 
     def _build(
-        self, group: Group, sources: list[Value], arguments: tuple[GraphValue, ...], order: Order
+        self, group: Group, sources: list[Value], arguments: tuple[GraphValue, ...], order: Order, choice: int
     ) -> tuple[Binary, Size]:
+        """`choice` picks among a template's tilings: 0 is the likeliest to be fastest."""
         name = type(group.core[0].op).__name__.lower() if group.core else "pointwise"
         k = TensorKernel(name, self._device)
         *buffers, target = (
@@ -77,14 +115,22 @@ class Codegen:
             loaders = [inliner.loader(operand) for operand in group.root.operands[1:]]
             scatter(k, op, loaders, target, group.root.type, order)
         elif group.core:
-            _emit_core(k, group.core, inliner, inliner.storer(group.core[-1], group.epilogue, target, order))
+            _emit_core(
+                k, group.core, inliner, inliner.storer(group.core[-1], group.epilogue, target, order), choice
+            )
         else:
             pointwise(k, inliner.loader(group.root), inliner.storer(group.root, (), target, order))
         return k.finish(), k.groups
 
 
-def _emit_core(k: TensorKernel, core: tuple[Value, ...], inliner: Inliner, store: Storer) -> None:
+def _emit_core(
+    k: TensorKernel, core: tuple[Value, ...], inliner: Inliner, store: Storer, choice: int
+) -> None:
     first, loaders = core[0], [inliner.loader(operand) for operand in core[0].operands]
+
+    def tiled(problem: Problem) -> None:
+        tiled_product(k, problem, tilings(problem, k.device)[: choice + 1][-1])
+
     match first.op:
         case ops.Reduce(_, axes):
             reductions = [
@@ -93,6 +139,8 @@ def _emit_core(k: TensorKernel, core: tuple[Value, ...], inliner: Inliner, store
                 if isinstance(value.op, ops.Reduce)
             ]
             reduce_rows(k, axes, reductions, inliner.loader(core[-1]), store)
+        case ops.Attention():
+            attention(k, first.op, blockings(first, k.device)[: choice + 1][-1], loaders, store)
         case ops.Scan(kind, axis):
             scan(k, kind, axis, loaders[0], store)
         case ops.Sort():
@@ -102,10 +150,26 @@ def _emit_core(k: TensorKernel, core: tuple[Value, ...], inliner: Inliner, store
         case ops.Conv(window, groups) if is_thin(first) or first.dtype.arithmetic is not DType.FLOAT32:
             direct_conv(k, window, groups, loaders[0], loaders[1], store)
         case ops.Conv(window, groups):
-            problem = conv(k, window, groups, loaders[0], loaders[1], store)
-            tiled_product(k, problem, choose_tiling(problem, k.device))
+            tiled(conv(k, window, groups, loaders[0], loaders[1], store))
         case ops.Matmul():
-            problem = matmul(loaders[0], loaders[1], store)
-            tiled_product(k, problem, choose_tiling(problem, k.device))
+            tiled(matmul(loaders[0], loaders[1], store))
         case _:
             raise AssertionError(f"no kernel computes {first}")
+
+
+def _flops(value: Value) -> Size:
+    match value.op:
+        case ops.Matmul():
+            return 2 * value.numel * value.operands[0].shape[-1]
+        case ops.Conv():
+            return 2 * value.numel * product(value.operands[1].shape[1:])
+        case ops.Attention():
+            return 2 * (value.numel + value.operands[0].numel) * value.operands[1].shape[-2]
+    return 0
+
+
+def _bytes_read(source: Value, readers: Sequence[Value]) -> Size:
+    """A slice or a lookup reads no more than it gives."""
+    if readers and all(isinstance(reader.op, ops.View | ops.Gather) for reader in readers):
+        return minimum(sum(reader.numel for reader in readers), source.numel) * source.dtype.itemsize
+    return source.type.nbytes

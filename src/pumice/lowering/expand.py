@@ -9,6 +9,7 @@ from pumice.ir.indexing import axes, flatten
 from pumice.ir.scalar import identity
 from pumice.ir.symbolic import bounds, hint, product
 from pumice.ir.value import broadcast_shapes
+from pumice.lowering.tiles import blockings
 from pumice.passes.simplify import simplify
 from pumice.spirv import Capabilities
 
@@ -33,7 +34,12 @@ def expand(graph: Graph, device: Capabilities) -> Graph:
                 return Value(value.op, [build.copy(value.operands[0])], value.dtype, value.shape)
         return value
 
-    graph = graph.rewrite(lambda _, x: _attention(x, x.op) if isinstance(x.op, ops.Attention) else x)
+    def attention_rule(_: Value, value: Value) -> Value:
+        if isinstance(value.op, ops.Attention) and not blockings(value, device):
+            return _attention(value, value.op)
+        return value
+
+    graph = graph.rewrite(attention_rule)
     return simplify(graph.rewrite(rule))
 
 
@@ -44,7 +50,7 @@ def _attention(value: Value, op: ops.Attention) -> Value:
     peak = build.reduce(Scalar.MAX, scores, keys)
     weights = elementwise(Scalar.EXP, scores - where(peak.eq(-math.inf), 0, peak))
     total = build.reduce(Scalar.ADD, weights, keys)
-    weights = weights * where(total.eq(0), 0, 1 / total)
+    weights = weights * (where(total.eq(0), 0, 1 / total) if op.zeros_when_blind else 1 / total)
     return _retyped(build.matmul(weights.to(values.dtype), build.share_heads(values, query)), value.dtype)
 
 

@@ -13,7 +13,7 @@ from pumice.ir.graph import behind_views
 from pumice.ir.indexing import axes, broadcast_index, invert
 from pumice.ir.symbolic import hint
 
-HEAVY = (ops.Matmul, ops.Conv, ops.WindowReduce, ops.Reduce, ops.Scan, ops.Sort, ops.Scatter)
+HEAVY = (ops.Matmul, ops.Conv, ops.Attention, ops.WindowReduce, ops.Reduce, ops.Scan, ops.Sort, ops.Scatter)
 _MOST_MEMBERS = 64
 _DEEPEST = 48
 """Both bound the size of a kernel, and the recursion that emits it."""
@@ -91,7 +91,7 @@ def _through(reading: _Reading, value: Value, position: int) -> _Reading:
     operand, op = value.operands[position], value.op
     if isinstance(op, ops.Scatter):
         return _Reading(reading.group, position, False)
-    if isinstance(op, ops.Matmul | ops.Conv | ops.WindowReduce | ops.Sort):
+    if isinstance(op, ops.Matmul | ops.Conv | ops.Attention | ops.WindowReduce | ops.Sort):
         return _Reading(reading.group, 0, True)
     moves = isinstance(op, ops.View | ops.Pad | ops.Concat) or (isinstance(op, ops.Gather) and position == 0)
     path = hash((reading.path, value.serial, position)) if moves else reading.path

@@ -71,6 +71,9 @@ def _natural_steps(value: Value, operands: list[Value], steps: Mapping[Value, St
     match value.op:
         case ops.Conv():
             return _dense_steps(value.shape, _channels_last(value.rank))
+        case ops.Attention() if value.rank > 2:  # heads side by side, as the projection after it reads them
+            *batch, heads, length, width = range(value.rank)
+            return _dense_steps(value.shape, (*batch, length, heads, width))
         case ops.View(index):
             return _viewed_steps(value, index, steps[operands[0]])
         case ops.Elementwise() | ops.Cast() | ops.Copy():

@@ -1,6 +1,7 @@
 """Builds the compute graph."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from pumice.ir import Graph, Order, Value, ops
 from pumice.ir.graph import behind_views
@@ -11,6 +12,7 @@ from pumice.lowering.fusion import Group, fuse
 from pumice.lowering.layout import choose_orders, row_major
 from pumice.lowering.staging import add_staging_to_tensor_node, add_tensor_to_staging_node, lies_densely
 from pumice.lowering.strided_copy import row_major_strides, strided_copy
+from pumice.lowering.tune import fastest
 from pumice.runtime import ComputeGraph, GraphValue, NodeKind, PrepackNode, Role
 from pumice.runtime.compute_graph import Progress
 from pumice.vulkan import Allocation, Device
@@ -29,16 +31,21 @@ def lower(
     device: Device,
     progress: Progress = lambda *_: None,
     residents: dict[ops.Weight, Resident] | None = None,
+    tune: bool = False,
 ) -> ComputeGraph:
     """Graphs that are given the same `residents` share their weights and state, each of which is held once."""
-    lowering = _Lowering(expand(graph, device.capabilities), device, {} if residents is None else residents)
+    lowering = _Lowering(
+        expand(graph, device.capabilities), device, {} if residents is None else residents, tune
+    )
     lowering.add_nodes(progress)
     lowering.compute.prepare(progress)
     return lowering.compute
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, device: Device, residents: dict[ops.Weight, Resident]) -> None:
+    def __init__(
+        self, graph: Graph, device: Device, residents: dict[ops.Weight, Resident], tune: bool
+    ) -> None:
         self.graph, self.groups, self.residents = graph, fuse(graph), residents
         lasting = {
             x: x.op.weight for x in graph.values if isinstance(x.op, ops.Constant | ops.State | ops.Assign)
@@ -46,7 +53,8 @@ class _Lowering:
         fixed = {x: residents[weight].order for x, weight in lasting.items() if weight in residents}
         fixed |= {x: row_major(x.rank) for x in lasting if not isinstance(x.op, ops.Constant)}
         self.orders = choose_orders(graph, self.groups, fixed)
-        self.compute, self.codegen = ComputeGraph(device), Codegen(device.capabilities, self.orders)
+        self.compute = ComputeGraph(device)
+        self.codegen = Codegen(device.capabilities, self.orders, partial(fastest, device) if tune else None)
         self.held: dict[ops.Weight, GraphValue] = {}
         self.stored = {x: self._hold(x, weight) for x, weight in lasting.items()}
         self.assignments = [x for x in graph.outputs if isinstance(x.op, ops.Assign)]

@@ -24,7 +24,7 @@ def add_staging_to_tensor_node(
     reader = codegen.with_order(given, row_major(given.rank))
     node = reader.node(Group((), (converted,)), {given: staging}, tensor, order)
     graph.execute_nodes.append(
-        replace(node, kind=NodeKind.STAGING, verbatim=verbatim, label="staging to tensor")
+        replace(node, kind=NodeKind.STAGING, verbatim=verbatim, label="staging to tensor", module="")
     )
 
 
@@ -36,7 +36,7 @@ def add_tensor_to_staging_node(
     graph.outputs.append(staging)
     node = codegen.node(Group((), (output,)), {behind_views(output): tensor}, staging, row_major(output.rank))
     graph.execute_nodes.append(
-        replace(node, kind=NodeKind.STAGING, verbatim=verbatim, label="tensor to staging")
+        replace(node, kind=NodeKind.STAGING, verbatim=verbatim, label="tensor to staging", module="")
     )
 
 

@@ -2,6 +2,7 @@
 
 from pumice.ir import Graph
 from pumice.ir.verify import verify
+from pumice.passes.find_attention import find_attention
 from pumice.passes.fold_constants import fold_constants
 from pumice.passes.fold_scales import fold_scales
 from pumice.passes.merge_projections import merge_projections
@@ -11,7 +12,7 @@ from pumice.passes.simplify import simplify
 
 
 def optimize(graph: Graph, half: bool) -> Graph:
-    steps = [simplify, fold_constants, simplify, fold_scales, fold_constants]
+    steps = [simplify, fold_constants, simplify, find_attention, fold_scales, fold_constants]
     steps += [merge_projections, pad_channels, fold_constants]
     if half:
         steps += [store_in_half, fold_constants]

@@ -28,6 +28,7 @@ def compile(
     precision: Literal["fp16"] | None = None,
     dynamic_shapes: Any = None,
     fallback: bool = True,
+    tune: bool = False,
     device: int | str | DeviceInfo | None = None,
 ) -> Program:
     """Compile a module, a function or an `ExportedProgram` for a Vulkan device.
@@ -41,10 +42,11 @@ def compile(
         dynamic_shapes: As in `torch.export`.
         fallback: Run what the GPU cannot in PyTorch on the CPU, with one warning that names it. If False,
             raise `UnsupportedError` instead.
+        tune: Time several kernels for each product on this device, and remember the winners on disk.
         device: An index, part of a name, or an entry of `pumice.devices()`. By default `PUMICE_DEVICE`,
             or else the best GPU.
     """
-    options = Options(precision, fallback, device)
+    options = Options(precision, fallback, tune, device)
     if not isinstance(args, tuple | list):
         got = "one tensor; write (x,)" if is_torch_tensor(args) else f"a {type(args).__name__}"
         raise InputError(f"args: expected a tuple of example inputs, got {got}")
@@ -69,7 +71,7 @@ def build_program(
 ) -> Program:
     cpu_ops = announce_host_calls(graph, options.fallback)
     progress("Optimizing the graph", 0, 0)
-    executor = Executor(optimize(graph, half=options.precision == "fp16"), device, progress)
+    executor = Executor(optimize(graph, half=options.precision == "fp16"), device, progress, options.tune)
     hints = {symbol.name: symbol.hint for symbol in signature.symbols}
     recordings = [compute.recording(hints) for compute in executor.computes]
     nodes = [node for compute in executor.computes for node in compute.execute_nodes]

@@ -14,7 +14,7 @@ from pumice.passes.partition import GpuPart, HostPart, is_host_call, partition
 from pumice.program.host import host_array
 from pumice.runtime import ComputeGraph
 from pumice.runtime.compute_graph import Progress
-from pumice.runtime.nodes import Sizes
+from pumice.runtime.nodes import Sizes, Timing
 from pumice.runtime.recording import concrete
 from pumice.runtime.transfer import download, upload
 from pumice.vulkan import Allocation, Device
@@ -29,15 +29,21 @@ class _Lowered:
 
 
 class Executor:
-    def __init__(self, graph: Graph, device: Device, progress: Progress) -> None:
-        self.graph, self.device = graph, device
+    def __init__(self, graph: Graph, device: Device, progress: Progress, tune: bool) -> None:
+        self.graph, self.device, self._tune = graph, device, tune
         self.residents: dict[ops.Weight, Resident] = {}
-        self._states = {x.op.weight: x.type for x in graph.values if isinstance(x.op, ops.State | ops.Assign)}
+        self.states = {x.op.weight: x.type for x in graph.values if isinstance(x.op, ops.State | ops.Assign)}
         self.steps = [self._lower(x, progress) if isinstance(x, GpuPart) else x for x in partition(graph)]
         self.computes = [step.compute for step in self.steps if isinstance(step, _Lowered)]
         self._lock = threading.RLock()
 
-    def run(self, inputs: Sequence[Array | Allocation], sizes: Sizes, on_device: bool) -> list[Any]:
+    def run(
+        self,
+        inputs: Sequence[Array | Allocation],
+        sizes: Sizes,
+        on_device: bool,
+        timings: list[Timing] | None = None,
+    ) -> list[Any]:
         """The graph's outputs: arrays, device memory, or what a host call gave. None for an assignment."""
         values: dict[Value, Any] = dict(zip(self.graph.inputs, inputs, strict=True))
         with self._lock:
@@ -47,14 +53,14 @@ class Executor:
                 else:
                     given = [_for_gpu(values[source]) for source in step.part.sources]
                     results = step.compute.execute(
-                        given, sizes, step.stays[on_device], step is self.steps[-1] and not on_device
+                        given, sizes, step.stays[on_device], step is self.steps[-1] and not on_device, timings
                     )
                     values.update(zip(step.part.results, results, strict=True))
         return [values.get(output) for output in self.graph.outputs]
 
     def reset(self) -> None:
         with self._lock:
-            for weight, type in self._states.items():
+            for weight, type in self.states.items():
                 upload(self.device, weight.array, type, self.residents[weight].memory)
 
     def _lower(self, part: GpuPart, progress: Progress) -> _Lowered:
@@ -64,7 +70,7 @@ class Executor:
             True: [not needed for needed in for_host],
             False: [not (needed or given) for needed, given in zip(for_host, returned, strict=True)],
         }
-        return _Lowered(part, lower(part.graph, self.device, progress, self.residents), stays)
+        return _Lowered(part, lower(part.graph, self.device, progress, self.residents, self._tune), stays)
 
     def _run_on_host(self, part: HostPart, values: dict[Value, Any], sizes: Sizes) -> None:
         from pumice import frontend

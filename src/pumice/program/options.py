@@ -12,6 +12,7 @@ from pumice.vulkan import Device, DeviceInfo
 class Options:
     precision: Literal["fp16"] | None = None
     fallback: bool = True
+    tune: bool = False
     device: int | str | DeviceInfo | None = None
 
     def __post_init__(self) -> None:

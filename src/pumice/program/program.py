@@ -12,9 +12,13 @@ from pumice.ir.symbolic import evaluate
 from pumice.program.arguments import Arguments
 from pumice.program.executor import Executor
 from pumice.program.host import host_array, is_torch_tensor
+from pumice.program.profile import Profile, summarize
 from pumice.program.report import Report
 from pumice.program.tensor import Tensor, tensor
+from pumice.runtime.nodes import Timing
 from pumice.vulkan import Allocation
+
+_PROFILED_RUNS = 7
 
 
 class Program:
@@ -40,6 +44,19 @@ class Program:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(Arguments(self._signature, self._executor.device, args, kwargs))
 
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Call the program, and return what each dispatch took on the GPU.
+
+        Times are medians of several runs, or from one if calls change the program's state. Arguments are
+        left as they are.
+        """
+        call, runs = Arguments(self._signature, self._executor.device, args, kwargs), []
+        for _ in range(1 if self._executor.states else _PROFILED_RUNS):
+            timings: list[Timing] = []
+            self._executor.run(call.inputs, call.sizes, call.has_device_tensor, timings)
+            runs.append(timings)
+        return summarize(runs)
+
     def __repr__(self) -> str:
         return f"<pumice.Program({', '.join(self._signature.parameters)}) on {self._report.device}>"
 
@@ -59,6 +76,8 @@ class Program:
                 device, value.dtype, tuple(evaluate(size, call.sizes) for size in value.shape), result
             )
             return result.clone() if shared else result
+        if call.has_torch_tensor and not call.has_device_tensor and is_torch_tensor(result):
+            return result.clone()  # from a host call, and perhaps of a kind that NumPy cannot hold
         array = host_array(result)
         if array is None:
             return result

@@ -7,13 +7,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import compress
 
-import numpy as np
-
 from pumice.ir import Array, TensorType
 from pumice.ir.symbolic import evaluate
 from pumice.runtime import faults
-from pumice.runtime.nodes import ExecuteNode, GraphValue, PrepackNode, Role, Sizes
+from pumice.runtime.nodes import ExecuteNode, GraphValue, PrepackNode, Role, Sizes, Timing
 from pumice.runtime.recording import Recording
+from pumice.runtime.shipment import send
 from pumice.runtime.transfer import run_once, upload
 from pumice.vulkan import Allocation, Device, Pipeline
 
@@ -91,7 +90,12 @@ class ComputeGraph:
         return self._arena, self._host
 
     def execute(
-        self, inputs: Sequence[Array | Allocation], sizes: Sizes, on_device: Sequence[bool], waits: bool
+        self,
+        inputs: Sequence[Array | Allocation],
+        sizes: Sizes,
+        on_device: Sequence[bool],
+        waits: bool,
+        timings: list[Timing] | None = None,
     ) -> list[Array | Allocation]:
         """Queue a run. Each output is new device memory where `on_device` says so, and else a new array.
 
@@ -108,15 +112,19 @@ class ComputeGraph:
                 self.device.queue.wait(self._host_ticket)  # an earlier call may still be reading its inputs
             for value, array in zip(self.inputs, inputs, strict=True):
                 if not isinstance(array, Allocation):
-                    np.copyto(recording.host_views[value], array, casting="equiv")
-            ticket = recording.submit(memory)
+                    send(array, recording.host_views[value], recording.uploads.get(value))
+            ticket = recording.submit(memory, timings)
             if recording.host_views:
                 self._host_ticket = ticket
+            arrays = {
+                x: shipment.receive(recording.host_views[x]) for x, shipment in recording.downloads.items()
+            }
             if waits or not all(on_device):
                 faults.wait(self.device, ticket, self.faults)
             elif self._may_fault:
                 self.faults.defer(ticket)
-            return [memory[x] if x in memory else recording.host_views[x].copy() for x in self.outputs]
+            results = {**arrays, **memory}
+            return [results[x] if x in results else recording.host_views[x].copy() for x in self.outputs]
 
     def _prepack(self, node: PrepackNode) -> int:
         device, target = self.device, self.weights[node.target]

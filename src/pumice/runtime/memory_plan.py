@@ -25,9 +25,12 @@ def plan_memory(
     sizes: Mapping[GraphValue, int],
     on_host: Collection[GraphValue],
     from_caller: Collection[GraphValue],
+    near: Collection[GraphValue] = (),
 ) -> MemoryPlan:
-    """Staging values are `on_host`, or in device memory `from_caller`, or else in the arena like the rest."""
-    owners, remaining = _share_copies(nodes, list(sizes), on_host, from_caller)
+    """Staging values may lie outside the arena: `on_host`, where only staging nodes may reach them, or where
+    any kernel may use them in place: in memory that each call brings `from_caller`, or in `near` host memory.
+    """
+    owners, remaining = _share_copies(nodes, list(sizes), on_host, from_caller, near)
     lifetimes: dict[GraphValue, range] = {}
     for step, node in enumerate(remaining):
         for value in node.arguments:
@@ -39,7 +42,7 @@ def plan_memory(
             used = lifetimes.get(owners[value], range(1))
             start, stop = (used.start, len(remaining) + 1) if value in written else (-1, used.stop)
             lifetimes[owners[value]] = range(start, stop)
-    elsewhere = {*on_host, *from_caller, *(value for value in sizes if value.role in _LASTING)}
+    elsewhere = {*on_host, *from_caller, *near, *(value for value in sizes if value.role in _LASTING)}
     tenants = {value: steps for value, steps in lifetimes.items() if value not in elsewhere}
     offsets = _pack(tenants, sizes)
     end = max((offset + aligned(sizes[value]) for value, offset in offsets.items()), default=0)
@@ -51,6 +54,7 @@ def _share_copies(
     values: Sequence[GraphValue],
     on_host: Collection[GraphValue],
     from_caller: Collection[GraphValue],
+    near: Collection[GraphValue] = (),
 ) -> tuple[dict[GraphValue, GraphValue], list[ExecuteNode]]:
     """Point the result of a verbatim copy at its source's memory, wherever nobody could tell.
 
@@ -61,7 +65,7 @@ def _share_copies(
     families = {value: [value] for value in values}
 
     def anchors(family: list[GraphValue]) -> list[GraphValue]:
-        return [value for value in family if value.role in _LASTING or value in from_caller]
+        return [value for value in family if value.role in _LASTING or value in (*from_caller, *near)]
 
     def is_spent(value: GraphValue, step: int) -> bool:
         if value.role is Role.STATE:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import TypeAlias, final
+from typing import NamedTuple, TypeAlias, final
 
 from pumice.ir import Size, TensorType
 from pumice.ir.ops import Weight
@@ -48,6 +48,11 @@ class ExecuteNode:
     may_overwrite_state: bool = False
     """The copy starts the work that ends in its source's next contents, so that may be done in place."""
     label: str = ""
+    module: str = ""
+    """The user's module that most of its work comes from."""
+    flops: Size = 0
+    traffic: tuple[Size, ...] = ()
+    """The bytes that it moves, for each argument."""
 
     @property
     def reads(self) -> list[GraphValue]:
@@ -67,3 +72,10 @@ class PrepackNode:
     pack: ExecuteNode | None = None
     """From the uploaded row-major elements to `target`; None where they are wanted as they are."""
     sizes: Sizes = field(default_factory=dict)
+
+
+class Timing(NamedTuple):
+    node: ExecuteNode
+    seconds: float
+    flops: int
+    bytes: int

@@ -32,6 +32,13 @@ class Matrices:
     def load_right(self, shared: Shared, offset: Value, pitch: int, row_major: bool) -> Handle:
         return self._load(self._right, shared, offset, pitch, row_major)
 
+    def load_sums(self, shared: Shared, offset: Value, pitch: int) -> Handle:
+        return self._load(self._sums, shared, offset, pitch, row_major=True)
+
+    def scale(self, sums: Handle, factors: Handle) -> Handle:
+        """Element by element."""
+        return self.k.fresh(Op.FMul, self._sums, sums, factors)
+
     def multiply_add(self, left: Handle, right: Handle, sums: Handle) -> Handle:
         return self.k.fresh(Op.CooperativeMatrixMulAddKHR, self._sums, left, right, sums)
 

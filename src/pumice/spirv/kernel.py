@@ -103,9 +103,9 @@ class Kernel(Function):
             )
         self._faults[fault].set(self._faults[fault].get() | condition)
 
-    def barrier(self) -> None:
-        """Wait for the whole workgroup, and see its writes to shared memory."""
-        scope = self.u32(Scope.Workgroup)
+    def barrier(self, subgroup: bool = False) -> None:
+        """Wait for the whole workgroup, or only this subgroup, and see its writes to shared memory."""
+        scope = self.u32(Scope.Subgroup if subgroup else Scope.Workgroup)
         semantics = self.u32(MemorySemantics.AcquireRelease | MemorySemantics.WorkgroupMemory)
         self.effect(Op.ControlBarrier, scope, scope, semantics)
 

@@ -116,6 +116,7 @@ class Glsl(IntEnum):
     Fma = 50
     PackHalf2x16 = 58
     UnpackHalf2x16 = 62
+    NMax = 80
 
 
 class LoopControl(IntEnum):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from pumice.errors import OutOfMemoryError
 from pumice.vulkan.binding import check, create, vk
-from pumice.vulkan.commands import Command, Recorder
+from pumice.vulkan.commands import Command, CommandBuffer, Recorder
 from pumice.vulkan.context import Context
 from pumice.vulkan.memory import Allocation, Heap
 from pumice.vulkan.physical import DeviceInfo, PhysicalDevice, select
@@ -21,6 +21,8 @@ _opening = threading.Lock()
 class Device:
     def __init__(self, info: DeviceInfo, physical: PhysicalDevice) -> None:
         self.info, self.capabilities = info, physical.capabilities
+        self.identity = physical.identity
+        self.shares_host_memory = info.kind in ("integrated", "software")
         self._context = context = Context(physical)
         self.queue, self.recorder, self.pipelines = Queue(context), Recorder(context), Pipelines(context)
         self.local_heap, self.host_heap = Heap(context, on_host=False), Heap(context, on_host=True)
@@ -39,12 +41,12 @@ class Device:
         """Record and queue commands that are needed only once. Returns their ticket."""
         return self.queue.submit([self.recorder.record(commands)], keep)
 
-    def measure(self, commands: Sequence[Command]) -> list[float]:
-        """Run `commands`, and return the seconds that each took on the device."""
+    def measure(self, commands: Sequence[Command], before: Sequence[CommandBuffer] = ()) -> list[float]:
+        """Run what comes `before`, then `commands`, and return the seconds that each of those took."""
         handle, count = self._context.handle, len(commands) + 1
         info = vk.VkQueryPoolCreateInfo(queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=count)
         pool, ticks = create("QueryPool", handle, info), vk.ffi.new("uint64_t[]", count)
-        self.queue.wait(self.queue.submit([self.recorder.record(commands, pool)]))
+        self.queue.wait(self.queue.submit([*before, self.recorder.record(commands, pool)]))
         flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
         result = vk.lib.vkGetQueryPoolResults(handle, pool, 0, count, 8 * count, ticks, 8, flags)
         self._context.destroyer("QueryPool", pool)()

@@ -41,6 +41,11 @@ class PhysicalDevice:
         self.properties = vk.ffi.new("VkPhysicalDeviceProperties*")
         vk.lib.vkGetPhysicalDeviceProperties(handle, self.properties)
         self.name, self.kind = text(self.properties.deviceName), _KINDS[self.properties.deviceType]
+        facts = self.properties
+        self.identity = (
+            f"{self.name} {facts.deviceID} {facts.driverVersion} {bytes(facts.pipelineCacheUUID).hex()}"
+        )
+        """Changes with the device or its driver."""
         found = listed(
             vk.lib.vkEnumerateDeviceExtensionProperties, "VkExtensionProperties", handle, vk.ffi.NULL
         )

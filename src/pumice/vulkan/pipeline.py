@@ -2,7 +2,9 @@
 
 import threading
 from collections import OrderedDict
+from typing import Any
 
+from pumice import cache
 from pumice.spirv import PUSH_BYTES, Binary
 from pumice.vulkan.binding import chain, check, create, ref, vk
 from pumice.vulkan.context import Context
@@ -11,7 +13,7 @@ _REMEMBERED = 512
 
 
 class Pipeline:
-    def __init__(self, context: Context, layout: object, binary: Binary) -> None:
+    def __init__(self, context: Context, layout: object, binary: Binary, cache: Any) -> None:
         self.layout = layout
         source = vk.VkShaderModuleCreateInfo(codeSize=len(binary.code), pCode=binary.code)
         module = create("ShaderModule", context.handle, source)
@@ -26,7 +28,7 @@ class Pipeline:
             chain(stage, size)
         info = vk.VkComputePipelineCreateInfo(stage=stage, layout=layout)
         handle, null = vk.ffi.new("VkPipeline*"), vk.ffi.NULL
-        result = vk.lib.vkCreateComputePipelines(context.handle, null, 1, ref(info), null, handle)
+        result = vk.lib.vkCreateComputePipelines(context.handle, cache, 1, ref(info), null, handle)
         context.destroyer("ShaderModule", module)()
         check(result, f"build the kernel {binary.name}")
         self.handle = handle[0]
@@ -50,10 +52,30 @@ class Pipelines:
             if binary.code in self._recent:
                 self._recent.move_to_end(binary.code)
                 return self._recent[binary.code]
-        pipeline = Pipeline(self._context, self._layout, binary)
+        pipeline = self._build(binary)
         with self._lock:
             self.built += 1
             self._recent[binary.code] = pipeline
             if len(self._recent) > _REMEMBERED:
                 self._recent.popitem(last=False)
         return pipeline
+
+    def _build(self, binary: Binary) -> Pipeline:
+        """Each kernel has a driver cache of its own on disk, so that processes never have to merge them."""
+        context, key = self._context, (self._context.physical.identity, binary.code)
+        saved = cache.load("pipelines", key) or b""
+        info = vk.VkPipelineCacheCreateInfo(initialDataSize=len(saved), pInitialData=saved or None)
+        handle = create("PipelineCache", context.handle, info)
+        try:
+            pipeline = Pipeline(context, self._layout, binary, handle)
+            if not saved:
+                size = vk.ffi.new("size_t*")
+                check(
+                    vk.lib.vkGetPipelineCacheData(context.handle, handle, size, vk.ffi.NULL), "read its cache"
+                )
+                data = vk.ffi.new("char[]", size[0])
+                check(vk.lib.vkGetPipelineCacheData(context.handle, handle, size, data), "read its cache")
+                cache.store("pipelines", key, vk.ffi.buffer(data, size[0])[:])
+            return pipeline
+        finally:
+            context.destroyer("PipelineCache", handle)()

@@ -1,5 +1,6 @@
 """The device's queue. Each submit gets a ticket: the value that a timeline semaphore reaches when it ends."""
 
+import time
 from collections import deque
 from collections.abc import Sequence
 
@@ -9,6 +10,8 @@ from pumice.vulkan.context import Context
 
 _MOST_IN_FLIGHT = 16
 """Bounds the memory that a loop of calls can tie up by running ahead of the device."""
+_POLL_SECONDS = 0.01
+"""A short wait polls, because waking from sleep can take as long as a small model does."""
 _WAIT_NANOSECONDS = 100_000_000
 """Python handles Ctrl-C between waits."""
 
@@ -29,6 +32,7 @@ class Queue:
         self._submit = vk.VkSubmitInfo(signalSemaphoreCount=1)
         self._submit.pSignalSemaphores = self._semaphore
         chain(self._submit, self._values)
+        self._polls = not context.physical.capabilities.software  # which needs the core for its own work
         self._in_flight: deque[tuple[int, object]] = deque()
         self.submitted = self._finished = 0
 
@@ -48,11 +52,17 @@ class Queue:
     def wait(self, ticket: int) -> None:
         if ticket <= self._finished:
             return
-        value = vk.ffi.new("uint64_t*", ticket)
-        fields = (vk.VK_STRUCTURE_TYPE_SEMAPHORE_WAIT_INFO, vk.ffi.NULL, 0, 1, self._semaphore, value)
-        info, result = vk.ffi.new("VkSemaphoreWaitInfo*", fields), vk.lib.VK_TIMEOUT
-        while result == vk.lib.VK_TIMEOUT:
-            result = vk.lib.vkWaitSemaphores(self._context.handle, info, _WAIT_NANOSECONDS)
+        lib, device, value = vk.lib, self._context.handle, vk.ffi.new("uint64_t*")
+        deadline, result = time.perf_counter() + _POLL_SECONDS, 0
+        while value[0] < ticket and result == 0 and time.perf_counter() < deadline and self._polls:
+            result = lib.vkGetSemaphoreCounterValue(device, self._semaphore[0], value)
+        if value[0] < ticket and result == 0:
+            value[0], result = ticket, lib.VK_TIMEOUT
+            fields = (vk.VK_STRUCTURE_TYPE_SEMAPHORE_WAIT_INFO, vk.ffi.NULL, 0, 1, self._semaphore, value)
+            while result == lib.VK_TIMEOUT:
+                result = lib.vkWaitSemaphores(
+                    device, vk.ffi.new("VkSemaphoreWaitInfo*", fields), _WAIT_NANOSECONDS
+                )
         check(result, "finish its work")
         with self._context.lock:
             self._finished = max(self._finished, ticket)

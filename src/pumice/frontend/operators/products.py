@@ -28,6 +28,21 @@ def add_product(bias: Value, a: Value, b: Value, *, beta: Operand = 1, alpha: Op
     return product if beta == 0 else product + bias.to(product.dtype) * beta
 
 
+@translates(aten.addbmm.default)
+def add_products(bias: Value, a: Value, b: Value, *, beta: Operand = 1, alpha: Operand = 1) -> Value:
+    inner = a.shape[0] * a.shape[2]
+    left = build.reshape(build.permute(a, [1, 0, 2]), (a.shape[1], inner))
+    return add_product(bias, left, build.reshape(b, (inner, b.shape[2])), beta=beta, alpha=alpha)
+
+
+@translates(aten.bilinear.default)
+def bilinear(a: Value, b: Value, weight: Value, bias: Value | None = None, *, out: TensorType) -> Value:
+    pairs = (build.unsqueeze(a, a.rank) * build.unsqueeze(b, b.rank - 1)).to(a.dtype)
+    inner = a.shape[-1] * b.shape[-1]
+    flat = build.reshape(weight, (weight.shape[0], inner))
+    return linear(build.reshape(pairs, (*a.shape[:-1], inner)), flat, bias, out=out)
+
+
 @translates(aten.convolution.default)
 def convolution(
     x: Value,

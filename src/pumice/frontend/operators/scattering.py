@@ -134,3 +134,35 @@ def _combined(
         divisor = counts + 1 if include_self else where(counts > 0, counts, 1)
         result = divide(result, divisor, rounding_mode=None if x.dtype.is_float else "floor", out=result.type)
     return build.reshape(result, x.shape)
+
+
+@translates(aten.diagonal_scatter.default)
+def diagonal_scatter(x: Value, part: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
+    along, others = build.iota(part.shape, part.rank - 1), iter(range(part.rank))
+    moved = {axis_of(x, dim1): along + max(-offset, 0), axis_of(x, dim2): along + max(offset, 0)}
+    sources: list[int | Value] = [moved[axis] if axis in moved else next(others) for axis in range(x.rank)]
+    return build.scatter(x, sources, part, distinct=True)
+
+
+@translates(aten.put.default)
+def put(x: Value, positions: Value, source: Value, accumulate: bool = False) -> Value:
+    flat, lookup, updates = (build.reshape(y, [y.numel]) for y in (x, positions, source))
+    return build.reshape(
+        _combined(flat, [lookup], updates, "sum" if accumulate else None, wraps=True), x.shape
+    )
+
+
+@translates(aten.nonzero_static.default)
+def nonzero_static(x: Value, *, size: Size, fill_value: int = -1) -> Value:
+    chosen = build.reshape(x.to(DType.BOOL), [x.numel])
+    rows = build.scan(Scalar.ADD, chosen.to(DType.INT32), 0) - 1
+    places = [
+        build.reshape(build.broadcast(build.iota(x.shape, axis), x.shape), (x.numel, 1))
+        for axis in range(x.rank)
+    ]
+    # What is zero, or does not fit, goes to a spare row.
+    targets = build.unsqueeze(where(chosen & (rows < size), rows, size), 1)
+    listed = build.scatter(
+        fill(fill_value, DType.INT64, (size + 1, x.rank)), [targets, 1], build.concat(places, 1)
+    )
+    return build.narrow(listed, 0, 0, size)

@@ -2,7 +2,7 @@
 
 import math
 
-from pumice.frontend.operators.arithmetic import exp, log, sqrt
+from pumice.frontend.operators.arithmetic import exp, log, rounded, sqrt
 from pumice.frontend.registry import aten, translates
 from pumice.ir import DType, Operand, Scalar, TensorType, Value, as_value, elementwise, where
 
@@ -119,3 +119,18 @@ def _shift_amount(bits: Operand, dtype: DType) -> tuple[Value, Value]:
     amount = as_value(bits, dtype)
     valid = (amount >= 0) & (amount < 8 * dtype.itemsize)
     return where(valid, amount, 0), valid
+
+
+@translates(aten.angle.default, promote=True)
+def angle(x: Value) -> Value:
+    return where(x.ne(x), x, (x < 0).to(x.dtype) * math.pi)
+
+
+@translates(aten.round.decimals, promote=True)
+def round_to(x: Value, *, decimals: int) -> Value:
+    power = 10.0 ** abs(decimals)
+    return (
+        rounded(Scalar.ROUND, x * power) / power
+        if decimals >= 0
+        else rounded(Scalar.ROUND, x / power) * power
+    )

@@ -32,11 +32,20 @@ class _Workgroup:
         self.row, self.column = down * tiling.rows, across * tiling.columns
         self.shared = Shared(k, QUAD, tiling.shared_quads(problem))
         self.tiles = [
-            Tile(k, tiling, factor, outer, (self.batch, first), (size, problem.inner))
-            for factor, outer, first, size in (
-                (problem.left, tiling.rows, self.row, problem.rows),
-                (problem.right, tiling.columns, self.column, problem.columns),
-            )
+            Tile(
+                k,
+                problem.left,
+                (tiling.rows, tiling.inner),
+                (problem.rows, problem.inner),
+                tiling.shared_dtype,
+            ),
+            Tile(
+                k,
+                problem.right,
+                (tiling.columns, tiling.inner),
+                (problem.columns, problem.inner),
+                tiling.shared_dtype,
+            ),
         ]
 
     def accumulate(self) -> None:
@@ -50,8 +59,11 @@ class _Workgroup:
                 return
             exists, step = k.guard(wanted, steps)
             with k.when(exists):
-                for tile, variables in zip(self.tiles, held[slot], strict=True):
-                    for variable, word in zip(variables, tile.fetch(step), strict=True):
+                for tile, first, variables in zip(
+                    self.tiles, (self.row, self.column), held[slot], strict=True
+                ):
+                    words = tile.fetch(self.batch, first, step * self.tiling.inner)
+                    for variable, word in zip(variables, words, strict=True):
                         variable.set(word)
 
         for slot in range(depth):

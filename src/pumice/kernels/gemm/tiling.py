@@ -42,22 +42,13 @@ class Tiling:
     def shared_dtype(self) -> DType:
         return DType.FLOAT16 if self.matrix else DType.FLOAT32
 
-    @property
-    def quad(self) -> int:
-        """Operand elements in 16 bytes of shared memory."""
-        return 16 // self.shared_dtype.itemsize
-
     def threads(self, device: Capabilities) -> int:
         down, across, deep = self.workers
         return down * across * deep * ((device.subgroup_size or 0) if self.matrix else 1)
 
-    def tile_lines(self, outer: int, along_inner: bool) -> tuple[int, int]:
-        """The lines of a factor's tile, and the quads of data in each."""
-        return (outer, self.inner // self.quad) if along_inner else (self.inner, outer // self.quad)
-
     def tile_quads(self, outer: int, along_inner: bool) -> int:
-        lines, quads = self.tile_lines(outer, along_inner)
-        return lines * pitch(quads)
+        lines, width = (outer, self.inner) if along_inner else (self.inner, outer)
+        return lines * pitch(width * self.shared_dtype.itemsize // 16)
 
     def operand_quads(self, problem: Problem) -> int:
         """For one copy of both tiles."""

@@ -1,12 +1,10 @@
-"""Acceptance cases modelled on faults reported against other GPU back ends.
-
-Call torch.manual_seed(0) before building a case. The oracle is eager PyTorch on the CPU.
-"""
+"""Cases modelled on faults reported against other GPU back ends. Each stands for a kind of fault."""
 
 import torch
 import torch.nn.functional as F
-from harness import Case, case
 from torch import nn
+
+from support.case import Case, case
 
 # Clones, aliasing and mutation
 

@@ -1,0 +1,87 @@
+"""Times the candidates for a kernel on the device."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from pumice import cache
+from pumice.ir import Array, TensorType
+from pumice.ir.symbolic import Symbol, hint, leaves
+from pumice.runtime import ExecuteNode
+from pumice.runtime.barriers import addresses, with_barriers
+from pumice.runtime.encoder import Encoder
+from pumice.runtime.faults import Faults
+from pumice.runtime.recording import concrete
+from pumice.runtime.transfer import download, upload
+from pumice.vulkan import Barrier, Device, Update
+
+_REPEATS = 9
+_WORTH_SWITCHING = 0.97
+_TOLERANCE = 2e-2
+
+
+def fastest(device: Device, default: ExecuteNode, others: Callable[[], Sequence[ExecuteNode]]) -> int:
+    """The place of the fastest that gives `default`'s result, in `default` followed by the `others`."""
+    types = tuple(value.type for value in default.arguments)
+    key = (cache.source_version(), device.identity, default.kernel.code, types)
+    if (known := cache.load("tuning", key)) is not None:
+        return int(known)
+    nodes = [default, *others()]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(device.pipelines.get, [node.kernel for node in nodes]))
+    bench = _Bench(device, default)
+    (least, expected), winner = bench.run(default), 0
+    least *= _WORTH_SWITCHING
+    for place, node in enumerate(nodes[1:], start=1):
+        seconds, result = bench.run(node)
+        if seconds < least and _agree(result, expected):
+            least, winner = seconds, place
+    cache.store("tuning", key, str(winner).encode())
+    return winner
+
+
+class _Bench:
+    """Random operands for nodes that all have the same arguments."""
+
+    def __init__(self, device: Device, node: ExecuteNode) -> None:
+        sizes = [size for value in node.arguments for size in value.type.shape]
+        sizes += [parameter.key for parameter in (*node.kernel.pushed, *node.kernel.spilled)]  # type: ignore[misc]
+        symbols = [
+            leaf for size in (*sizes, node.groups) for leaf in leaves(size) if isinstance(leaf, Symbol)
+        ]
+        self.device, self.sizes = device, {symbol.name: symbol.hint for symbol in symbols}
+        self.types = {value: concrete(value.type, self.sizes) for value in node.arguments}
+        self.memory = {value: device.allocate(hint(type.nbytes)) for value, type in self.types.items()}
+        for seed, value in enumerate(node.reads):
+            upload(device, _random(self.types[value], seed), self.types[value], self.memory[value])
+
+    def run(self, node: ExecuteNode) -> tuple[float, Array]:
+        device, (target,) = self.device, node.writes
+        # Whatever a candidate fails to write must not look right.
+        upload(
+            device, _random(self.types[target], len(node.arguments)), self.types[target], self.memory[target]
+        )
+        places = {value: addresses(memory.span()) for value, memory in self.memory.items()}
+        encoder = Encoder(device, [node], places, self.sizes, Faults(device))
+        dispatch = encoder.dispatch(node, device.pipelines.get(node.kernel))
+        if contents := encoder.contents([places[value].start for value in encoder.slotted]):
+            device.run([Update(contents, encoder.block.span(0, len(contents)))])
+        seconds = device.measure([*with_barriers([dispatch] * _REPEATS), Barrier()])
+        each = [run + wait for run, wait in zip(seconds[::2], seconds[1::2], strict=True)]
+        return statistics.median(each), download(device, self.memory[target], self.types[target])
+
+
+def _random(type: TensorType, seed: int) -> Array:
+    """Integers may be positions, so they are zero."""
+    count = hint(type.numel)
+    pattern = np.random.default_rng(seed).uniform(-1, 1, min(count, 65521))
+    pattern = pattern if type.dtype.is_float else (pattern > -0.5) * (not type.dtype.is_integer)
+    return np.resize(pattern.astype(type.dtype.numpy), [hint(size) for size in type.shape])
+
+
+def _agree(result: Array, expected: Array) -> bool:
+    got, want = result.astype(np.float32), expected.astype(np.float32)
+    scale = np.abs(want[np.isfinite(want)]).mean() if np.isfinite(want).any() else 0
+    return bool(np.allclose(got, want, rtol=_TOLERANCE, atol=_TOLERANCE * scale, equal_nan=True))

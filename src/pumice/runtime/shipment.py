@@ -1,0 +1,68 @@
+"""Large tensors between the host and the device, in pieces: threads copy some while the bus carries others."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import numpy as np
+
+from pumice.ir import Array
+from pumice.vulkan import Device, Span, Transfer
+
+_LEAST_PIECE, _MOST_PIECES = 1 << 20, 8
+_PAGE = 4096
+
+
+class Shipment:
+    """Copy commands from `source` to `target`, recorded once."""
+
+    def __init__(self, device: Device, source: Span, target: Span) -> None:
+        step = max(_LEAST_PIECE, -(-source.size // (_MOST_PIECES * _PAGE)) * _PAGE)
+        self.queue = device.queue
+        self.pieces = [slice(start, min(start + step, source.size)) for start in range(0, source.size, step)]
+        self.buffers = [
+            device.recorder.record([Transfer(_part(source, x), _part(target, x))]) for x in self.pieces
+        ]
+
+    def receive(self, staging: Array) -> Array:
+        """Queue the transfers into `staging`, and return its elements in a new array."""
+        result = np.empty_like(staging)
+        source, target = _bytes(staging), _bytes(result)
+        # Touching fresh memory is the slow part of filling it, and can be done while the device still works.
+        touched = [_threads().submit(target[piece][::_PAGE].fill, 0) for piece in self.pieces]
+        tickets = [self.queue.submit([buffer]) for buffer in self.buffers]
+        copies = []
+        for piece, ready, ticket in zip(self.pieces, touched, tickets, strict=True):
+            ready.result()
+            self.queue.wait(ticket)
+            copies.append(_threads().submit(np.copyto, target[piece], source[piece]))
+        for copy in copies:
+            copy.result()
+        return result
+
+
+def send(array: Array, staging: Array, shipment: Shipment | None) -> None:
+    """Copy `array`, of any strides and byte order, into `staging`, and queue its `shipment` from there."""
+    if shipment is None or not (array.flags.c_contiguous and array.dtype.isnative):
+        np.copyto(staging, array, casting="equiv")
+        if shipment is not None:
+            shipment.queue.submit(shipment.buffers)
+        return
+    source, target = _bytes(array), _bytes(staging)
+    copies = [_threads().submit(np.copyto, target[piece], source[piece]) for piece in shipment.pieces]
+    for copy, buffer in zip(copies, shipment.buffers, strict=True):
+        copy.result()
+        shipment.queue.submit([buffer])
+
+
+@cache
+def _threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_PIECES), "pumice-copy")
+
+
+def _part(span: Span, piece: slice) -> Span:
+    return span.allocation.span(span.start + piece.start, piece.stop - piece.start)
+
+
+def _bytes(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)

@@ -1,0 +1,96 @@
+"""Runs every OpInfo entry against eager PyTorch, and writes docs/operators.md. `make conformance` calls it."""
+
+import argparse
+import logging
+import multiprocessing
+import sys
+import textwrap
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from support import opinfo
+
+import pumice
+
+COUNTED = ("gpu", "refused", "wrong", "crashed")
+INTRODUCTION = """# Operators
+
+Written by `make conformance`, which runs PyTorch's own OpInfo samples through `pumice.compile` and compares
+each result with eager PyTorch on the CPU. An entry counts if it is deterministic and `torch.export` captures it.
+It is on the GPU if all its samples run there wholly. A refused one runs in PyTorch with a warning, or raises
+`UnsupportedError` under `fallback=False`; what it gives on that path is compared too.
+"""
+
+
+def run(job):
+    torch.set_num_threads(1)
+    logging.disable(logging.CRITICAL)
+    name, dtype, most = job
+    outcome = opinfo.run_entry(name, getattr(torch, dtype), most)
+    if outcome.verdict in ("wrong", "crashed"):
+        print(f"{name} on {dtype} is {outcome.verdict}: {outcome.detail[:400]}", flush=True)
+    return outcome
+
+
+def wrapped(names):
+    return textwrap.fill(", ".join(f"`{name}`" for name in sorted(names)), 110, break_long_words=False)
+
+
+def page(outcomes, options):
+    device = pumice.devices()[0]
+    samples = f"up to {options.samples} samples of each entry" if options.samples else "every sample"
+    lines = [INTRODUCTION, f"PyTorch {torch.__version__}, {device.name} ({device.driver}), {samples}.\n"]
+    lines += ["| Type | Entries | Samples | On the GPU | Refused | Wrong | Crashed |", "| --- " * 7 + "|"]
+    for dtype, found in outcomes.items():
+        counts = Counter(x.verdict for x in found.values())
+        total, run_samples = (
+            sum(counts[x] for x in COUNTED),
+            sum(x.samples for x in found.values() if x.verdict in COUNTED),
+        )
+        cells = [
+            dtype,
+            total,
+            run_samples,
+            f"{counts['gpu']} ({counts['gpu'] / total:.0%})",
+            *(counts[x] for x in COUNTED[1:]),
+        ]
+        lines.append(f"| {' | '.join(map(str, cells))} |")
+    dtype, found = next(iter(outcomes.items()))
+    reasons = {}
+    for name, outcome in found.items():
+        if outcome.verdict == "refused":
+            reasons.setdefault(outcome.detail.split(";")[0].split(": ")[0], []).append(name)
+    lines += [f"\n## Refused, in {dtype}\n", "| Reason | Entries |", "| --- | --- |"]
+    lines += [
+        f"| {reason} | {', '.join(f'`{x}`' for x in sorted(names))} |"
+        for reason, names in sorted(reasons.items())
+    ]
+    lines += [
+        f"\n## On the GPU, in {dtype}\n",
+        wrapped(name for name, x in found.items() if x.verdict == "gpu"),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dtypes", nargs="+", default=["float32"])
+    parser.add_argument("--samples", type=int, help="a seeded choice of at most this many for each entry")
+    parser.add_argument("--output", type=Path, default=Path(__file__).parents[2] / "docs" / "operators.md")
+    options = parser.parse_args()
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        pending = {
+            x: pool.map(run, [(name, x, options.samples) for name in opinfo.ENTRIES]) for x in options.dtypes
+        }
+        outcomes = {dtype: dict(zip(opinfo.ENTRIES, found, strict=True)) for dtype, found in pending.items()}
+    options.output.write_text(page(outcomes, options))
+    return any(x.verdict in ("wrong", "crashed") for found in outcomes.values() for x in found.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,76 @@
+"""Random programs of views, clones, in-place writes and reductions."""
+
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.case import shared_memory
+from support.oracle import assert_same
+
+import pumice
+
+
+def axis(x, n):
+    return n % x.dim()
+
+
+def write(x, change):
+    # Writing through an expanded view is an error in PyTorch, so those are only read.
+    return x if 0 in x.stride() else change(x)
+
+
+STEPS = {
+    "transpose": lambda x, y, n: x.transpose(axis(x, n), -1),
+    "reshape": lambda x, y, n: x.reshape(2, -1) if x.numel() % 2 == 0 else x.reshape(-1),
+    "unsqueeze": lambda x, y, n: x.unsqueeze(axis(x, n)),
+    "narrow": lambda x, y, n: x.narrow(axis(x, n), x.shape[axis(x, n)] // 3, (x.shape[axis(x, n)] + 1) // 2),
+    "step": lambda x, y, n: x[..., :: 2 + n % 2],
+    "select": lambda x, y, n: x.select(axis(x, n), -1) if x.dim() > 1 else x,
+    "expand": lambda x, y, n: x.expand(2, *x.shape),
+    "flip": lambda x, y, n: x.flip(axis(x, n)),
+    "clone": lambda x, y, n: x.clone(),
+    "contiguous": lambda x, y, n: x.contiguous(),
+    "cat": lambda x, y, n: torch.cat([x, x + 1], axis(x, n)),
+    "add": lambda x, y, n: x + y.amax(),
+    "sum": lambda x, y, n: x.sum(axis(x, n), keepdim=True),
+    "centre": lambda x, y, n: x - x.amin(axis(x, n), keepdim=True),
+    "cumsum": lambda x, y, n: x.cumsum(axis(x, n)),
+    "add_": lambda x, y, n: write(x, lambda x: x.add_(n + 1)),
+    "neg_": lambda x, y, n: write(x, torch.Tensor.neg_),
+    "fill_": lambda x, y, n: write(x, lambda x: x.copy_(y.amin())),
+    "index_add_": lambda x, y, n: write(
+        x, lambda x: x.index_add_(0, torch.tensor([0, 0]), x[:1].repeat_interleave(2, 0))
+    ),
+}
+NUMBER = st.integers(0, 11)
+PROGRAMS = st.lists(st.tuples(st.sampled_from(list(STEPS)), NUMBER, NUMBER, NUMBER), min_size=4, max_size=14)
+
+
+class Model(torch.nn.Module):
+    def __init__(self, steps, returned):
+        super().__init__()
+        self.steps, self.returned = steps, returned
+        self.register_buffer("state", torch.arange(24.0).view(4, 6))
+
+    def forward(self, a, b):
+        values = [a, self.state, b]
+        for name, x, y, n in self.steps:
+            values.append(STEPS[name](values[-1 - x % len(values)], values[y % len(values)], n))
+        return [values[-1], *(values[at % len(values)] for at in self.returned)]
+
+
+@settings(max_examples=40)
+@given(PROGRAMS, st.lists(NUMBER, max_size=3), st.booleans())
+def test_random_graphs(steps, returned, on_device):
+    def inputs(call):
+        return torch.arange(48.0).view(2, 3, 8) % 7 - call, torch.arange(5.0) * call
+
+    eager, program = Model(steps, returned), pumice.compile(Model(steps, returned), inputs(0), fallback=False)
+    for call in 1, 2:
+        ours, theirs = inputs(call), inputs(call)
+        if on_device:
+            ours = [pumice.tensor(x) for x in ours]
+        got, want = [*program(*ours), *ours], [*eager(*theirs), *theirs]
+        if on_device:
+            got = [torch.from_numpy(x.numpy()) for x in got]
+        assert_same(got, want, rtol=1e-6, atol=0)
+        assert shared_memory(got) <= shared_memory(want)

@@ -1,0 +1,102 @@
+"""Profiling, tuning and the disk cache. Speed itself is for the benchmarks."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from support.oracle import assert_same, check, compute_of
+from torch import nn
+
+import pumice
+from pumice.lowering import codegen, tune
+
+
+@pytest.fixture
+def cache_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("PUMICE_CACHE", str(tmp_path))
+    return tmp_path
+
+
+def test_the_profile_names_modules_and_counts_work(tmp_path):
+    model = nn.ModuleDict({"up": nn.Linear(16, 32), "norm": nn.LayerNorm(32)})
+    model.forward = lambda x: model["norm"](model["up"](x))
+    profile = check(model, x := torch.randn(8, 16)).profile(x)
+    product, norm = [row for row in profile.dispatches if row.module]
+    assert (product.kernel, product.module, product.flops, norm.module) == (
+        "matmul",
+        "up",
+        2 * 8 * 16 * 32,
+        "norm",
+    )
+    assert product.bytes == 4 * (8 * 16 + 17 * 32 + 8 * 32)
+    assert all(row.seconds > 0 for row in profile.dispatches)
+    assert len(str(profile).splitlines()) == len(profile.dispatches) + 2
+    profile.save_trace(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert "matmul up" in [event["name"] for event in events]
+    assert events[-1]["ts"] + events[-1]["dur"] == pytest.approx(profile.seconds * 1e6)
+
+
+def test_a_wrong_candidate_never_wins_and_the_winner_is_remembered(cache_folder, monkeypatch):
+    monkeypatch.setattr(codegen, "_CANDIDATES", 3)
+    run, tried = tune._Bench.run, []
+
+    def rigged(bench, node):
+        """Each is faster than the last, and the last leaves its work undone."""
+        tried.append(node.kernel.code)
+        result = run(bench, replace(node, groups=0) if len(tried) == 3 else node)[1]
+        return 1 / len(tried), result
+
+    monkeypatch.setattr(tune._Bench, "run", rigged)
+    layer, x = nn.Linear(24, 40), torch.randn(20, 24)
+    for _ in range(2):
+        program = check(layer, x, tune=True)
+        assert len(set(tried)) == len(tried) == 3
+        assert tried[1] in [node.kernel.code for node in compute_of(program).execute_nodes]
+
+
+def test_tuning_with_dynamic_sizes(cache_folder, monkeypatch):
+    monkeypatch.setattr(codegen, "_CANDIDATES", 2)
+    layer = nn.Linear(8, 8)
+    for _ in range(2):
+        program = pumice.compile(
+            layer, (torch.randn(5, 8),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},), tune=True
+        )
+        assert_same(program(x := torch.randn(70, 8)), layer(x))
+
+
+def test_cached_kernels_are_not_built_again_and_damage_costs_only_time(cache_folder, monkeypatch):
+    x = torch.randn(3, 91)
+    check(torch.sin, x)
+    with monkeypatch.context() as patch:
+        patch.setattr(codegen.Codegen, "_build", lambda *_: pytest.fail("built again"))
+        check(torch.sin, x)
+    assert {path.name for path in cache_folder.iterdir()} == {"kernels", "pipelines"}
+    for path in cache_folder.glob("*/*"):
+        path.write_bytes(path.read_bytes()[:-9])
+    check(torch.sin, x)
+    monkeypatch.setenv("PUMICE_CACHE", str(next(cache_folder.glob("*/*")) / "not a folder"))
+    check(torch.sin, x)
+
+
+def test_processes_share_a_cache(cache_folder):
+    code = (
+        "from pumice import cache\n"
+        "for n in range(300):\n"
+        "    cache.store('test', n % 3, bytes([n % 251]) * 50_000)\n"
+        "    assert len(set(cache.load('test', n % 3))) == 1"
+    )
+    children = [subprocess.Popen([sys.executable, "-c", code], env=os.environ) for _ in range(3)]
+    assert [child.wait() for child in children] == [0, 0, 0]
+    assert len(list(cache_folder.glob("test/*"))) == 3
+
+
+def test_unified_memory_needs_no_staging_work(device, monkeypatch):
+    monkeypatch.setattr(device, "shares_host_memory", True)
+    program = check(torch.add, torch.randn(600, 600), torch.randn(600))
+    recording = compute_of(program).recording({})
+    assert (program.report.dispatches, recording.uploads, recording.downloads) == (1, {}, {})

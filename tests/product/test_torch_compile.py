@@ -1,0 +1,160 @@
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.oracle import assert_same
+from torch import nn
+
+import pumice
+from pumice.program import tensor
+from pumice.runtime import compute_graph
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def uploads(monkeypatch):
+    """The shapes of the tensors uploaded so far. A call's own inputs go another way."""
+    seen = []
+    for module in tensor, compute_graph:
+
+        def counting(device, array, *rest, upload=module.upload):
+            seen.append(array.shape)
+            upload(device, array, *rest)
+
+        monkeypatch.setattr(module, "upload", counting)
+    return seen
+
+
+def fast(model, **options):
+    return torch.compile(model, backend="pumice", options={"fallback": False} | options)
+
+
+def test_the_backend_is_found_without_an_import():
+    code = "import torch; print(torch.compile(lambda x: x + 1, backend='pumice')(torch.ones(2)).tolist())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[2.0, 2.0]"
+
+
+def test_graph_breaks_and_new_shapes():
+    layer = nn.Linear(8, 8)
+
+    def model(x, power):
+        h = layer(x)
+        h = h.sin() if h.sum().item() > 0 else h.cos()
+        return layer(h).transpose(0, 1) * power / x.shape[0] ** 0.5
+
+    compiled = fast(model)
+    for rows, power in (2, 1), (5, 2), (9, 3), (1, 3), (33, -4):
+        x = torch.randn(rows, 8)
+        got, want = compiled(x, power), model(x, power)
+        assert_same(got, want)
+        assert got.stride() == want.stride() or rows == 1
+
+
+def step_with(**settings):
+    def change(model):
+        for parameter in model.parameters():
+            parameter.grad = torch.ones_like(parameter)
+        torch.optim.AdamW(model.parameters(), lr=0.1, **settings).step()
+
+    return change
+
+
+def other_weights(model):
+    return {name: value + 1 for name, value in model.state_dict().items()}
+
+
+def new_data(model):
+    model[0].weight.data = torch.randn(8, 8)
+
+
+CHANGES = {
+    "load_state_dict": lambda model: model.load_state_dict(other_weights(model)),
+    "assign": lambda model: model.load_state_dict(other_weights(model), assign=True),
+    "data": new_data,
+    "optimiser": step_with(foreach=True),
+    "fused optimiser": step_with(fused=True),
+    "running statistics": lambda model: model[1].train()(torch.randn(9, 8) + 3) is model.eval(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_weights_are_uploaded_once_and_changes_are_seen(uploads, change):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).eval(), torch.randn(4, 8)
+    compiled = fast(model)
+    for _ in range(3):
+        assert_same(compiled(x), model(x))
+        count = len(uploads)
+        assert_same(compiled(x), model(x))
+        assert len(uploads) == count > 0
+        CHANGES[change](model)
+
+
+def test_inference_tensors_as_weights():
+    with torch.inference_mode():
+        model, x = nn.Linear(8, 8), torch.randn(4, 8)
+        compiled = fast(model)
+        for _ in range(2):
+            assert_same(compiled(x), model(x))
+            model.load_state_dict(other_weights(model))
+
+
+def test_one_graph_serves_several_modules(uploads):
+    layers, x = [nn.Linear(8, 8) for _ in range(3)], torch.randn(4, 8)
+    apply = fast(lambda layer, x: layer(x))
+    counts = []
+    for _ in range(3):
+        assert_same([apply(layer, x) for layer in layers], [layer(x) for layer in layers])
+        counts.append(len(uploads))
+    assert counts[1] == counts[2]
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.norm, self.project = nn.Embedding(11, 16), nn.LayerNorm(16), nn.Linear(16, 48)
+
+    def forward(self, ids):
+        q, k, v = self.project(self.norm(self.table(ids))).view(2, 6, 3, 2, 8).permute(2, 0, 3, 1, 4)
+        return F.gelu(F.scaled_dot_product_attention(q, k, v, is_causal=True)).flatten(1)
+
+
+def convolutional():
+    layers = [nn.Conv2d(4, 8, 3, 2, 1, groups=2), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2)]
+    return nn.Sequential(
+        *layers, nn.ConvTranspose2d(8, 4, 2, 2), nn.AvgPool2d(2), nn.Flatten(), nn.Linear(16, 3)
+    )
+
+
+@pytest.mark.parametrize(
+    ("build", "x"), [(Attending, torch.arange(12).view(2, 6) % 5), (convolutional, torch.randn(2, 4, 9, 9))]
+)
+def test_training_follows_eager(uploads, build, x):
+    ours = build()
+    theirs, compiled = copy.deepcopy(ours), fast(ours)
+    for _ in range(2):
+        for model, run in (ours, compiled), (theirs, theirs):
+            model.zero_grad()
+            with torch.enable_grad():
+                F.cross_entropy(run(x), torch.tensor([0, 2])).backward()
+        assert_same([p.grad for p in ours.parameters()], [p.grad for p in theirs.parameters()])
+        assert_same(list(ours.buffers()), list(theirs.buffers()))
+        for model in ours, theirs:
+            torch.optim.SGD(model.parameters(), lr=0.1).step()
+    shapes = [tuple(p.shape) for p in ours.parameters()]
+    assert sorted(shape for shape in uploads if shape in shapes) == sorted(2 * shapes)
+
+
+def test_options():
+    layer, x = nn.Linear(64, 64), torch.randn(4, 64)
+    assert 1e-5 < (fast(layer, precision="fp16")(x) - layer(x)).abs().max() < 5e-3
+    with pytest.raises(pumice.UnsupportedError, match="linalg_det"):
+        fast(lambda x: torch.linalg.det(x))(torch.eye(3))
+    with pytest.raises(Exception, match="options: got speed, expected any of precision"):
+        fast(lambda x: x + 2, speed=11)(x)
