@@ -69,7 +69,7 @@ FALLING_BACK = {
     "item": lambda x: (x * (x > 0).sum().item(), x.max().item()),
     "cond": branch,
     "while": loop,
-    "solve, which has an effect": lambda x: torch.linalg.solve(x + 9 * torch.eye(3), x).tanh(),
+    "solve": lambda x: torch.linalg.solve(x + 9 * torch.eye(3), x).tanh(),
     "complex result": lambda x: torch.fft.fft(x.exp()),
     "transposed before the CPU": lambda x: torch.view_as_complex((x.T + 1)[:, :2].contiguous()).angle(),
 }
@@ -145,3 +145,9 @@ def test_an_assertion_in_the_model_stays_on_the_gpu():
 
     with pytest.raises(RuntimeError, match="assertion"):
         check(model, torch.ones(3))(-torch.ones(3))
+
+
+def test_an_exported_program_with_effect_tokens():
+    module = type("Solve", (nn.Module,), {"forward": lambda self, a, b: torch.linalg.solve(a, b) + 1})()
+    args = torch.eye(3) * 2, torch.ones(3)
+    assert_same(pumice.compile(torch.export.export(module, args).run_decompositions())(*args), module(*args))

@@ -15,12 +15,14 @@ from pumice.frontend.sizes import Symbols
 from pumice.frontend.strided import STRIDED
 from pumice.frontend.structure import argument_trees, positional_names, tree_of
 from pumice.frontend.tensors import to_array
+from pumice.frontend.workarounds import mended_tracing
 from pumice.ir import Array, DType, Graph, Value, ops
 from pumice.ir.signature import OutputLeaf, Signature, Tree
 
 _STATE_CHANGES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
 
+@mended_tracing()
 def capture(
     model: object,
     args: Sequence[Any],

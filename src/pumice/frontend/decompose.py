@@ -15,9 +15,16 @@ from torch.fx.node import map_arg
 
 from pumice.errors import UnsupportedError
 from pumice.frontend.clones import drop_clones
-from pumice.frontend.registry import TRANSLATIONS
+from pumice.frontend.registry import TRANSLATIONS, aten
 
 Table = dict[Any, Callable[..., Any]]
+_CHECKED = (
+    aten.linalg_inv.default,
+    aten.linalg_solve.default,
+    aten.linalg_cholesky.default,
+    aten.linalg_lu_factor.default,
+)
+"""Decomposed, these lose their error for a singular matrix in some PyTorch versions."""
 
 
 def is_random(operator: Any) -> bool:
@@ -70,6 +77,6 @@ def _worthwhile(table: Table) -> Table:
             and torch._C._dispatch_has_kernel(operator.name())
             and (torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd"))
         )
-        return operator in TRANSLATIONS or (is_random(operator) and not is_composite)
+        return operator in TRANSLATIONS or operator in _CHECKED or (is_random(operator) and not is_composite)
 
     return {operator: rule for operator, rule in table.items() if not stays_whole(operator)}

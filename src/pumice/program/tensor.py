@@ -7,11 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from pumice.errors import InputError, UnsupportedError
+from pumice.errors import InputError
 from pumice.ir import Array, DType, TensorType
 from pumice.lowering.strided_copy import row_major_strides, strided_copy
 from pumice.program.host import dtype_of, host_array
-from pumice.runtime.transfer import download, run_once, upload
+from pumice.runtime.transfer import addressable_bytes, download, run_once, upload
 from pumice.vulkan import Allocation, Device, DeviceInfo, Transfer, open_device
 
 
@@ -91,10 +91,8 @@ class Tensor:
             raise InputError(f"copy_ cannot broadcast a source of shape {list(shape)} to {list(self._shape)}")
 
     def _convert_from(self, source: Tensor) -> None:
-        if math.prod(self._shape) >= 2**31:
-            raise UnsupportedError(
-                f"a tensor of {self._type} is too large: kernels index fewer than 2^31 elements"
-            )
+        for side in self, source:
+            addressable_bytes(side._type)
         shape = (1,) * (len(self._shape) - len(source.shape)) + source.shape
         strides = [stride * (size != 1) for stride, size in zip(row_major_strides(shape), shape, strict=True)]
         node, sizes = strided_copy(

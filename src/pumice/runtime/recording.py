@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from pumice.errors import UnsupportedError
 from pumice.ir import Array, TensorType
 from pumice.ir.symbolic import evaluate
 from pumice.runtime.barriers import addresses, with_barriers
@@ -13,7 +12,7 @@ from pumice.runtime.encoder import Encoder
 from pumice.runtime.memory_plan import plan_memory
 from pumice.runtime.nodes import GraphValue, Sizes, Timing
 from pumice.runtime.shipment import Shipment
-from pumice.runtime.transfer import host_view
+from pumice.runtime.transfer import addressable_bytes, host_view
 from pumice.vulkan import Allocation, Dispatch, Span, Update
 from pumice.vulkan.memory import aligned
 
@@ -33,7 +32,7 @@ class Recording:
         """`from_caller` are the staging values for which each call brings device memory."""
         self._device, self._sizes = graph.device, dict(sizes)
         self.types = {value: concrete(value.type, sizes) for value in graph.values}
-        self.nbytes = {value: _byte_count(type) for value, type in self.types.items()}
+        self.nbytes = {value: addressable_bytes(type) for value, type in self.types.items()}
         hosted = [value for value in (*graph.inputs, *graph.outputs) if value not in from_caller]
         unified = graph.device.shares_host_memory
         direct = {value for value in hosted if unified or self.nbytes[value] <= DIRECT_BYTES}
@@ -110,12 +109,6 @@ class Recording:
 
 def concrete(type: TensorType, sizes: Sizes) -> TensorType:
     return TensorType(type.dtype, tuple(evaluate(size, sizes) for size in type.shape))
-
-
-def _byte_count(type: TensorType) -> int:
-    if evaluate(type.numel, {}) >= 2**31:
-        raise UnsupportedError(f"a tensor of {type} is too large: kernels index fewer than 2^31 elements")
-    return evaluate(type.nbytes, {})
 
 
 def _side_by_side(memory: Allocation, sizes: Mapping[GraphValue, int]) -> dict[GraphValue, Span]:

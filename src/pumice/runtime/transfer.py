@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from pumice.errors import UnsupportedError
 from pumice.ir import Array, TensorType
 from pumice.ir.symbolic import evaluate
 from pumice.runtime import faults
@@ -11,6 +12,16 @@ from pumice.runtime.barriers import addresses
 from pumice.runtime.encoder import Encoder
 from pumice.runtime.nodes import ExecuteNode, GraphValue, Sizes
 from pumice.vulkan import Allocation, Barrier, Command, Device, Span, Transfer, Update
+
+
+def addressable_bytes(type: TensorType) -> int:
+    """The size of a tensor, which must be one that kernels can reach: drivers compute offsets in 32 bits."""
+    numel, nbytes = evaluate(type.numel, {}), evaluate(type.nbytes, {})
+    if numel >= 2**31 or nbytes > 2**32:
+        raise UnsupportedError(
+            f"a tensor of {type} is too large: kernels reach 4 GiB, in under 2^31 elements"
+        )
+    return nbytes
 
 
 def host_view(span: Span, type: TensorType) -> Array:

@@ -61,8 +61,13 @@ def rounded(format: Format, value: Value) -> Value:
     """`value` as it would be after a store and a load."""
     if format.size >= 4 or format is Format.BOOL:
         return value
-    with value.function.exact():  # or a driver drops the round trip
-        result = _unpack_word(format, _pack_word(format, [value]))[0]
+    # Drivers drop a plain round trip through half, so come back by another road.
+    with value.function.exact():
+        word = _pack_word(format, [value])
+    is_half = format is Format.FLOAT16
+    result = (
+        word.call(Glsl.UnpackHalf2x16, result=F32.vector(2))[0] if is_half else _unpack_word(format, word)[0]
+    )
     value.function.note(("before rounding", format, result), value)
     return result
 

@@ -17,7 +17,10 @@ from pumice.spirv import QUAD, Format, Shared, Value, unpack
 
 def tiled_product(k: TensorKernel, problem: Problem, tiling: Tiling) -> None:
     workgroup = _Workgroup(k, problem, tiling)
-    workgroup.accumulate()
+    if tiling.overlapped:
+        workgroup.accumulate_overlapped()
+    else:
+        workgroup.accumulate()
     workgroup.store_results()
 
 
@@ -48,45 +51,74 @@ class _Workgroup:
             ),
         ]
 
+        self.steps = ceil_div(problem.inner, tiling.inner)
+        # Each step's loads are issued `prefetch` steps early, and wait in these registers.
+        self.held = [
+            [[k.variable(x) for x in tile.zeros] for tile in self.tiles] for _ in range(tiling.prefetch)
+        ]
+        for slot in range(tiling.prefetch):
+            self._fetch(slot, slot)
+
     def accumulate(self) -> None:
-        """Each step's loads are issued `prefetch` steps early, and wait in registers."""
         k, depth = self.k, self.tiling.prefetch
-        steps = ceil_div(self.problem.inner, self.tiling.inner)
-        held = [[[k.variable(zero) for zero in tile.zeros] for tile in self.tiles] for _ in range(depth)]
-
-        def fetch(slot: int, wanted: Size) -> None:
-            if at_most(steps, wanted):
-                return
-            exists, step = k.guard(wanted, steps)
-            with k.when(exists):
-                for tile, first, variables in zip(
-                    self.tiles, (self.row, self.column), held[slot], strict=True
-                ):
-                    words = tile.fetch(self.batch, first, step * self.tiling.inner)
-                    for variable, word in zip(variables, words, strict=True):
-                        variable.set(word)
-
-        for slot in range(depth):
-            fetch(slot, slot)
-        for turn in k.each(ceil_div(steps, depth), unroll=1):
+        for turn in k.each(ceil_div(self.steps, depth), unroll=1):
             for slot in range(depth):
                 step = turn * depth + slot
-                with k.when(k.guard(step, steps)[0]):
-                    starts = self._stash([[word.get() for word in words] for words in held[slot]], step)
-                    fetch(slot, step + depth)
-                    self.worker.multiply(self.shared, self.tiles[0], starts[0], self.tiles[1], starts[1])
+                with k.when(k.guard(step, self.steps)[0]):
+                    self._stash(slot, step)
+                    k.barrier()
+                    self._fetch(slot, step + depth)
+                    self.worker.multiply(*self._tiles_of(step))
 
-    def _stash(self, words: list[list[Value]], step: Size) -> tuple[Size, Size]:
-        """Put both tiles into shared memory, and say where they start."""
-        tiling = self.tiling
-        first = step % tiling.buffers * tiling.operand_quads(self.problem)
-        starts = first, first + tiling.tile_quads(tiling.rows, self.problem.left.along_inner)
-        if tiling.buffers == 1:
+    def accumulate_overlapped(self) -> None:
+        """Fragments are loaded one ahead of their use. The last ones are used while the next tiles arrive."""
+        k, worker = self.k, self.worker
+        assert isinstance(worker, SubgroupWorker) and self.tiling.prefetch == 1
+        self._stash(0, 0)
+        k.barrier()
+        self._fetch(0, 1)
+        ahead = [k.variable(x) for x in worker.load(*self._tiles_of(0), worker.depths[0])]
+        with k.over(self.steps) as step:
+            fragments = [variable.get() for variable in ahead]
+            for depth in worker.depths[1:]:
+                fragments, earlier = worker.load(*self._tiles_of(step), depth), fragments
+                worker.add_products(earlier)
+            self._stash(0, step + 1)
+            worker.add_products(fragments, slice(len(worker.rows) // 2))
+            k.barrier()
+            for variable, fragment in zip(
+                ahead, worker.load(*self._tiles_of(step + 1), worker.depths[0]), strict=True
+            ):
+                variable.set(fragment)
+            self._fetch(0, step + 2)
+            worker.add_products(fragments, slice(len(worker.rows) // 2, None))
+
+    def _fetch(self, slot: int, wanted: Size) -> None:
+        if at_most(self.steps, wanted):
+            return
+        exists, step = self.k.guard(wanted, self.steps)
+        with self.k.when(exists):
+            for tile, first, variables in zip(
+                self.tiles, (self.row, self.column), self.held[slot], strict=True
+            ):
+                words = tile.fetch(self.batch, first, step * self.tiling.inner)
+                for variable, word in zip(variables, words, strict=True):
+                    variable.set(word)
+
+    def _stash(self, slot: int, step: Size) -> None:
+        if self.tiling.buffers == 1:
             self.k.barrier()
-        for tile, own, start in zip(self.tiles, words, starts, strict=True):
-            tile.stash(own, self.shared, start)
-        self.k.barrier()
-        return starts
+        _, left, left_start, right, right_start = self._tiles_of(step)
+        for tile, start, variables in zip(
+            (left, right), (left_start, right_start), self.held[slot], strict=True
+        ):
+            tile.stash([variable.get() for variable in variables], self.shared, start)
+
+    def _tiles_of(self, step: Size) -> tuple[Shared, Tile, Size, Tile, Size]:
+        """Both tiles, each with where it starts in shared memory during `step`."""
+        first = step % self.tiling.buffers * self.tiling.operand_quads(self.problem)
+        second = first + self.tiling.tile_quads(self.tiling.rows, self.problem.left.along_inner)
+        return self.shared, self.tiles[0], first, self.tiles[1], second
 
     def store_results(self) -> None:
         """Through shared memory, where parts of the sum meet and fragments turn into runs for the storer."""

@@ -26,6 +26,11 @@ class Tiling:
     """Steps whose loads are in flight."""
     buffers: int = 1
     """Copies of the tiles in shared memory. A second one saves a barrier at each step."""
+    overlapped: bool = False
+    """Workers hold fragments across the barriers, and so have work while the tiles are replaced.
+
+    That takes registers, and pays where a workgroup has a core to itself.
+    """
 
     @property
     def fragment(self) -> MatrixShape:

@@ -7,7 +7,7 @@ from pumice.ir.indexing import unflatten
 from pumice.kernels.gemm.tile import Tile
 from pumice.kernels.gemm.tiling import Tiling, pitch
 from pumice.kernels.tensor_kernel import TensorKernel
-from pumice.spirv import F32, Format, Matrices, Shared, Value, pack, unpack, vector
+from pumice.spirv import F32, Format, Handle, Matrices, Shared, Value, pack, unpack, vector
 
 
 class Worker:
@@ -47,15 +47,25 @@ class SubgroupWorker(Worker):
         self.sums = [[k.variable(self.matrices.zeros()) for _ in self.columns] for _ in self.rows]
 
     def multiply(self, shared: Shared, left: Tile, left_start: Size, right: Tile, right_start: Size) -> None:
-        k, matrices = self.k, self.matrices
         for depth in self.depths:
-            offsets = [k.integer(left_start + left.offset(row, depth)) for row in self.rows]
-            lefts = [matrices.load_left(shared, offset, left.pitch, left.along_inner) for offset in offsets]
-            for j, column in enumerate(self.columns):
-                offset = k.integer(right_start + right.offset(column, depth))
-                fragment = matrices.load_right(shared, offset, right.pitch, not right.along_inner)
-                for sums, other in zip(self.sums, lefts, strict=True):
-                    sums[j].set(matrices.multiply_add(other, fragment, sums[j].get()))
+            self.add_products(self.load(shared, left, left_start, right, right_start, depth))
+
+    def load(
+        self, shared: Shared, left: Tile, left_start: Size, right: Tile, right_start: Size, depth: Size
+    ) -> list[Handle]:
+        """The left fragments at one depth, then the right ones."""
+        k, matrices = self.k, self.matrices
+        lefts = [k.integer(left_start + left.offset(row, depth)) for row in self.rows]
+        rights = [k.integer(right_start + right.offset(column, depth)) for column in self.columns]
+        return [
+            *(matrices.load_left(shared, offset, left.pitch, left.along_inner) for offset in lefts),
+            *(matrices.load_right(shared, offset, right.pitch, not right.along_inner) for offset in rights),
+        ]
+
+    def add_products(self, fragments: list[Handle], rows: slice = slice(None)) -> None:
+        for left, line in list(zip(fragments, self.sums, strict=False))[rows]:
+            for right, sums in zip(fragments[len(self.rows) :], line, strict=True):
+                sums.set(self.matrices.multiply_add(left, right, sums.get()))
 
     def spill(self, shared: Shared, strip: int, start: Size) -> None:
         for sums, column in zip(self.sums[strip], self.columns, strict=True):

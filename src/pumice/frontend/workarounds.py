@@ -1,0 +1,27 @@
+"""Faults in the tracing of some supported PyTorch versions, mended only while Pumice traces."""
+
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+from torch import _meta_registrations
+from torch._decomp import decompositions
+
+
+@contextmanager
+def mended_tracing() -> Iterator[None]:
+    lstm_layer = decompositions.one_layer_lstm
+
+    def lstm_layer_with_flat_state(*args: Any, **kwargs: Any) -> Any:
+        # PyTorch 2.11 leaves a spare axis on the final state.
+        output, state = lstm_layer(*args, **kwargs)
+        return output, tuple(part.reshape(part.shape[-2:]) for part in state)
+
+    with (
+        patch.object(decompositions, "one_layer_lstm", lstm_layer_with_flat_state),
+        # PyTorch 2.11 branches on a remainder in pooling, and so ties dynamic sizes to the example's parity.
+        patch.object(_meta_registrations, "div_rtn", operator.floordiv, create=True),
+    ):
+        yield
