@@ -21,6 +21,7 @@ conformance: $(INSTALLED)
 	$(VULKAN) $(BIN)/python tests/conformance/report.py $(ARGS)
 
 benchmark: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --group benchmark
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 
 $(INSTALLED): pyproject.toml

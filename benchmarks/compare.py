@@ -4,12 +4,13 @@ Each workload has a process of its own. They all compile at once, then take turn
 """
 
 import argparse
+import importlib
 import json
+import math
 import multiprocessing
 import statistics
 import sys
-import time
-from collections.abc import Callable
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from copy import deepcopy
 from pathlib import Path
@@ -17,33 +18,23 @@ from typing import Any
 
 import torch
 import workloads
+from measuring import Call, finished, median_ms, relative_error, resident_call
 
 import pumice
 
 TOLERANCES = {"fp16": 1e-2, "fp32": 1e-4}
-Call = Callable[[], Any]
+PEERS = {"ncnn": "with_ncnn", "ONNX Runtime": "with_onnx_runtime"}
+SIDES = ["pumice", "pumice tuned", "compiled", "eager", *PEERS, "pumice resident", "compiled resident"]
+Row = dict[str, Any]
 
 
-def median_ms(call: Call, repeats: int = 50) -> float:
-    for _ in range(10):
-        call()
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times)
-
-
-def finished(start: Call, wait: Call) -> Call:
-    return lambda: (start(), wait())
-
-
-def pumice_calls(model: torch.nn.Module, x: torch.Tensor, half: bool) -> dict[str, Call]:
+def pumice_calls(model: torch.nn.Module, x: torch.Tensor, half: bool, tune: bool) -> dict[str, Call]:
     program = pumice.compile(model, (x,), precision="fp16" if half else None, fallback=False)
-    resident = pumice.tensor(x)
-    queue = resident._device.queue
-    return {"pumice": lambda: program(x), "pumice resident": finished(lambda: program(resident), queue.drain)}
+    calls = {"pumice": lambda: program(x), "pumice resident": resident_call(program, x)}
+    if tune:
+        tuned = pumice.compile(model, (x,), precision="fp16" if half else None, fallback=False, tune=True)
+        calls["pumice tuned"] = lambda: tuned(x)
+    return calls
 
 
 def cuda_calls(model: torch.nn.Module, x: torch.Tensor, half: bool, compiled: bool) -> dict[str, Call]:
@@ -63,68 +54,96 @@ def cuda_calls(model: torch.nn.Module, x: torch.Tensor, half: bool, compiled: bo
     return calls
 
 
-def measure(name: str, precision: str, compiled: bool, ready: Any, turn: Any) -> dict[str, Any]:
+def prepare_ours(name: str, precision: str, tune: bool) -> tuple[Row, dict[str, Call]]:
+    """Pumice and CUDA, each checked against eager float32."""
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = False
+    model, (x,) = workloads.build(name)
+    expected, half = deepcopy(model).cuda()(x.cuda()).cpu(), precision == "fp16"
+    calls = pumice_calls(model, x, half, tune and half) | cuda_calls(model, x, half, compiled=half)
+    row: Row = {}
+    for side in [side for side in calls if "resident" not in side]:
+        row[f"{side} error"] = error = relative_error(calls[side](), expected)
+        if not error <= TOLERANCES[precision]:
+            raise RuntimeError(f"{name}: {side} is {error:.1e} from eager float32")
+    return row, calls
+
+
+def measure(name: str, precision: str, peer: str | None, tune: bool, ready: Any, turn: Any) -> Row:
     try:
         torch.set_num_threads(2)
         torch.set_grad_enabled(False)
-        torch.backends.cudnn.benchmark = True
-        torch.backends.cudnn.allow_tf32 = False
-        model, (x,) = workloads.build(name)
-        expected = deepcopy(model).cuda()(x.cuda()).cpu()
-        start = time.perf_counter()
-        calls = pumice_calls(model, x, precision == "fp16")
-        row: dict[str, Any] = {
-            "workload": name,
-            "precision": precision,
-            "compile s": time.perf_counter() - start,
-        }
-        calls |= cuda_calls(model, x, precision == "fp16", compiled)
-        for side in [side for side in calls if "resident" not in side]:
-            row[f"{side} error"] = error = float((calls[side]() - expected).norm() / expected.norm())
-            if not error <= TOLERANCES[precision]:
-                raise RuntimeError(f"{name}: {side} is {error:.1e} from eager float32")
+        if peer is None:
+            row, calls = prepare_ours(name, precision, tune)
+        else:
+            call, error = importlib.import_module(f"peers.{PEERS[peer]}").prepare(name)
+            row, calls = {f"{peer} error": error}, {peer: call}
         for call in [*calls.values()] * 3:
             call()
-    finally:
-        ready.wait()
+    except Exception:
+        traceback.print_exc()
+        row, calls = {"failed": peer or "pumice"}, {}
+    ready.wait()
     with turn:
         return row | {side: median_ms(call) for side, call in calls.items()}
 
 
-def print_table(rows: list[dict[str, Any]]) -> None:
-    sides = ["pumice", "eager", "compiled", "pumice resident", "compiled resident"]
-    print(f"| Workload | Precision | {' | '.join(sides)} | error |\n{'| --- ' * (len(sides) + 3)}|")
-    for row in rows:
+def print_table(rows: dict[tuple[str, str], Row]) -> None:
+    sides = [side for side in SIDES if any(side in row for row in rows.values())]
+    print(f"| Workload | {' | '.join(sides)} | error |\n{'| --- ' * (len(sides) + 2)}|")
+    for (name, precision), row in rows.items():
         times = " | ".join(f"{row[side]:.2f}" if side in row else "" for side in sides)
-        print(f"| {row['workload']} | {row['precision']} | {times} | {row['pumice error']:.1e} |")
-    if ratios := [row["pumice"] / row["compiled"] for row in rows if "compiled" in row]:
-        mean = statistics.geometric_mean(ratios)
-        print(f"\nPumice's time over compiled CUDA's: geometric mean {mean:.2f}, worst {max(ratios):.2f}")
+        label = name if precision == "fp16" else f"{name}, float32"
+        print(f"| {label} | {times} | {row.get('pumice error', math.nan):.1e} |")
+    for ours, theirs in (
+        ("pumice", "compiled"),
+        ("pumice resident", "compiled resident"),
+        ("pumice", "pumice tuned"),
+    ):
+        if ratios := [row[ours] / row[theirs] for row in rows.values() if theirs in row]:
+            print(
+                f"{ours} over {theirs}: geometric mean {statistics.geometric_mean(ratios):.2f}, worst {max(ratios):.2f}"
+            )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(workloads.WORKLOADS))
     parser.add_argument(
-        "--fp32", nargs="*", default=[], metavar="WORKLOAD", help="also time these in float32"
+        "--float32", action="store_true", help="also time ResNet and BERT at batch 32 in float32"
+    )
+    parser.add_argument("--tune", action="store_true", help="also time tune=True")
+    parser.add_argument(
+        "--peers", action="store_true", help="also time ncnn and ONNX Runtime on ResNet and BERT"
     )
     parser.add_argument("--json", type=Path, help="write all figures here")
     options = parser.parse_args()
-    if unknown := {*options.names, *options.fp32} - workloads.WORKLOADS.keys():
+    names = options.names or list(workloads.WORKLOADS)
+    if unknown := set(names) - workloads.WORKLOADS.keys():
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
     if not torch.cuda.is_available():
         sys.exit("The comparison needs an NVIDIA GPU and a CUDA build of PyTorch.")
-    jobs = [(name, "fp16", True) for name in options.names or workloads.WORKLOADS]
-    jobs += [(name, "fp32", False) for name in options.fp32]
+    classics = [name for name in names if name.startswith(("resnet", "bert"))]
+    jobs: list[tuple[str, str, str | None]] = [(name, "fp16", None) for name in names]
+    jobs += [(name, "fp32", None) for name in classics if options.float32 and name.endswith("b32")]
+    jobs += [(name, "fp16", peer) for name in classics for peer in PEERS if options.peers]
     context = multiprocessing.get_context("spawn")
+    rows: dict[tuple[str, str], Row] = {}
     with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context) as pool:
         ready, turn = manager.Barrier(len(jobs)), manager.Lock()
-        rows = [future.result() for future in [pool.submit(measure, *job, ready, turn) for job in jobs]]
-    device = pumice.tensor(0).device
-    print(f"{device.name}, {device.driver}, PyTorch {torch.__version__}; median milliseconds\n")
-    print_table(rows)
-    if options.json:
-        options.json.write_text(json.dumps(rows, indent=2))
+        futures = [pool.submit(measure, *job, options.tune, ready, turn) for job in jobs]
+        for job, future in zip(jobs, futures, strict=True):
+            rows.setdefault(job[:2], {}).update(future.result())
+        device = pumice.devices()[0]
+        print(f"{device.name}, {device.driver}, PyTorch {torch.__version__}; median milliseconds\n")
+        print_table(rows)
+        if options.json:
+            listed = [
+                {"workload": name, "precision": precision} | row for (name, precision), row in rows.items()
+            ]
+            options.json.write_text(json.dumps(listed, indent=2))
+    if failed := [f"{name} ({row['failed']})" for (name, _), row in rows.items() if "failed" in row]:
+        sys.exit(f"Failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

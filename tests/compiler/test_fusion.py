@@ -43,6 +43,11 @@ def test_a_grid_too_long_for_one_row_is_folded(restrict):
     check(lambda x: (x + 1, x.sum(1), x @ x.T), torch.randn(151, 67))
 
 
+def test_threads_take_several_runs_of_a_large_tensor(restrict):
+    restrict(software=False, cores=1)
+    check(lambda x, y: (x.T + y).relu(), torch.randn(163, 207), torch.randn(163))
+
+
 def test_an_epilogue_passes_through_views():
     conv, position = nn.Conv2d(4, 16, 4, 4), torch.randn(6, 16)
     program = check(lambda x: conv(x).flatten(2).transpose(1, 2) + position, torch.randn(2, 4, 8, 12))

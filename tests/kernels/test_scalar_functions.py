@@ -66,6 +66,17 @@ def test_inverse_and_hyperbolic_functions():
     )
 
 
+def test_powers_and_logarithms_that_models_truncate():
+    def buckets(n):
+        return (
+            (torch.log(n.float() / 8) / math.log(128 / 8) * 8).long(),
+            (10 ** (n % 9).float()).long(),
+            n.log2().long(),
+        )
+
+    check(buckets, torch.arange(1, 1100))
+
+
 def test_sine_and_cosine_hold_for_every_float32():
     x = torch.cat([edges(torch.float32), torch.randn(200) * torch.logspace(0, 37, 200)])
     check(lambda x: (x.sin(), x.cos()), x, rtol=1e-6, atol=2e-7)

@@ -103,3 +103,13 @@ def test_memory_returns_when_programs_and_tensors_go(device):
 def test_too_large_an_allocation_is_refused(device):
     with pytest.raises(pumice.OutOfMemoryError, match="bytes"):
         device.allocate(1 << 50)
+
+
+def test_a_program_reserves_little_more_than_it_needs(device):
+    gc.collect()
+    device.release_spare_memory()
+    before = device.local_heap.reserved_bytes
+    model = nn.Sequential(*(nn.Conv2d(n, n + 64, 3, padding=1) for n in range(256, 640, 64)))
+    report = pumice.compile(model, (torch.randn(1, 256, 4, 4),)).report
+    assert report.weight_bytes == 4 * sum(p.numel() for p in model.parameters())
+    assert device.local_heap.reserved_bytes - before <= 1.1 * report.weight_bytes

@@ -3,6 +3,7 @@
 import random
 import re
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
@@ -15,6 +16,9 @@ ENTRIES = {entry.full_name: entry for entry in op_db}
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 UNDEFINED = re.compile(r"(new_)?empty(_like|_strided|_permuted)?$|resize_|resize_as_")
 """Entries whose results hold uninitialised memory."""
+HALVES = (torch.float16, torch.bfloat16)
+ANY_OF_EQUALS = ("topk", "kthvalue", "median", "nanmedian")
+"""Among equal elements, PyTorch leaves open whose position these return."""
 _BATCH = 12
 
 
@@ -114,27 +118,57 @@ def _run_together(entry, samples):
         got = program(*ours)
     except Exception as error:
         return Outcome("crashed", detail=repr(error))
-    try:
-        for sample, *pair in zip(samples, got, want, strict=True):
-            _compare(entry, sample, *pair)
-        torch.testing.assert_close(ours, theirs, equal_nan=True)
-    except AssertionError as error:
-        return Outcome("wrong", detail=f"{' '.join(str(error).split())} in {sample.summary()}")
+    # Eager rounds to half after each inner step, and may overflow there. Its float32 result is as right.
+    wide = [x.float() if x.dtype in HALVES else x for x in model.inputs()]
+    precise, changed = want, theirs
+    if any(x.dtype in HALVES for x in theirs):
+        with suppress(RuntimeError):
+            precise, changed = model(*wide), wide
+    for sample, result, *references in zip(
+        [*samples, None], [*got, ours], [*want, theirs], [*precise, changed], strict=True
+    ):
+        errors = [_difference(entry, sample, result, references[0], reference) for reference in references]
+        if all(errors):
+            return Outcome("wrong", detail=f"{errors[0]} in {sample.summary() if sample else 'the inputs'}")
     reasons = "; ".join(dict.fromkeys(step.reason for step in steps if getattr(step, "reason", "")))
     return Outcome(
         "refused" if program.report.cpu_ops else "gpu", len(samples), program.report.cpu_ops, reasons
     )
 
 
-def _compare(entry, sample, got, want):
-    got, want = pytree.tree_leaves(got), pytree.tree_leaves(want)
-    assert len(got) == len(want), f"{len(got)} results, expected {len(want)}"
-    for ours, theirs in zip(got, want, strict=True):
-        tolerance = TOLERANCES.get(theirs.real.dtype, 0) if isinstance(theirs, torch.Tensor) else 0
-        if not isinstance(theirs, torch.Tensor):
-            assert ours == theirs, f"{ours!r}, expected {theirs!r}"
-            continue
-        # A sum's rounding follows the size of its terms, for which the largest result stands in.
-        finite = theirs[theirs.isfinite()].abs() if tolerance else torch.zeros(0)
-        scale = max(float(finite.float().mean()), 1) if finite.numel() else 1
-        torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
+def _difference(entry, sample, got, eager, reference):
+    """What is wrong with `got`, if anything. Types must be `eager`'s, and values `reference`'s."""
+    got, eager, want = (pytree.tree_leaves(x) for x in (got, eager, reference))
+    if len(got) != len(want):
+        return f"{len(got)} results, expected {len(want)}"
+    if entry.name in ANY_OF_EQUALS and sample is not None and len(got) == 2:
+        got[1], want[1] = (_pointed_at(entry, sample, places) for places in (got[1], want[1]))
+        eager[1] = want[1]
+    try:
+        for ours, typed, theirs in zip(got, eager, want, strict=True):
+            if isinstance(theirs, torch.Tensor):
+                _assert_close(ours, theirs.to(typed.dtype))
+            else:
+                assert ours == theirs, f"{ours!r}, expected {theirs!r}"
+    except AssertionError as error:
+        return " ".join(str(error).split())
+    return None
+
+
+def _pointed_at(entry, sample, places):
+    x, given = sample.input, sample.args[entry.name in ("topk", "kthvalue") :]
+    dim = given[0] if given else sample.kwargs.get("dim", -1)
+    return x.gather(dim, places if places.dim() == x.dim() else places.unsqueeze(dim)) if x.dim() else places
+
+
+def _assert_close(ours, theirs):
+    if theirs.layout != torch.strided:
+        assert ours.layout == theirs.layout
+        ours, theirs = ours.to_dense(), theirs.to_dense()
+    tolerance = TOLERANCES.get(theirs.real.dtype, 0)
+    # A sum's rounding follows the size of its terms, for which the results' mean size stands in.
+    finite = (
+        theirs[theirs.isfinite()].abs() if tolerance and theirs.dtype != torch.complex32 else torch.zeros(0)
+    )
+    scale = max(float(finite.double().mean()), 1) if finite.numel() else 1
+    torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance * scale, equal_nan=True)

@@ -1,7 +1,7 @@
 """PyTorch's decompositions: the core ones for whole graphs, and all others for single nodes."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -18,6 +18,13 @@ from pumice.frontend.clones import drop_clones
 from pumice.frontend.registry import TRANSLATIONS, aten
 
 Table = dict[Any, Callable[..., Any]]
+_FIXED_POINT = (
+    aten.upsample_bilinear2d.default,
+    aten.upsample_bilinear2d.vec,
+    aten.upsample_bicubic2d.default,
+    aten.upsample_bicubic2d.vec,
+)
+"""On integers, these round otherwise than their decompositions do."""
 _CHECKED = (
     aten.linalg_inv.default,
     aten.linalg_solve.default,
@@ -32,7 +39,19 @@ def is_random(operator: Any) -> bool:
 
 
 def core_decompositions() -> Table:
-    return _worthwhile(dict(torch.export.default_decompositions().materialize()))
+    table = dict(torch.export.default_decompositions().materialize())
+    table |= {operator: partial(_if_float, table[operator]) for operator in _FIXED_POINT if operator in table}
+    return _worthwhile(table | {aten.grid_sampler_2d.default: _grid_sample_in_float32})
+
+
+def _if_float(rule: Callable[..., Any], x: torch.Tensor, *settings: Any, **named: Any) -> Any:
+    return rule(x, *settings, **named) if x.is_floating_point() else NotImplemented
+
+
+def _grid_sample_in_float32(x: torch.Tensor, grid: torch.Tensor, *settings: Any) -> Any:
+    """PyTorch's own decomposition works out the coordinates in half, which misses by much of a pixel."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return decomposition_table[aten.grid_sampler_2d.default](x.to(wide), grid.to(wide), *settings).to(x.dtype)
 
 
 def decompose_node(node: Node) -> GraphModule:
@@ -44,6 +63,8 @@ def decompose_node(node: Node) -> GraphModule:
     table = _all_decompositions()
     if node.target not in table:
         raise UnsupportedError("it has no translation")
+    if node.target in _FIXED_POINT and not node.meta["val"].is_floating_point():
+        raise UnsupportedError("PyTorch resamples integers in fixed point")
     examples = [x.meta["val"] for x in node.all_input_nodes]
 
     def call(*inputs: Any) -> Any:

@@ -1,6 +1,6 @@
 """Functions that Vulkan lacks, leaves undefined at the edges, or computes too roughly.
 
-float32 builds on the hardware's `exp` and `log`. float64 has no such instructions, so it uses series.
+float32 builds on the hardware's `exp`. float64 has no such instruction, so it uses series.
 """
 
 import math
@@ -32,12 +32,17 @@ def expm1(x: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    if x.type == F32:
-        # The hardware's error is absolute near 1, where the result is tiny.
-        result = (abs(x - 1) < 0.25).select(_log_series(x - 1), x.call(Glsl.Log))
-    else:
-        exponent = exponent_of(x * math.sqrt(2))
-        result = exponent.to(F64) * math.log(2) + _log_series(x * power_of_two(x, -exponent) - 1)
+    """Within a rounding or so, unlike the hardware's: models truncate logarithms to find buckets."""
+    tiny = x < (2.0**-100 if x.type == F32 else 2.0**-1000)
+    scaled = tiny.select(x * 2.0**64, (x > 2.0**100).select(x * 2.0**-64, x))
+    exponent = exponent_of(scaled * math.sqrt(2))
+    twos = (exponent + tiny.select(exponent.like(-64), (x > 2.0**100).select(exponent.like(64), 0))).to(
+        x.type
+    )
+    high, low = (0.693145751953125, 1.428606765330187e-06) if x.type == F32 else _LN2_PARTS
+    rest = _log_series(scaled * power_of_two(x, -exponent) - 1)
+    with x.function.exact():
+        result = twos * high + (twos * low + rest)
     finite = (x < math.inf).select(result, x)
     return (x > 0).select(finite, x.eq(0).select(x.like(-math.inf), math.nan))
 
@@ -80,6 +85,12 @@ def power(base: Value, exponent: Value) -> Value:
     size = abs(base)
     result = size.eq(1).select(1, exp(exponent * log(size)))
     whole = exponent.eq(exponent.call(Glsl.Floor))
+    # By squaring, a small whole power is exact wherever it can be.
+    count, square, product = (abs(exponent) < 64).select(abs(exponent), 0).to(U32), size, size.like(1)
+    for bit in range(6):
+        product, square = (count >> bit & 1).eq(1).select(product * square, product), square * square
+    in_range = whole & (abs(exponent) < 64) & (product > 2.0**-100) & (product < 2.0**100)
+    result = in_range.select((exponent < 0).select(1 / product, product), result)
     odd = whole & _is_odd(exponent)
     negated = odd.select(-result, (whole | size.eq(math.inf) | size.eq(0)).select(result, math.nan))
     return exponent.eq(0).select(1, sign_bit(base).select(negated, result))
@@ -148,7 +159,8 @@ def _reduced(x: Value, multiple: Value, parts: Sequence[float]) -> Value:
 def _log_series(x: Value) -> Value:
     """log(1 + x) for small x."""
     ratio = x / (x + 2)
-    return ratio * horner(ratio * ratio, [2 / (2 * n + 1) for n in range(5 if x.type == F32 else 11)])
+    tail = ratio * ratio * horner(ratio * ratio, [2 / (2 * n + 3) for n in range(4 if x.type == F32 else 10)])
+    return x - ratio * (x - tail)  # the division's error touches only the small term
 
 
 def _erf64(x: Value) -> Value:

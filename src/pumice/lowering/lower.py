@@ -15,6 +15,7 @@ from pumice.lowering.strided_copy import row_major_strides, strided_copy
 from pumice.lowering.tune import fastest
 from pumice.runtime import ComputeGraph, GraphValue, NodeKind, PrepackNode, Role
 from pumice.runtime.compute_graph import Progress
+from pumice.runtime.transfer import addressable_bytes
 from pumice.vulkan import Allocation, Device
 
 
@@ -56,6 +57,9 @@ class _Lowering:
         self.compute = ComputeGraph(device)
         self.codegen = Codegen(device.capabilities, self.orders, partial(fastest, device) if tune else None)
         self.held: dict[ops.Weight, GraphValue] = {}
+        new = {weight: x for x, weight in lasting.items() if weight not in residents}
+        memories = device.allocate_together([addressable_bytes(x.type) for x in new.values()])
+        self.unfilled = dict(zip(new, memories, strict=True))
         self.stored = {x: self._hold(x, weight) for x, weight in lasting.items()}
         self.assignments = [x for x in graph.outputs if isinstance(x.op, ops.Assign)]
 
@@ -132,9 +136,9 @@ class _Lowering:
             self.held[weight] = target = compute.add_value(
                 value.type, Role.WEIGHT if is_constant else Role.STATE
             )
-            if weight not in self.residents:
+            if weight in self.unfilled:
                 order = self.orders[value] if is_constant else row_major(value.rank)
-                self.residents[weight] = Resident(compute.device.allocate(hint(value.type.nbytes)), order)
+                self.residents[weight] = Resident(self.unfilled[weight], order)
                 compute.prepack_nodes.append(_prepack(compute, value, weight, target, order))
             compute.weights[target] = self.residents[weight].memory
         return self.held[weight]

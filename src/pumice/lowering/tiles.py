@@ -2,13 +2,66 @@
 
 import math
 from collections.abc import Iterator
-from itertools import product
+from typing import NamedTuple
 
 from pumice.ir import DType, Value
 from pumice.ir.symbolic import hint
 from pumice.kernels.attention import Blocking
 from pumice.kernels.gemm import Problem, Tiling
 from pumice.spirv import Capabilities, MatrixShape
+
+# A subgroup's fragments (down, across, deep), the grid of subgroups, prefetch (0 overlaps) and buffers.
+# Sides that are no power of two let the tiles fill the cores evenly. The last of each list is the least code.
+_COOPERATIVE = [
+    ((3, 3, 4), (4, 3, 1), 0, 1),
+    ((3, 3, 4), (3, 4, 1), 0, 1),
+    ((4, 3, 4), (2, 4, 1), 0, 1),
+    ((3, 4, 4), (4, 2, 1), 0, 1),
+    ((4, 2, 4), (2, 4, 1), 0, 1),
+    ((4, 2, 4), (4, 2, 1), 0, 1),
+    ((2, 3, 4), (4, 2, 1), 0, 1),
+    ((2, 2, 4), (4, 2, 1), 1, 1),
+    ((2, 2, 4), (2, 2, 1), 1, 1),
+    ((3, 2, 4), (2, 2, 2), 0, 1),
+    ((2, 3, 4), (2, 2, 2), 0, 1),
+    ((2, 2, 4), (2, 2, 2), 2, 1),
+    ((2, 3, 2), (2, 1, 4), 2, 1),
+    ((2, 2, 2), (2, 1, 4), 3, 1),
+    ((2, 2, 2), (1, 1, 8), 3, 1),
+    ((2, 1, 2), (1, 1, 8), 3, 1),
+    ((2, 2, 2), (1, 1, 4), 3, 2),
+    ((1, 1, 4), (2, 2, 1), 2, 2),
+    ((2, 2, 2), (4, 1, 1), 1, 1),
+    ((2, 2, 1), (2, 2, 1), 1, 1),
+]
+_IN_REGISTERS = [
+    Tiling(128, 128, 32, (16, 16, 1), None),
+    Tiling(128, 128, 16, (16, 16, 1), None),
+    Tiling(128, 64, 16, (16, 8, 1), None),
+    Tiling(64, 64, 32, (8, 8, 4), None, prefetch=2),
+    Tiling(64, 64, 32, (16, 16, 1), None),
+    Tiling(64, 64, 16, (8, 8, 1), None, buffers=2),
+    Tiling(32, 32, 64, (8, 8, 4), None),
+    Tiling(32, 32, 32, (8, 8, 2), None, prefetch=2, buffers=2),
+    Tiling(32, 32, 8, (8, 8, 1), None),
+]
+
+
+class _Costs(NamedTuple):
+    product: float
+    shared_read: float
+    stash: float
+    result: float
+    step: float
+    load_latency: float
+    start: float
+    traffic: float
+    barrier: float
+
+
+_COOPERATIVE_COSTS = _Costs(0.000212, 0.0031, 0.0126, 0.137, 80, 207, 228, 0.0094, 13.5)
+_REGISTER_COSTS = _Costs(0.0018, 0.0046, 2.3e-05, 0.17, 9.7e-07, 707, 3.9e-07, 0.00027, 233)
+_REGISTERS_PER_CORE = 1 << 16
 
 
 def tilings(problem: Problem, device: Capabilities) -> list[Tiling]:
@@ -25,46 +78,39 @@ def candidates(problem: Problem, device: Capabilities) -> list[Tiling]:
             for choices in _cooperative(shape), [least]:
                 if fitting := [tiling for tiling in choices if tiling.fits(problem, device)]:
                     return fitting
-    return [tiling for tiling in _in_registers() if tiling.fits(problem, device)]
+    return [tiling for tiling in _IN_REGISTERS if tiling.fits(problem, device)]
 
 
 def _cooperative(shape: MatrixShape) -> Iterator[Tiling]:
-    # Fragments of a worker (down, across, deep), then the grid of workers.
-    layouts = [
-        ((4, 2, 4), (2, 4, 1)),
-        ((4, 4, 2), (2, 2, 1)),
-        ((2, 2, 4), (4, 2, 1)),
-        ((2, 2, 4), (2, 2, 1)),
-        ((2, 2, 4), (2, 2, 2)),
-        ((2, 2, 2), (2, 1, 4)),
-        ((2, 2, 2), (1, 1, 8)),
-        ((2, 2, 2), (1, 1, 4)),
-        ((2, 2, 1), (2, 2, 1)),
-    ]
-    for (fragments, workers), prefetch in product(layouts, (2, 1)):
+    for fragments, workers, prefetch, buffers in _COOPERATIVE:
         rows, columns, inner = (
             a * b * c for a, b, c in zip(fragments, workers, (shape.m, shape.n, shape.k), strict=True)
         )
-        yield Tiling(rows, columns, inner, workers, shape, prefetch)
-
-
-def _in_registers() -> Iterator[Tiling]:
-    yield Tiling(128, 128, 16, (16, 16, 1), None)
-    yield Tiling(128, 64, 16, (16, 8, 1), None)
-    yield Tiling(64, 64, 32, (16, 16, 1), None)
-    yield Tiling(32, 32, 64, (8, 8, 4), None)
-    yield Tiling(32, 32, 8, (8, 8, 1), None)
+        yield Tiling(
+            rows, columns, inner, workers, shape, max(prefetch, 1), buffers, overlapped=prefetch == 0
+        )
 
 
 def estimate(tiling: Tiling, problem: Problem, device: Capabilities) -> float:
+    """Nanoseconds, less what every tiling takes. The weights were fitted on an H200; `tune=True` measures."""
     rows, columns, inner = (max(hint(size), 1) for size in (problem.rows, problem.columns, problem.inner))
-    groups = hint(problem.batch) * -(-rows // tiling.rows) * -(-columns // tiling.columns)
-    steps = -(-inner // tiling.inner)
-    waves = -(-groups // device.cores)
-    work = tiling.inner * (
-        tiling.rows * tiling.columns / (1024 if tiling.matrix else 100) + (tiling.rows + tiling.columns) / 24
+    groups = hint(problem.batch) * math.ceil(rows / tiling.rows) * math.ceil(columns / tiling.columns)
+    per_core, steps = math.ceil(groups / device.cores), math.ceil(inner / tiling.inner)
+    (down, across, deep), area, edge = (
+        tiling.workers,
+        tiling.rows * tiling.columns,
+        tiling.rows + tiling.columns,
     )
-    return max(waves * steps * work, steps * (600 / tiling.prefetch + work)) + tiling.prefetch
+    threads, costs = tiling.threads(device), _COOPERATIVE_COSTS if tiling.matrix else _REGISTER_COSTS
+    in_flight = edge * tiling.inner * tiling.prefetch * tiling.shared_dtype.itemsize / 4
+    registers = area * deep + in_flight + 64 * threads
+    rounds = math.ceil(per_core / max(1, min(_REGISTERS_PER_CORE // registers, 4)))
+    depth = steps * tiling.inner
+    fragment_reads = tiling.rows * across + tiling.columns * down
+    work = depth * (area * costs.product + fragment_reads * costs.shared_read + edge * costs.stash)
+    waiting = steps * (costs.step + costs.load_latency / tiling.prefetch) + costs.start
+    traffic = groups * depth * edge / device.cores * costs.traffic
+    return per_core * (work + area * deep * costs.result + steps * costs.barrier) + rounds * waiting + traffic
 
 
 def blockings(attention: Value, device: Capabilities) -> list[Blocking]:
@@ -81,7 +127,9 @@ def blockings(attention: Value, device: Capabilities) -> list[Blocking]:
         divides = team > 0 and blocking.keys % (8 * team) == 0
         return divides and in_registers and in_shared and blocking.subgroups * size <= device.max_threads
 
-    shapes = [(4, 2), (1, 1)] if device.software else [(4, 4), (8, 2), (4, 2), (2, 4), (2, 8), (2, 2), (1, 1)]
+    shapes = [(4, 2), (1, 1)] if device.software else [(4, 2), (2, 2), (4, 4), (8, 2), (2, 4), (1, 2), (1, 1)]
+    if hint(query.numel // key_width) < 128 * device.cores and not device.software:
+        shapes[:2] = shapes[1::-1]  # few queries: smaller workgroups reach more cores
     every = [
         Blocking(x, n, keys * math.lcm(x.n, x.k)) for x in _matrix_shapes(device)[:1] for n, keys in shapes
     ]

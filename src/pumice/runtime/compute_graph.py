@@ -66,7 +66,8 @@ class ComputeGraph:
                 self.device.queue.drain()
                 in_flight = 0
             progress("Uploading weights", done, len(self.prepack_nodes))
-        self.device.queue.drain()
+        if self.prepack_nodes:
+            self.device.release_spare_memory()
 
     def recording(self, sizes: Sizes, from_caller: Sequence[GraphValue] = ()) -> Recording:
         key = (frozenset(sizes.items()), *from_caller)

@@ -9,6 +9,7 @@ from enum import Enum
 from typing import cast
 
 from pumice.spirv import types
+from pumice.spirv.kernel import Kernel
 from pumice.spirv.opcodes import Glsl, Op
 from pumice.spirv.types import F16, F32, I32, U32, Type
 from pumice.spirv.value import Value, vector
@@ -61,13 +62,10 @@ def rounded(format: Format, value: Value) -> Value:
     """`value` as it would be after a store and a load."""
     if format.size >= 4 or format is Format.BOOL:
         return value
-    # Drivers drop a plain round trip through half, so come back by another road.
-    with value.function.exact():
-        word = _pack_word(format, [value])
-    is_half = format is Format.FLOAT16
-    result = (
-        word.call(Glsl.UnpackHalf2x16, result=F32.vector(2))[0] if is_half else _unpack_word(format, word)[0]
-    )
+    # Drivers drop a plain round trip through half, so mix in a zero that they cannot know about.
+    word = _pack_word(format, [value])
+    hidden = word | cast(Kernel, value.function).unknown_zero if format is Format.FLOAT16 else word
+    result = _unpack_word(format, hidden)[0]
     value.function.note(("before rounding", format, result), value)
     return result
 

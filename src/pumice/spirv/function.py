@@ -15,7 +15,7 @@ from pumice.spirv.value import Handle, Operand, Value
 
 T = TypeVar("T")
 H = TypeVar("H", bound=Handle)
-_ROUNDING = (Op.FAdd, Op.FSub, Op.FMul, Op.FDiv, Op.FConvert)
+_ROUNDING = (Op.FAdd, Op.FSub, Op.FMul, Op.FDiv)
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 
 

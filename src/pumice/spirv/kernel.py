@@ -58,6 +58,11 @@ class Kernel(Function):
     def subgroup_index(self) -> Value:
         return self.built_in(BuiltIn.SubgroupId)
 
+    @property
+    def unknown_zero(self) -> Value:
+        """Grids have two dimensions, but the driver cannot know."""
+        return self.built_in(BuiltIn.WorkgroupId, U32.vector(3))[2]
+
     def group_index(self, folded: bool) -> Value:
         """This workgroup's number. A `folded` grid has too many for one row, and may end with spare ones."""
         position = self.built_in(BuiltIn.WorkgroupId, U32.vector(3))

@@ -107,7 +107,6 @@ class Glsl(IntEnum):
     Floor = 8
     Ceil = 9
     Exp = 27
-    Log = 28
     Exp2 = 29
     Sqrt = 31
     InverseSqrt = 32

@@ -3,7 +3,8 @@
 import atexit
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from pumice.errors import OutOfMemoryError
 from pumice.vulkan.binding import check, create, vk
@@ -14,6 +15,7 @@ from pumice.vulkan.physical import DeviceInfo, PhysicalDevice, select
 from pumice.vulkan.pipeline import Pipelines
 from pumice.vulkan.queue import Queue
 
+T = TypeVar("T")
 _opened: dict[DeviceInfo, "Device"] = {}
 _opening = threading.Lock()
 
@@ -30,12 +32,22 @@ class Device:
 
     def allocate(self, size: int, on_host: bool = False) -> Allocation:
         heap = self.host_heap if on_host else self.local_heap
+        return self._with_room(lambda: heap.allocate(size))
+
+    def allocate_together(self, sizes: Sequence[int]) -> list[Allocation]:
+        return self._with_room(lambda: self.local_heap.allocate_together(sizes))
+
+    def release_spare_memory(self) -> None:
+        self.queue.drain()
+        self.local_heap.trim(spare=0)
+        self.host_heap.trim(spare=0)
+
+    def _with_room(self, allocate: Callable[[], T]) -> T:
         try:
-            return heap.allocate(size)
+            return allocate()
         except OutOfMemoryError:
-            self.queue.drain()
-            heap.trim(spare=0)
-            return heap.allocate(size)
+            self.release_spare_memory()
+            return allocate()
 
     def run(self, commands: Sequence[Command], keep: object = None) -> int:
         """Record and queue commands that are needed only once. Returns their ticket."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections import deque
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,7 +16,8 @@ from pumice.vulkan.binding import chain, check, create, ref, vk
 from pumice.vulkan.context import Context
 
 ALIGNMENT = 256
-_BLOCK_BYTES = 32 << 20
+_BLOCK_BYTES = 2 << 20
+_LARGEST_SHARED = 1 << 30
 _SPARE_BYTES = 256 << 20
 """Empty blocks are kept up to this total, because the driver is slow to make them."""
 
@@ -119,6 +121,11 @@ class Heap:
         self.trim(_SPARE_BYTES)
         return sum(block.size - sum(end - start for start, end in block.free) for block in self._blocks)
 
+    @property
+    def reserved_bytes(self) -> int:
+        """What the driver has given, used or not."""
+        return sum(block.size for block in self._blocks)
+
     def allocate(self, size: int) -> Allocation:
         padded, limit = aligned(size), self._context.physical.properties11.maxMemoryAllocationSize
         if padded > limit:
@@ -134,6 +141,26 @@ class Heap:
             block = Block(self._context, max(padded, _BLOCK_BYTES), self._on_host)
             self._blocks.append(block)
             return Allocation(self, block, block.take(padded) or 0, size)
+
+    def allocate_together(self, sizes: Sequence[int]) -> list[Allocation]:
+        """For many that live equally long: they get blocks that they fill exactly."""
+        batches: list[list[int]] = []
+        for size in sizes:
+            if not batches or sum(batches[-1]) + size > _LARGEST_SHARED:
+                batches.append([])
+            batches[-1].append(size)
+        allocations = []
+        for batch in batches:
+            total = sum(map(aligned, batch))
+            if len(batch) == 1 or total < _BLOCK_BYTES:
+                allocations += [self.allocate(size) for size in batch]
+                continue
+            with self._context.lock:
+                self._blocks.append(block := Block(self._context, total, self._on_host))
+                allocations += [
+                    Allocation(self, block, block.take(aligned(size)) or 0, size) for size in batch
+                ]
+        return allocations
 
     def trim(self, spare: int) -> None:
         """Take back what was returned, and free the empty blocks beyond `spare` bytes."""

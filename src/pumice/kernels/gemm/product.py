@@ -17,7 +17,7 @@ from pumice.spirv import QUAD, Format, Shared, Value, unpack
 
 def tiled_product(k: TensorKernel, problem: Problem, tiling: Tiling) -> None:
     workgroup = _Workgroup(k, problem, tiling)
-    if tiling.overlapped:
+    if tiling.overlapped and not at_most(workgroup.steps, 1):
         workgroup.accumulate_overlapped()
     else:
         workgroup.accumulate()
@@ -71,27 +71,20 @@ class _Workgroup:
                     self.worker.multiply(*self._tiles_of(step))
 
     def accumulate_overlapped(self) -> None:
-        """Fragments are loaded one ahead of their use. The last ones are used while the next tiles arrive."""
+        """Each step fetches the next tiles first, and stashes them while its last products are under way."""
         k, worker = self.k, self.worker
         assert isinstance(worker, SubgroupWorker) and self.tiling.prefetch == 1
         self._stash(0, 0)
         k.barrier()
-        self._fetch(0, 1)
-        ahead = [k.variable(x) for x in worker.load(*self._tiles_of(0), worker.depths[0])]
         with k.over(self.steps) as step:
-            fragments = [variable.get() for variable in ahead]
+            self._fetch(0, k.clamp(step + 1, self.steps))
+            fragments = worker.load(*self._tiles_of(step), worker.depths[0])
             for depth in worker.depths[1:]:
                 fragments, earlier = worker.load(*self._tiles_of(step), depth), fragments
                 worker.add_products(earlier)
             self._stash(0, step + 1)
-            worker.add_products(fragments, slice(len(worker.rows) // 2))
+            worker.add_products(fragments)
             k.barrier()
-            for variable, fragment in zip(
-                ahead, worker.load(*self._tiles_of(step + 1), worker.depths[0]), strict=True
-            ):
-                variable.set(fragment)
-            self._fetch(0, step + 2)
-            worker.add_products(fragments, slice(len(worker.rows) // 2, None))
 
     def _fetch(self, slot: int, wanted: Size) -> None:
         if at_most(self.steps, wanted):

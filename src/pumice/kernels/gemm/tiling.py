@@ -27,10 +27,7 @@ class Tiling:
     buffers: int = 1
     """Copies of the tiles in shared memory. A second one saves a barrier at each step."""
     overlapped: bool = False
-    """Workers hold fragments across the barriers, and so have work while the tiles are replaced.
-
-    That takes registers, and pays where a workgroup has a core to itself.
-    """
+    """Subgroups keep multiplying while the tiles are replaced. For large tiles, with one to a core."""
 
     @property
     def fragment(self) -> MatrixShape:

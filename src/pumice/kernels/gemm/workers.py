@@ -62,8 +62,8 @@ class SubgroupWorker(Worker):
             *(matrices.load_right(shared, offset, right.pitch, not right.along_inner) for offset in rights),
         ]
 
-    def add_products(self, fragments: list[Handle], rows: slice = slice(None)) -> None:
-        for left, line in list(zip(fragments, self.sums, strict=False))[rows]:
+    def add_products(self, fragments: list[Handle]) -> None:
+        for left, line in zip(fragments, self.sums, strict=False):
             for right, sums in zip(fragments[len(self.rows) :], line, strict=True):
                 sums.set(self.matrices.multiply_add(left, right, sums.get()))
 

@@ -1,0 +1,45 @@
+"""How every benchmark here times and checks a call."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import pumice
+
+Call = Callable[[], Any]
+_WARM_UP_SECONDS, _TIMED_SECONDS, _LEAST_CALLS = 0.2, 0.4, 7
+
+
+def median_ms(call: Call) -> float:
+    start = time.perf_counter()
+    while time.perf_counter() < start + _WARM_UP_SECONDS:
+        call()
+    times: list[float] = []
+    while len(times) < _LEAST_CALLS or sum(times) < _TIMED_SECONDS:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return 1000 * statistics.median(times)
+
+
+def finished(start: Call, wait: Call, repeats: int = 1) -> Call:
+    def call() -> None:
+        for _ in range(repeats):
+            start()
+        wait()
+
+    return call
+
+
+def resident_call(program: pumice.Program, *inputs: torch.Tensor, repeats: int = 1) -> Call:
+    """With inputs and outputs left on the device."""
+    tensors = [pumice.tensor(x) for x in inputs]
+    return finished(lambda: program(*tensors), tensors[0]._device.queue.drain, repeats)
+
+
+def relative_error(got: Any, want: Any) -> float:
+    got, want = torch.as_tensor(got).float(), torch.as_tensor(want).float()
+    return float((got - want).norm() / want.norm())

@@ -1,0 +1,1 @@
+"""Other Vulkan runtimes. Each has `prepare(workload)`, which returns a call and its error."""
