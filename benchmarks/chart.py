@@ -1,4 +1,7 @@
-"""Draws the figures that `compare.py --json` wrote. Usage: python benchmarks/chart.py FIGURES.json CHART.svg"""
+"""Draws the figures that `compare.py --json` wrote.
+
+Usage: python benchmarks/chart.py FIGURES.json CHART.svg
+"""
 
 import json
 import sys

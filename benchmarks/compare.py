@@ -101,9 +101,8 @@ def print_table(rows: dict[tuple[str, str], Row]) -> None:
         ("pumice", "pumice tuned"),
     ):
         if ratios := [row[ours] / row[theirs] for row in rows.values() if theirs in row]:
-            print(
-                f"{ours} over {theirs}: geometric mean {statistics.geometric_mean(ratios):.2f}, worst {max(ratios):.2f}"
-            )
+            mean = statistics.geometric_mean(ratios)
+            print(f"{ours} over {theirs}: geometric mean {mean:.2f}, worst {max(ratios):.2f}")
 
 
 def main() -> None:

@@ -25,7 +25,8 @@ def measure(layers: int) -> str:
     host = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024
     report, reserved = program.report, open_device().local_heap.reserved_bytes
     sizes = host, report.weight_bytes, report.activation_bytes, reserved
-    return f"| {layers} | {report.dispatches} | {seconds:.1f} | {' | '.join(f'{x / _MIB:,.0f}' for x in sizes)} |"
+    mebibytes = " | ".join(f"{size / _MIB:,.0f}" for size in sizes)
+    return f"| {layers} | {report.dispatches} | {seconds:.1f} | {mebibytes} |"
 
 
 def main() -> None:

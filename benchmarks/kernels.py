@@ -9,11 +9,11 @@ from measuring import finished, median_ms, relative_error, resident_call
 
 import pumice
 
-_QUEUED = 10
+_QUEUED = 50
 
 
 def seconds(function: Callable[..., torch.Tensor], *shapes: tuple[int, ...]) -> tuple[float, float]:
-    """Pumice's and CUDA's time for one call on half operands that are on the GPU, with several calls queued."""
+    """Pumice's and CUDA's time for a call on half operands that are on the GPU, with many calls queued."""
     on_cuda = [torch.randn(shape, device="cuda", dtype=torch.float16) for shape in shapes]
     on_host = tuple(x.cpu() for x in on_cuda)
     program = pumice.compile(function, on_host, fallback=False)

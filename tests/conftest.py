@@ -25,9 +25,9 @@ torch.set_num_threads(1)
 def watched(monkeypatch):
     record = commands.Recorder.record
 
-    def checked(self, recorded, *rest):
+    def checked(self, recorded, *rest, **named):
         check_barriers(recorded)
-        return record(self, recorded, *rest)
+        return record(self, recorded, *rest, **named)
 
     monkeypatch.setattr(commands.Recorder, "record", checked)
     # Tests take the path of a GPU with memory of its own, which has more steps.

@@ -1,4 +1,4 @@
-"""Runs every OpInfo entry against eager PyTorch, and writes docs/operators.md. `make conformance` calls it."""
+"""Runs every OpInfo entry against eager PyTorch, and writes docs/operators.md."""
 
 import argparse
 import logging
@@ -21,9 +21,13 @@ COUNTED = ("gpu", "refused", "wrong", "crashed")
 INTRODUCTION = """# Operators
 
 Written by `make conformance`, which runs PyTorch's own OpInfo samples through `pumice.compile` and compares
-each result with eager PyTorch on the CPU. An entry counts if it is deterministic and `torch.export` captures it.
-It is on the GPU if all its samples run there wholly. A refused one runs in PyTorch with a warning, or raises
-`UnsupportedError` under `fallback=False`; what it gives on that path is compared too.
+each result with eager PyTorch on the CPU. An entry counts if it is deterministic and `torch.export` captures
+it. It is on the GPU if all its samples run there wholly. A refused one runs in PyTorch with a warning, or
+raises `UnsupportedError` under `fallback=False`; what it gives on that path is compared too.
+
+Integers must match exactly; floats to 1e-4 (float32), 1e-7 (float64), 4e-3 (float16) or 3e-2 (bfloat16) of
+the element or of the result's mean size. A half result may instead match eager's float32 one, and `topk`,
+`kthvalue` and `median` may point at any of equal elements.
 """
 
 

@@ -5,7 +5,7 @@ import skimage.data
 import torch
 import torch.nn.functional as F
 import transformers
-from support.oracle import kernels, relative_error
+from support.oracle import kernels, largest_live_bytes, relative_error
 
 import pumice
 
@@ -23,6 +23,7 @@ def test_resnet50(precision, tolerance):
     assert "cat" in model.config.id2label[int(logits.argmax())]
     assert kernels(program).count("conv") == 53
     assert program.report.dispatches <= 58
+    assert program.report.activation_bytes <= 1.25 * largest_live_bytes(program)
 
 
 @PRECISIONS
@@ -42,6 +43,8 @@ def test_bert_with_a_padded_mask(precision, tolerance):
     assert type(got) is type(want)
     assert relative_error(got.last_hidden_state, want.last_hidden_state) < tolerance
     assert relative_error(got.pooler_output, want.pooler_output) < tolerance
+    assert program.report.activation_bytes <= 1.25 * largest_live_bytes(program)
+    assert precision is None or program.report.dispatches <= 100
     assert (program.report.copies, program.report.cpu_ops) == (0, [])
     assert program.report.weight_bytes <= sum(p.numel() for p in model.parameters()) * (
         2.01 if precision else 4

@@ -100,3 +100,13 @@ def test_unified_memory_needs_no_staging_work(device, monkeypatch):
     program = check(torch.add, torch.randn(600, 600), torch.randn(600))
     recording = compute_of(program).recording({})
     assert (program.report.dispatches, recording.uploads, recording.downloads) == (1, {}, {})
+
+
+def test_another_process_starts_from_the_cache(cache_folder):
+    code = "import pumice; print(pumice.tensor([0.0, 0.0]).copy_(pumice.tensor([3])).numpy().tolist())"
+    stamps = []
+    for _ in range(2):
+        assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[3.0, 3.0]"
+        stamps.append({path: path.stat().st_mtime_ns for path in cache_folder.glob("*/*")})
+    assert len(stamps[0]) == 2
+    assert stamps[0] == stamps[1]

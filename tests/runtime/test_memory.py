@@ -68,7 +68,7 @@ def test_a_deep_model_needs_the_memory_of_a_shallow_one():
 def test_calls_replay_without_recording(monkeypatch):
     x = torch.randn(4, 8)
     program = check(nn.Linear(8, 8), x)
-    monkeypatch.setattr(Recorder, "record", lambda *_: pytest.fail("recorded again"))
+    monkeypatch.setattr(Recorder, "record", lambda *_, **__: pytest.fail("recorded again"))
     assert torch.equal(program(x), program(x))
 
 
@@ -113,3 +113,13 @@ def test_a_program_reserves_little_more_than_it_needs(device):
     report = pumice.compile(model, (torch.randn(1, 256, 4, 4),)).report
     assert report.weight_bytes == 4 * sum(p.numel() for p in model.parameters())
     assert device.local_heap.reserved_bytes - before <= 1.1 * report.weight_bytes
+
+
+def test_queued_calls_reuse_the_memory_of_dropped_results():
+    program, x = check(torch.neg, torch.ones(1000)), pumice.tensor(torch.ones(1000))
+    assert len({program(x)._memory.address for _ in range(8)}) == 1
+
+
+def test_a_large_clone_goes_by_kernel():
+    array = np.arange(9 << 20, dtype=np.float32)
+    np.testing.assert_array_equal(pumice.tensor(array).clone().numpy(), array)

@@ -47,3 +47,17 @@ def kernels(program):
 def compute_of(program):
     (compute,) = program._executor.computes
     return compute
+
+
+def largest_live_bytes(program):
+    """The most that a call's activations ever hold at once, whatever the memory plan makes of it."""
+    recording = compute_of(program).recording({})
+    steps = {}
+    for step, node in enumerate(recording.nodes):
+        for value in node.arguments:
+            if (owner := recording.plan.owners[value]) in recording.plan.offsets:
+                steps.setdefault(owner, []).append(step)
+    return max(
+        sum(recording.nbytes[value] for value, used in steps.items() if used[0] <= step <= used[-1])
+        for step in range(len(recording.nodes))
+    )

@@ -53,7 +53,7 @@ class Boundary:
 
 
 def _unwrap_effects(module: GraphModule) -> None:
-    """`with_effects(token, operator, ...)` only keeps a call alive and in order, which host calls are anyway."""
+    """`with_effects(token, operator, ...)` only keeps a call alive, which `has_effects` does here."""
     graph = module.graph
     for node in graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects):
         token, operator, *args = node.args

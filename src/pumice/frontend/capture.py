@@ -60,7 +60,7 @@ def capture(
 def _declare_inputs(
     exported: ExportedProgram, boundary: Boundary, strided: Collection[str]
 ) -> tuple[list[Tree], dict[str, ops.Weight]]:
-    """Export passes parameters, buffers and constants as placeholders. Here they become what they are again."""
+    """Export passes parameters, buffers and constants as placeholders. Here they become constants again."""
     specs, translator = exported.graph_signature, boundary.translator
     tensors: dict[Any, Any] = {**exported.state_dict, **exported.constants}
     changed = {spec.target for spec in specs.output_specs if spec.kind in _STATE_CHANGES}

@@ -26,7 +26,7 @@ _OWN_STRIDES = {
 
 
 def encode_call(node: Node, resolve: Callable[[Node], Any]) -> tuple[ops.HostCall, list[Value]]:
-    """The call and its operands. `resolve` says what a node stands for: a value, a size or a Python object."""
+    """The call and its operands. `resolve` gives what a node stands for: a value, a size or an object."""
     operands: list[Value] = []
     sizes: list[Size] = []
     constants: list[ops.Weight] = []

@@ -41,7 +41,7 @@ class Symbols:
         self._assumed.append(condition.node.expr)
 
     def guards(self) -> tuple[Guard, ...]:
-        """What tracing assumed. That a size is not 1 is left out: it is assumed everywhere, only to broadcast."""
+        """What tracing assumed. That a size is not 1 is left out: it is assumed only to broadcast."""
         traced = [guard.expr for guard in self._environment.guards] if self._environment else []
         conditions = [self._environment.replace(x) for x in (*traced, *self._assumed) if self._environment]
         guards = [
@@ -77,7 +77,8 @@ class Symbols:
             return product([self._integer(args[0])] * int(args[1]))
         if kind not in _ON_INTEGERS:
             raise UnsupportedError(f"the size {expression} is not a supported expression")
-        return _ON_INTEGERS[kind](*map(self._integer, args))
+        size: Size = _ON_INTEGERS[kind](*map(self._integer, args))
+        return size
 
     def _fraction(self, expression: Any) -> tuple[Size, Size]:
         """A float expression as an exact ratio."""
@@ -144,7 +145,7 @@ def _only_excludes_one(condition: Any) -> bool:
     return False
 
 
-_ON_INTEGERS: dict[str, Callable[..., Size]] = {
+_ON_INTEGERS: dict[str, Any] = {
     "Add": lambda *parts: sum(parts),
     "Mul": lambda *parts: product(parts),
     "FloorDiv": lambda a, b: a // b,

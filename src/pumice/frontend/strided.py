@@ -20,11 +20,11 @@ STRIDED = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_stride
 def translate_strided(node: Node, known: Mapping[Node, Any], symbols: Symbols) -> Value:
     source, scatters = node.all_input_nodes[0], node.target is aten.as_strided_scatter.default
     base = source if scatters else storage_of(source)
-    shape, strides, *rest = map_arg(node.args[1 + scatters :], known.__getitem__)
-    offset = next((x for x in (*rest, node.kwargs.get("storage_offset")) if x is not None), None)
-    offset = (
-        symbols.size(source.meta["val"].storage_offset()) if offset is None else known.get(offset, offset)
-    )
+    settings: Any = map_arg(node.args[1 + scatters :], known.__getitem__)
+    shape, strides, *rest = settings
+    named: Any = map_arg(node.kwargs, known.__getitem__)
+    offset = rest[0] if rest else named.get("storage_offset")
+    offset = symbols.size(source.meta["val"].storage_offset()) if offset is None else offset
     start = offset - symbols.size(base.meta["val"].storage_offset())
     whole, order = known[base], _dense_order(base.meta["val"], symbols)
     address: Size = start + sum(at * stride for at, stride in zip(axes(tuple(shape)), strides, strict=True))

@@ -31,7 +31,7 @@ from pumice.ir.verify import verify_values
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _ON_HOST_ONLY = object()
-"""Stands for a constant or symbolic number that the IR cannot hold, and that host calls make for themselves."""
+"""A constant or symbolic number that the IR cannot hold, and that host calls make for themselves."""
 _DEEPEST_DECOMPOSITION = 4
 
 
@@ -201,7 +201,7 @@ class Translator:
         return value
 
     def _host_argument(self, node: Node) -> Any:
-        """What a host call takes for `node`. Constants, and views of what the host has, do not visit the GPU."""
+        """What a host call takes for `node`. Constants, and views of what the host has, skip the GPU."""
         result = self.known[node]
         if node in self._fixed:
             return self._value_of(node)

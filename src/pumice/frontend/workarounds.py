@@ -12,7 +12,7 @@ from torch._decomp import decompositions
 
 @contextmanager
 def mended_tracing() -> Iterator[None]:
-    lstm_layer = decompositions.one_layer_lstm
+    lstm_layer: Any = decompositions.one_layer_lstm
 
     def lstm_layer_with_flat_state(*args: Any, **kwargs: Any) -> Any:
         # PyTorch 2.11 leaves a spare axis on the final state.

@@ -32,6 +32,7 @@ class Scalar(StrEnum):
     COS = auto()
     TANH = auto()
     ERF = auto()
+    NORMAL_CDF = auto()  # as (1 + erf) / 2 has it, but in fewer steps
     ATAN2 = auto()
     LOG_ADD_EXP = auto()
     SIGN_BIT = auto()

@@ -87,4 +87,4 @@ class TensorType:
 
 
 OPAQUE = TensorType(DType.UINT8, (-1,))
-"""Of what exists only on the host: a tuple, a number, or a tensor whose type or shape the IR cannot express."""
+"""Of what only the host has: a tuple, a number, or a tensor whose type or shape the IR cannot express."""

@@ -63,11 +63,11 @@ def _rules(value: Value) -> Iterator[tuple[bool, str]]:
             yield all(x.dtype.is_integer for x in operands[1:]), "positions are not integers"
             yield all(_broadcasts(x.shape, shape) for x in operands[1:]), "positions do not broadcast"
         case ops.Scatter(sources):
-            target, updates, *others = operands
+            target, updates, *rest = operands
             yield len(sources) == target.rank, "not one source for each axis"
-            yield sources.count(None) == len(others) - 1, "not one operand for each lookup"
-            yield all(x.dtype.is_integer for x in others[1:]), "positions are not integers"
-            yield all(_broadcasts(x.shape, updates.shape) for x in others), "positions do not broadcast"
+            yield sources.count(None) == len(rest) - 1, "not one operand for each lookup"
+            yield all(x.dtype.is_integer for x in rest[1:]), "positions are not integers"
+            yield all(_broadcasts(x.shape, updates.shape) for x in rest), "positions do not broadcast"
             spans = [
                 (updates.shape[axis], size)
                 for axis, size in zip(sources, shape, strict=True)

@@ -116,6 +116,7 @@ _RULES: dict[Scalar, Callable[..., Value]] = {
     Scalar.COS: trigonometry.cos,
     Scalar.TANH: transcendental.tanh,
     Scalar.ERF: transcendental.erf,
+    Scalar.NORMAL_CDF: transcendental.normal_cdf,
     Scalar.ATAN2: trigonometry.atan2,
     Scalar.LOG_ADD_EXP: transcendental.log_add_exp,
     Scalar.SIGN_BIT: transcendental.sign_bit,

@@ -17,7 +17,7 @@ _LEAST_SHARE = 8
 
 
 def scan(k: TensorKernel, kind: Scalar, axis: int, load: Loader, store: Storer) -> None:
-    """A team shares a row. Each thread totals its stretch, learns what precedes it, and goes over it again."""
+    """A team shares a row. Each thread totals its stretch, learns what precedes it, and runs it again."""
     shape, dtype = load.shape, load.type.dtype.arithmetic
     kept = [other for other in load.order if other != axis]
     rows, width, threads = (

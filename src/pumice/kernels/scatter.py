@@ -34,7 +34,7 @@ def scatter(
 def look_up(
     k: TensorKernel, op: Gather | Scatter, lookups: Sequence[Loader], index: Index, shape: Shape
 ) -> tuple[Condition, Index]:
-    """Whether the positions for `index` lie within `shape`, and the place. A bad one is reported, and zero."""
+    """Whether the positions for `index` lie within `shape`, and the place. A bad one is reported."""
     pending, conditions, place = iter(lookups), [], []
     for axis, size in zip(op.sources, shape, strict=True):
         if axis is not None:

@@ -68,6 +68,15 @@ def erf(x: Value) -> Value:
     return (size < 0.125).select(near, with_sign_of(x, far))
 
 
+def normal_cdf(x: Value) -> Value:
+    if x.type == F64:
+        return _erf64(x * math.sqrt(0.5)) * 0.5 + 0.5
+    size = (abs(x) > 4 * math.sqrt(2)).select(4 * math.sqrt(2), abs(x))
+    scaled = [-term * 0.5 ** (power / 2) for power, term in enumerate(_ERFC_EXPONENT, start=1)]
+    tail = horner(size, [-1, *scaled]).call(Glsl.Exp2)
+    return (x < 0).select((x < -4 * math.sqrt(2)).select(0, tail), 1 - tail)
+
+
 def round_even(x: Value) -> Value:
     if x.type == F32:
         return x.call(Glsl.RoundEven)

@@ -34,7 +34,7 @@ def lower(
     residents: dict[ops.Weight, Resident] | None = None,
     tune: bool = False,
 ) -> ComputeGraph:
-    """Graphs that are given the same `residents` share their weights and state, each of which is held once."""
+    """Graphs that are given the same `residents` share their weights and state, each held once."""
     lowering = _Lowering(
         expand(graph, device.capabilities), device, {} if residents is None else residents, tune
     )
@@ -119,7 +119,7 @@ class _Lowering:
         return found
 
     def _converted(self, given: Value) -> Value:
-        """The first stored form of an input. Casts and padding that all its uses share are left to staging."""
+        """The first stored form of an input. Staging does the casts and padding that all uses share."""
         value, outputs = given, set(map(behind_views, self.graph.outputs))
         while (user := self.graph.only_user(value)) is not None and value not in outputs:
             inlined = all(isinstance(x.op, ops.Fill) and x not in self.groups for x in user.operands[1:])

@@ -47,7 +47,7 @@ def row_major_strides(shape: Sequence[int]) -> list[int]:
 @cache
 def _node(device: Capabilities, source: DType, target: DType, outer: int, run: int) -> ExecuteNode:
     elements = Value(ops.Input("source"), [], source, [symbol("count")])
-    shape = (*(symbol(f"size{axis}") for axis in range(outer)), symbol("width") * run)
+    shape = (*(symbol(f"size{axis}") for axis in range(outer)), symbol("width", hint=1 << 24) * run)
     strides = (*(symbol(f"stride{axis}") * run for axis in range(outer)), 1 if run > 1 else symbol("step"))
     position = sum(index * stride for index, stride in zip(axes(shape), strides, strict=True))
     viewed = Value(ops.View((position,)), [elements], source, shape)

@@ -60,7 +60,7 @@ class _Costs(NamedTuple):
 
 
 _COOPERATIVE_COSTS = _Costs(0.000212, 0.0031, 0.0126, 0.137, 80, 207, 228, 0.0094, 13.5)
-_REGISTER_COSTS = _Costs(0.0018, 0.0046, 2.3e-05, 0.17, 9.7e-07, 707, 3.9e-07, 0.00027, 233)
+_REGISTER_COSTS = _Costs(0.0018, 0.0046, 0, 0.17, 0, 707, 0, 0.00027, 233)
 _REGISTERS_PER_CORE = 1 << 16
 
 
@@ -107,7 +107,11 @@ def estimate(tiling: Tiling, problem: Problem, device: Capabilities) -> float:
     rounds = math.ceil(per_core / max(1, min(_REGISTERS_PER_CORE // registers, 4)))
     depth = steps * tiling.inner
     fragment_reads = tiling.rows * across + tiling.columns * down
-    work = depth * (area * costs.product + fragment_reads * costs.shared_read + edge * costs.stash)
+    # A tile whose lines end within a 128-byte cache line fetches the rest of that too.
+    line = 128 // problem.dtype.itemsize
+    sides = (problem.left, tiling.rows), (problem.right, tiling.columns)
+    fetched = sum(size if factor.along_inner else math.ceil(size / line) * line for factor, size in sides)
+    work = depth * (area * costs.product + fragment_reads * costs.shared_read + fetched * costs.stash)
     waiting = steps * (costs.step + costs.load_latency / tiling.prefetch) + costs.start
     traffic = groups * depth * edge / device.cores * costs.traffic
     return per_core * (work + area * deep * costs.result + steps * costs.barrier) + rounds * waiting + traffic

@@ -76,7 +76,7 @@ class _Bench:
 def _random(type: TensorType, seed: int) -> Array:
     """Integers may be positions, so they are zero."""
     count = hint(type.numel)
-    pattern = np.random.default_rng(seed).uniform(-1, 1, min(count, 65521))
+    pattern: Array = np.random.default_rng(seed).uniform(-1, 1, min(count, 65521))
     pattern = pattern if type.dtype.is_float else (pattern > -0.5) * (not type.dtype.is_integer)
     return np.resize(pattern.astype(type.dtype.numpy), [hint(size) for size in type.shape])
 

@@ -134,6 +134,7 @@ _FUNCTIONS: dict[Scalar, Callable[..., Any]] = {
     Scalar.COS: np.cos,
     Scalar.TANH: np.tanh,
     Scalar.ERF: np.vectorize(math.erf, otypes=[np.float64]),
+    Scalar.NORMAL_CDF: np.vectorize(lambda x: math.erfc(-x / math.sqrt(2)) / 2, otypes=[np.float64]),
     Scalar.ATAN2: np.arctan2,
     Scalar.LOG_ADD_EXP: np.logaddexp,
     Scalar.SIGN_BIT: np.signbit,

@@ -10,7 +10,7 @@ from pumice.ir.types import OPAQUE
 
 @dataclass(frozen=True)
 class GpuPart:
-    """`graph` takes `sources` and gives `results`, which are values of the whole graph; then its assignments."""
+    """`graph` takes `sources` and gives `results`, values of the whole graph; its assignments follow."""
 
     graph: Graph
     sources: tuple[Value, ...]

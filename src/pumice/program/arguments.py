@@ -103,9 +103,10 @@ class Arguments:
             raise InputError(f"argument {path}: the model changes it in place, but it is read-only")
         for at, other in enumerate(self.inputs):
             are_arrays = isinstance(written, np.ndarray) and isinstance(other, np.ndarray)
-            if at != position and (np.shares_memory(written, other) if are_arrays else written is other):  # type: ignore[arg-type]
+            if at != position and (np.shares_memory(written, other) if are_arrays else written is other):
                 raise InputError(
-                    f"argument {path}: the model changes it in place, so it must not share memory with {self._paths[at]}"
+                    f"argument {path}: the model changes it in place, "
+                    f"so it must not share memory with {self._paths[at]}"
                 )
 
 

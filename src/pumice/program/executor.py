@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from pumice.ir import Array, Graph, Value, ops
-from pumice.lowering import lower
-from pumice.lowering.lower import Resident
+from pumice.lowering import Resident, lower
 from pumice.passes.partition import GpuPart, HostPart, is_host_call, partition
 from pumice.program.host import host_array
 from pumice.runtime import ComputeGraph

@@ -14,6 +14,9 @@ from pumice.program.host import dtype_of, host_array
 from pumice.runtime.transfer import addressable_bytes, download, run_once, upload
 from pumice.vulkan import Allocation, Device, DeviceInfo, Transfer, open_device
 
+_KERNEL_COPY_BYTES = range(32 << 20, 2 << 30)
+"""Between these sizes a kernel copies faster than a copy command, and can reach every element."""
+
 
 class Tensor:
     """A dense array on a device. Make one with `pumice.tensor`, or get one from a program.
@@ -64,7 +67,11 @@ class Tensor:
         self._check_broadcast(source.shape)
         if source is self or self._memory.size == 0:
             return self
-        if (source._dtype, source._memory.size) == (self._dtype, self._memory.size):
+        same_bytes = (source._dtype, source._memory.size) == (self._dtype, self._memory.size)
+        is_large = (
+            self._memory.size in _KERNEL_COPY_BYTES and self._dtype.itemsize < 8
+        )  # 64 bits are optional
+        if same_bytes and not is_large:
             self._device.run([Transfer(source._memory.span(), self._memory.span())])
         else:
             self._convert_from(source)

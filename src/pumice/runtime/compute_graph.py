@@ -124,7 +124,7 @@ class ComputeGraph:
                 faults.wait(self.device, ticket, self.faults)
             elif self._may_fault:
                 self.faults.defer(ticket)
-            results = {**arrays, **memory}
+            results: dict[GraphValue, Array | Allocation] = {**arrays, **memory}
             return [results[x] if x in results else recording.host_views[x].copy() for x in self.outputs]
 
     def _prepack(self, node: PrepackNode) -> int:

@@ -65,8 +65,9 @@ class Recording:
             x: Shipment(graph.device, carried[x], on_host[x]) for x in graph.outputs if x in carried
         }
         self.nodes = nodes
+        for_host = any(x in direct for x in graph.outputs) or any(node.kernel.may_fault for node in nodes)
         self.commands = with_barriers(self._encoder.dispatch(node, graph.pipelines[node]) for node in nodes)
-        self._buffer = graph.device.recorder.record(self.commands)
+        self._buffer = graph.device.recorder.record(self.commands, for_host=for_host)
         self._slots = [(plan.owners[value], places[value].start) for value in self._encoder.slotted]
         self._bound: list[int] | None = None
         self._keep = (list(graph.weights.values()), graph.faults)
@@ -84,7 +85,9 @@ class Recording:
             )
         self._bound = None  # unknown, should the submit fail
         if timings is None:
-            ticket = device.queue.submit([*first, self._buffer], keep=(self, memory))
+            # Later commands wait for these, so the caller's memory may be reused at once, just not freed.
+            blocks = [allocation.block for allocation in memory.values()]
+            ticket = device.queue.submit([*first, self._buffer], keep=(self, blocks))
         else:
             timings += self._timings(device.measure(self.commands, first))
             ticket = device.queue.submitted

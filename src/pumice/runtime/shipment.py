@@ -1,4 +1,4 @@
-"""Large tensors between the host and the device, in pieces: threads copy some while the bus carries others."""
+"""Large tensors to and from the device, in pieces: threads copy some while the bus carries others."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor

@@ -46,7 +46,7 @@ Command: TypeAlias = Dispatch | Transfer | Update | Barrier
 
 
 class CommandBuffer:
-    """Recorded commands. They follow all that was queued earlier, and the host sees what they write."""
+    """Recorded commands. They follow all that was queued earlier."""
 
     def __init__(self, handle: Any, commands: Sequence[Command], spare: deque[Any]) -> None:
         self.handle, self.commands, self._spare = handle, commands, spare
@@ -77,8 +77,13 @@ class Recorder:
         self._between = _barrier(both, writes, both, shader | copy)
         self._before_host = _barrier(both, writes, vk.VK_PIPELINE_STAGE_HOST_BIT, vk.VK_ACCESS_HOST_READ_BIT)
 
-    def record(self, commands: Sequence[Command], timestamps: Any = None) -> CommandBuffer:
-        """With a pool of `timestamps`, the time before the first command and after each goes into it."""
+    def record(
+        self, commands: Sequence[Command], timestamps: Any = None, for_host: bool = True
+    ) -> CommandBuffer:
+        """With a pool of `timestamps`, the time before the first command and after each goes into it.
+
+        Unless they are `for_host`, nothing that they write is made visible to it, which saves a flush.
+        """
         lib, end = vk.lib, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
         with self._context.lock:
             buffer = CommandBuffer(self._new_handle(), commands, self._spare)
@@ -95,7 +100,8 @@ class Recorder:
                     _encode(handle, command)
                 if timestamps is not None:
                     lib.vkCmdWriteTimestamp(handle, end, timestamps, position + 1)
-            self._wait(handle, self._before_host)
+            if for_host:
+                self._wait(handle, self._before_host)
             check(lib.vkEndCommandBuffer(handle), "record commands")
         return buffer
 

@@ -27,7 +27,8 @@ class Device:
         self.shares_host_memory = info.kind in ("integrated", "software")
         self._context = context = Context(physical)
         self.queue, self.recorder, self.pipelines = Queue(context), Recorder(context), Pipelines(context)
-        self.local_heap, self.host_heap = Heap(context, on_host=False), Heap(context, on_host=True)
+        self.local_heap = Heap(context, on_host=False, spare_bytes=info.memory_bytes // 8)
+        self.host_heap = Heap(context, on_host=True, spare_bytes=256 << 20)
         atexit.register(context.close)
 
     def allocate(self, size: int, on_host: bool = False) -> Allocation:

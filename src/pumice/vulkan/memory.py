@@ -18,8 +18,6 @@ from pumice.vulkan.context import Context
 ALIGNMENT = 256
 _BLOCK_BYTES = 2 << 20
 _LARGEST_SHARED = 1 << 30
-_SPARE_BYTES = 256 << 20
-"""Empty blocks are kept up to this total, because the driver is slow to make them."""
 
 
 def aligned(size: int) -> int:
@@ -111,14 +109,15 @@ class Span(NamedTuple):
 class Heap:
     """Memory of one kind: the device's own, or coherent host memory that the device can reach."""
 
-    def __init__(self, context: Context, on_host: bool) -> None:
-        self._context, self._on_host = context, on_host
+    def __init__(self, context: Context, on_host: bool, spare_bytes: int) -> None:
+        """Empty blocks are kept up to `spare_bytes`, because the driver is slow to make them."""
+        self._context, self._on_host, self._spare_bytes = context, on_host, spare_bytes
         self._blocks: list[Block] = []
         self.returned: deque[tuple[Block, int, int]] = deque()
 
     @property
     def used_bytes(self) -> int:
-        self.trim(_SPARE_BYTES)
+        self.trim(self._spare_bytes)
         return sum(block.size - sum(end - start for start, end in block.free) for block in self._blocks)
 
     @property
@@ -133,7 +132,7 @@ class Heap:
             raise OutOfMemoryError(f"{size:,} bytes are needed in one piece; {name} allows {limit:,}")
         with self._context.lock:
             if self.returned:
-                self.trim(_SPARE_BYTES)
+                self.trim(self._spare_bytes)
             for block in self._blocks:
                 # A small tenant would keep a large block from being freed.
                 if block.size <= max(_BLOCK_BYTES, 2 * padded) and (offset := block.take(padded)) is not None:

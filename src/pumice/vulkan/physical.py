@@ -100,12 +100,15 @@ class PhysicalDevice:
     def _capabilities(self, cores: int) -> Capabilities:
         limits, floats, features = self.properties.limits, self.properties12, self._all_features.features
         subgroup_size = self._subgroup_size()
+        threads = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
         preserved = {n for n in (16, 32, 64) if getattr(floats, f"shaderSignedZeroInfNanPreserveFloat{n}")}
         independent = floats.roundingModeIndependence != vk.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE
         return Capabilities(
             subgroup_size=subgroup_size,
             matrix_shapes=self._matrix_shapes() if subgroup_size else (),
-            max_threads=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
+            max_threads=min(threads, subgroup_size * self._sizes.maxComputeWorkgroupSubgroups)
+            if subgroup_size
+            else threads,
             max_groups=min(limits.maxComputeWorkGroupCount[0], 2**31 - 1),
             shared_bytes=limits.maxComputeSharedMemorySize,
             cores=cores,

@@ -64,7 +64,8 @@ class Pipelines:
         """Each kernel has a driver cache of its own on disk, so that processes never have to merge them."""
         context, key = self._context, (self._context.physical.identity, binary.code)
         saved = cache.load("pipelines", key) or b""
-        info = vk.VkPipelineCacheCreateInfo(initialDataSize=len(saved), pInitialData=saved or None)
+        initial = vk.ffi.from_buffer(saved) if saved else None
+        info = vk.VkPipelineCacheCreateInfo(initialDataSize=len(saved), pInitialData=initial)
         handle = create("PipelineCache", context.handle, info)
         try:
             pipeline = Pipeline(context, self._layout, binary, handle)

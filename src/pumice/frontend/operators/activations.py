@@ -36,7 +36,7 @@ def silu(x: Value) -> Value:
 def gelu(x: Value, *, approximate: str = "none") -> Value:
     if approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
         return x * sigmoid(x * (x * x * 0.044715 + 1) * (2 * math.sqrt(2 / math.pi)))
-    return x * (elementwise(Scalar.ERF, x * math.sqrt(0.5)) * 0.5 + 0.5)
+    return x * elementwise(Scalar.NORMAL_CDF, x)
 
 
 @translates(aten.elu.default, promote=True)
