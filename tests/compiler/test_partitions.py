@@ -151,3 +151,11 @@ def test_an_exported_program_with_effect_tokens():
     module = type("Solve", (nn.Module,), {"forward": lambda self, a, b: torch.linalg.solve(a, b) + 1})()
     args = torch.eye(3) * 2, torch.ones(3)
     assert_same(pumice.compile(torch.export.export(module, args).run_decompositions())(*args), module(*args))
+
+
+def test_empty_results_keep_the_types_that_pytorch_gives_them():
+    check(lambda x: x.unique_consecutive(True, True, dim=1), torch.ones(5, 0, 5), fallback=True)
+
+
+def test_a_result_goes_to_the_device_that_the_model_names():
+    assert pumice.compile(lambda x: x.new_zeros(2, device="meta"), (x := torch.ones(2),))(x).is_meta

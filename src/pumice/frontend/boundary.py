@@ -46,7 +46,7 @@ class Boundary:
         if not isinstance(result, Value):
             return SizeLeaf(result) if isinstance(result, Expr) else FixedLeaf(result)
         self.outputs.setdefault(node, result)
-        return OutputLeaf(list(self.outputs).index(node))
+        return OutputLeaf(list(self.outputs).index(node), str(getattr(node.meta["val"], "device", "cpu")))
 
     def graph(self) -> Graph:
         return Graph(tuple(self.inputs.values()), (*self.outputs.values(), *self.translator.effects))

@@ -54,6 +54,10 @@ def _grid_sample_in_float32(x: torch.Tensor, grid: torch.Tensor, *settings: Any)
     return decomposition_table[aten.grid_sampler_2d.default](x.to(wide), grid.to(wide), *settings).to(x.dtype)
 
 
+def can_decompose(node: Node) -> bool:
+    return node.target in _all_decompositions()
+
+
 def decompose_node(node: Node) -> GraphModule:
     """The node in simpler operators, with a placeholder for each of its input nodes.
 
@@ -61,7 +65,7 @@ def decompose_node(node: Node) -> GraphModule:
     time lets that node fall back whole, under the name that the user knows.
     """
     table = _all_decompositions()
-    if node.target not in table:
+    if not can_decompose(node):
         raise UnsupportedError("it has no translation")
     if node.target in _FIXED_POINT and not node.meta["val"].is_floating_point():
         raise UnsupportedError("PyTorch resamples integers in fixed point")

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 import pumice.frontend.operators  # noqa: F401 (fills the table)
 from pumice.errors import UnsupportedError
 from pumice.frontend.clones import storage_of
-from pumice.frontend.decompose import decompose_node, is_random
+from pumice.frontend.decompose import can_decompose, decompose_node, is_random
 from pumice.frontend.host_calls import attribute_of, encode_call
 from pumice.frontend.origin import origin_of
 from pumice.frontend.registry import TRANSLATIONS, aten
@@ -154,7 +154,9 @@ class Translator:
         several = isinstance(example, tuple | list)
         examples = list(example) if isinstance(example, tuple | list) else [example]
         types = [None if x is None else self.type_of(x) for x in examples]
-        if types and all(type is not None and 0 in type.shape for type in types):
+        is_empty = bool(types) and all(type is not None and 0 in type.shape for type in types)
+        # Only an operator that is understood is skipped: tracing gets some others' types wrong.
+        if is_empty and (node.target in TRANSLATIONS or node.target in STRIDED or can_decompose(node)):
             results: list[Any] = [None] * len(types)
         else:
             result = self._apply(node, next(filter(None, types), None))

@@ -15,6 +15,8 @@ class OutputLeaf:
     """The graph's output at `position`."""
 
     position: int
+    device: str = "cpu"
+    """Where PyTorch would have put it."""
 
 
 @dataclass(frozen=True)

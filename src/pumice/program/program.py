@@ -107,7 +107,8 @@ def _write_back(target: Any, result: Any) -> None:
 
 def _assemble(tree: Tree, tensors: Sequence[Any], sizes: Mapping[str, int]) -> Any:
     if isinstance(tree, OutputLeaf):
-        return tensors[tree.position]
+        result = tensors[tree.position]
+        return result if tree.device == "cpu" or not is_torch_tensor(result) else result.to(tree.device)
     if isinstance(tree, Container):
         return tree.join([_assemble(child, tensors, sizes) for child in tree.children.values()])
     assert isinstance(tree, FixedLeaf | SizeLeaf)
