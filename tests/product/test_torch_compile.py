@@ -74,7 +74,13 @@ def new_data(model):
     model[0].weight.data = torch.randn(8, 8)
 
 
+def untracked_write(model):
+    model[0].weight.data.mul_(2)
+    torch.autograd.graph.increment_version(model[0].weight)
+
+
 CHANGES = {
+    "announced write through .data": untracked_write,
     "load_state_dict": lambda model: model.load_state_dict(other_weights(model)),
     "assign": lambda model: model.load_state_dict(other_weights(model), assign=True),
     "data": new_data,
@@ -158,3 +164,22 @@ def test_options():
         fast(lambda x: torch.linalg.det(x))(torch.eye(3))
     with pytest.raises(Exception, match="options: got speed, expected any of precision"):
         fast(lambda x: x + 2, speed=11)(x)
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_pytorchs_own_transformer_layers(norm_first):
+    activation = "gelu" if norm_first else "relu"
+    layer = nn.TransformerEncoderLayer(
+        16, 2, 32, 0, activation, batch_first=True, norm_first=norm_first
+    ).eval()
+
+    def model(x, padding, later):
+        attended = layer.self_attn(x, x, x, key_padding_mask=padding, average_attn_weights=norm_first)
+        return (
+            attended,
+            layer(x, later if norm_first else None, padding),
+            layer.self_attn(x, x, x, need_weights=False),
+        )
+
+    args = torch.randn(2, 5, 16), torch.arange(5) >= torch.tensor([[5], [3]]), torch.ones(5, 5).triu(1).bool()
+    assert_same(fast(model)(*args), model(*args))
