@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 VULKAN := $(BIN)/python tools/with_vulkan.py
 
-.PHONY: demo test lint conformance benchmark
+.PHONY: demo test lint conformance models benchmark
 
 demo: $(INSTALLED)
 	$(VULKAN) $(BIN)/python examples/classify.py
@@ -19,6 +19,10 @@ lint: $(INSTALLED)
 
 conformance: $(INSTALLED)
 	$(VULKAN) $(BIN)/python tests/conformance/report.py $(ARGS)
+
+models: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --group models
+	$(VULKAN) $(BIN)/python tools/models.py
 
 benchmark: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --group benchmark
