@@ -102,6 +102,20 @@ def test_weights_are_uploaded_once_and_changes_are_seen(uploads, change):
         CHANGES[change](model)
 
 
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_graphs_for_new_shapes_share_the_weights(uploads, precision):
+    layers = nn.Conv1d(4, 8, 3), nn.BatchNorm1d(8), nn.Linear(6, 700)
+    model = nn.Sequential(*layers).eval()
+    compiled, counts = fast(model, precision=precision), []
+    for changed in False, True:
+        for batch in (2, 1, 5, 3) if changed else (2, 5):
+            x = torch.randn(batch, 4, 8)
+            assert_same(compiled(x), model(x), atol=1e-2 if precision else 1e-4)
+            counts.append(len(uploads))
+        model.load_state_dict({name: x * 0.5 for name, x in model.state_dict().items()})
+    assert counts[0] == counts[1] < counts[2] == counts[5]
+
+
 def test_inference_tensors_as_weights():
     with torch.inference_mode():
         model, x = nn.Linear(8, 8), torch.randn(4, 8)

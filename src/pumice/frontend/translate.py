@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,14 +13,15 @@ from torch.utils._pytree import tree_leaves
 
 import pumice.frontend.operators  # noqa: F401 (fills the table)
 from pumice.errors import UnsupportedError
-from pumice.frontend.clones import storage_of
 from pumice.frontend.decompose import can_decompose, decompose_node, is_random
-from pumice.frontend.host_calls import attribute_of, encode_call
+from pumice.frontend.host_calls import attribute_of
+from pumice.frontend.host_side import ON_HOST_ONLY, HostSide
 from pumice.frontend.origin import origin_of
 from pumice.frontend.registry import TRANSLATIONS, aten
 from pumice.frontend.sizes import Symbols
 from pumice.frontend.strided import STRIDED, translate_strided
 from pumice.frontend.tensors import to_array
+from pumice.frontend.workarounds import bounds_a_masked_select
 from pumice.ir import DType, Origin, TensorType, Value, build, fill, ops
 from pumice.ir.graph import ancestors, attribute, behind_views
 from pumice.ir.indexing import axes
@@ -30,8 +30,6 @@ from pumice.ir.types import OPAQUE
 from pumice.ir.verify import verify_values
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_ON_HOST_ONLY = object()
-"""A constant or symbolic number that the IR cannot hold, and that host calls make for themselves."""
 _DEEPEST_DECOMPOSITION = 4
 
 
@@ -44,13 +42,10 @@ class Translator:
         self.known: dict[Node, Any] = {}
         self.effects: list[Value] = []
         """What must be computed although nothing reads it."""
-        self._fixed: dict[
-            Node, Any
-        ] = {}  # nodes that depend on constants alone, with their values once needed
+        self._host = HostSide(self.known, self.type_or_opaque)
+        self._fixed = self._host.fixed
         self._weights: dict[object, Any] = {}
-        self._on_host: dict[Node, Value] = {}
         self._origin: Origin | None = None  # of the node that this graph decomposes
-        self._last_random: list[Value] = []
 
     def type_of(self, example: Any) -> TensorType:
         if not isinstance(example, torch.Tensor):
@@ -85,9 +80,7 @@ class Translator:
         for node in tree_leaves(self._module.graph.output_node().args[0]):
             result = self.known[node] if isinstance(node, Node) else node
             if isinstance(node, Node) and self._depth == 0 and not self._is_made_on_gpu(node):
-                result = self._host_argument(node)
-                if isinstance(result, torch.Tensor):
-                    result = self._host_copy_of(result)
+                result = self._host.result(node)
             yield node, result
 
     def _is_made_on_gpu(self, node: Node) -> bool:
@@ -118,11 +111,11 @@ class Translator:
             )
             if node in self._fixed:
                 with suppress(Exception):  # a call then raises it again, as PyTorch would
-                    return self._as_constant(node.name, self._value_of(node))
+                    return self._as_constant(node.name, self._host.value_of(node))
                 del self._fixed[node]
             if self._depth:
                 raise UnsupportedError(reason) from error
-            result = self._host_call(node, reason)
+            result = self._host.call(node, reason)
         if (example is None or node.meta.get("has_effects")) and isinstance(result, Value):
             self.effects.append(result)
         return result
@@ -133,7 +126,7 @@ class Translator:
                 return self._symbols.size(number)
             if isinstance(number, torch.SymFloat):
                 return self._symbols.scalar(number)
-        return _ON_HOST_ONLY
+        return ON_HOST_ONLY
 
     def _assumes(self, condition: Any) -> bool:
         """A condition on the inputs' sizes is checked before a call begins."""
@@ -141,13 +134,13 @@ class Translator:
         if isinstance(example, torch.SymBool) and self._symbols.is_known(example):
             self._symbols.assume(example)
             return True
-        return example is True or _bounds_a_masked_select(condition)
+        return example is True or bounds_a_masked_select(condition)
 
     def _on_gpu(self, node: Node) -> Any:
         example = node.meta.get("val")
         for source in node.all_input_nodes:
             given = self.known[source]
-            if given is _ON_HOST_ONLY or (isinstance(given, Value) and given.type == OPAQUE):
+            if given is ON_HOST_ONLY or (isinstance(given, Value) and given.type == OPAQUE):
                 if isinstance(source.meta.get("val"), torch.Tensor):
                     self.type_of(source.meta["val"])
                 raise UnsupportedError("it takes something that only the CPU has")
@@ -190,49 +183,6 @@ class Translator:
         results = [result for _, result in inner.results()]
         return results if isinstance(node.meta["val"], tuple | list) else results[0]
 
-    def _host_call(self, node: Node, reason: str = "") -> Value:
-        call, operands = encode_call(node, self._host_argument)
-        if is_random(node.target):  # they draw in the model's order
-            operands += self._last_random
-        is_glue = not isinstance(node.target, torch._ops.OperatorBase) or node.target in _BOOKKEEPING
-        type = self.type_or_opaque(node.meta.get("val"))
-        value = Value(replace(call, reason="" if is_glue else reason), operands, type.dtype, type.shape)
-        attribute(value, origin_of(node))
-        if is_random(node.target):
-            self._last_random = [value]
-        return value
-
-    def _host_argument(self, node: Node) -> Any:
-        """What a host call takes for `node`. Constants, and views of what the host has, skip the GPU."""
-        result = self.known[node]
-        if node in self._fixed:
-            return self._value_of(node)
-        is_number = isinstance(node.meta.get("val"), torch.SymFloat | torch.SymBool)
-        base = self.known[storage_of(node)]
-        is_view = (
-            isinstance(base, Value) and isinstance(base.op, ops.Input | ops.HostCall) and base is not result
-        )
-        is_there = (
-            isinstance(result, Value) and isinstance(result.op, ops.Input | ops.HostCall) and not is_view
-        )
-        if is_there or not (is_number or is_view or result is _ON_HOST_ONLY) or node.target in STRIDED:
-            return result
-        if node not in self._on_host:
-            self._on_host[node] = self._host_call(node)
-        return self._on_host[node]
-
-    def _host_copy_of(self, constant: torch.Tensor) -> Value:
-        weight = ops.Weight("result", to_array(constant).copy())
-        call = ops.HostCall("aten.clone.default", [{"constant": 0}], {"dict": {}}, (), (weight,))
-        return Value(call, [], OPAQUE.dtype, OPAQUE.shape)
-
-    def _value_of(self, node: Node) -> Any:
-        if self._fixed[node] is None:
-            args, kwargs = map_arg((node.args, node.kwargs), self._value_of)
-            with _disable_current_modes(), torch.no_grad():
-                self._fixed[node] = node.target(*args, **kwargs)  # type: ignore[operator]
-        return self._fixed[node]
-
     def _as_constant(self, name: str, constant: Any) -> Any:
         """Tied weights become one constant."""
         if isinstance(constant, tuple | list):
@@ -240,28 +190,12 @@ class Translator:
         if not isinstance(constant, torch.Tensor):
             return constant
         if self.type_or_opaque(constant) == OPAQUE:
-            return _ON_HOST_ONLY
+            return ON_HOST_ONLY
         with _disable_current_modes():
             key = (constant.data_ptr(), constant.dtype, constant.shape, constant.stride())
             if key not in self._weights:
                 self._weights[key] = build.constant(name, to_array(constant))
         return self._weights[key]
-
-
-_BOOKKEEPING = (
-    aten._assert_scalar.default,
-    aten.sym_size.int,
-    aten.sym_numel.default,
-    aten.sym_constrain_range_for_size.default,
-    aten._linalg_check_errors.default,
-)
-
-
-def _bounds_a_masked_select(condition: Any) -> bool:
-    """PyTorch caps that result by the size of the tensor before it broadcasts, which can be too little."""
-    sizes = getattr(condition, "all_input_nodes", [])
-    sources = [x.target for size in sizes for x in size.all_input_nodes]
-    return getattr(condition, "target", None) is operator.le and sources == [aten.masked_select.default]
 
 
 def _conformed(value: Value | None, type: TensorType) -> Value | None:

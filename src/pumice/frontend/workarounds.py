@@ -9,6 +9,8 @@ from unittest.mock import patch
 from torch import _meta_registrations
 from torch._decomp import decompositions
 
+from pumice.frontend.registry import aten
+
 
 @contextmanager
 def mended_tracing() -> Iterator[None]:
@@ -25,3 +27,10 @@ def mended_tracing() -> Iterator[None]:
         patch.object(_meta_registrations, "div_rtn", operator.floordiv, create=True),
     ):
         yield
+
+
+def bounds_a_masked_select(condition: Any) -> bool:
+    """PyTorch caps that result by the size of the tensor before it broadcasts, which can be too little."""
+    sizes = getattr(condition, "all_input_nodes", [])
+    sources = [x.target for size in sizes for x in size.all_input_nodes]
+    return getattr(condition, "target", None) is operator.le and sources == [aten.masked_select.default]

@@ -1,6 +1,8 @@
 """Checks a call's arguments against what the program was compiled for, and flattens them."""
 
+import sys
 from collections.abc import Mapping, Sequence
+from enum import IntEnum, auto
 from typing import Any
 
 import numpy as np
@@ -14,8 +16,16 @@ from pumice.program.tensor import Tensor
 from pumice.vulkan import Allocation, Device
 
 
+class Kind(IntEnum):
+    """Of tensor. A call's results are of the last kind among its arguments."""
+
+    NUMPY = auto()
+    TORCH = auto()
+    DEVICE = auto()
+
+
 class Arguments:
-    """One call's inputs, the sizes that they imply, and the kinds of tensor among them."""
+    """One call's inputs, the sizes that they imply, and the kind of tensor to give back."""
 
     def __init__(
         self, signature: Signature, device: Device, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -23,12 +33,14 @@ class Arguments:
         self._device = device
         self.tensors: list[Any] = []
         self.inputs: list[Array | Allocation] = []
-        self.has_device_tensor = self.has_torch_tensor = False
+        self.kind = Kind.NUMPY
         self._paths: list[str] = []
         self._claims: list[Claim] = []
         given = _by_name(signature, args, kwargs)
         for name, tree in signature.parameters.items():
             self._take(name, tree, given[name])
+        if not self.inputs and "torch" in sys.modules:
+            self.kind = Kind.TORCH
         self.sizes = solve_sizes(self._claims, signature.guards) if self._claims else {}
         for position in signature.written:
             self._check_writable(position)
@@ -70,7 +82,7 @@ class Arguments:
                 raise InputError(
                     f"argument {path}: got a tensor on {value.device}, expected {self._device.info}"
                 )
-            self.has_device_tensor, dtype, shape = True, value.dtype, value.shape
+            self.kind, dtype, shape = Kind.DEVICE, value.dtype, value.shape
             self.inputs.append(value._memory)
         else:
             try:
@@ -83,7 +95,8 @@ class Arguments:
                 raise InputError(
                     f"argument {path}: must be contiguous, because the model uses as_strided on it"
                 )
-            self.has_torch_tensor |= is_torch_tensor(value)
+            if self.kind is Kind.NUMPY and is_torch_tensor(value):
+                self.kind = Kind.TORCH
             dtype, shape = array.dtype, array.shape
             self.inputs.append(array)
         same_type = dtype_name(dtype) == leaf.dtype

@@ -1,6 +1,7 @@
 """`pumice.compile`: the stages, in order."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any, Literal
 
 from pumice.errors import InputError, PumiceError
@@ -14,6 +15,7 @@ from pumice.program.options import Options, supported_dtypes
 from pumice.program.program import Program
 from pumice.program.progress import show_progress
 from pumice.program.report import Report
+from pumice.program.shared_weights import shared_residents
 from pumice.program.tensor import Tensor
 from pumice.runtime import NodeKind
 from pumice.runtime.compute_graph import Progress
@@ -67,11 +69,19 @@ def compile(
 
 
 def build_program(
-    graph: Graph, signature: Signature, options: Options, device: Device, progress: Progress
+    graph: Graph,
+    signature: Signature,
+    options: Options,
+    device: Device,
+    progress: Progress,
+    shares_weights: bool = False,
 ) -> Program:
     cpu_ops = announce_host_calls(graph, options.fallback)
     progress("Optimizing the graph", 0, 0)
-    executor = Executor(optimize(graph, half=options.precision == "fp16"), device, progress, options.tune)
+    graph = optimize(graph, half=options.precision == "fp16")
+    with ExitStack() as stack:
+        residents = stack.enter_context(shared_residents(graph, device)) if shares_weights else {}
+        executor = Executor(graph, device, progress, options.tune, residents)
     hints = {symbol.name: symbol.hint for symbol in signature.symbols}
     recordings = [compute.recording(hints) for compute in executor.computes]
     nodes = [node for compute in executor.computes for node in compute.execute_nodes]

@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import partial
@@ -13,7 +14,7 @@ from pumice.frontend.aot import Traced, compile_graph
 from pumice.ir import Value, build
 from pumice.ir.signature import InputLeaf
 from pumice.ir.types import OPAQUE
-from pumice.program.arguments import Arguments
+from pumice.program.arguments import Arguments, Kind
 from pumice.program.compiler import build_program
 from pumice.program.options import Options, supported_dtypes
 from pumice.program.program import Program
@@ -21,7 +22,7 @@ from pumice.program.progress import show_progress
 from pumice.program.tensor import Tensor, tensor
 from pumice.vulkan import Device, open_device
 
-_uploads: dict[Device, Any] = {}
+_uploads: dict[Device, Any] = defaultdict(changes.table_by_tensor)
 
 
 def backend(
@@ -41,8 +42,9 @@ def backend(
 class _Runner:
     """Runs one graph, whose weights arrive as arguments.
 
-    For inference they are compiled in as constants, so that they are folded and packed. Once they change, or
-    another module's arrive, the graph is compiled again to read them from device tensors kept up to date.
+    For inference they are compiled in as constants, so that they are folded and packed, and the graphs for
+    other shapes share the results. Once they change, or another module's arrive, the graph is compiled again
+    to read them from device tensors kept up to date.
     """
 
     def __init__(self, options: Options, device: Device, traced: Traced) -> None:
@@ -59,7 +61,7 @@ class _Runner:
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
         with self._lock:
-            if self._program is None and not self._traced.trains:
+            if self._program is None and self._should_freeze(args):
                 self._program = self._compile({at: args[at] for at in self._lasting})
                 self._frozen = [(weakref.ref(args[at]), changes.stamp(args[at])) for at in self._lasting]
             elif self._program is None or not self._is_current(args):
@@ -72,9 +74,12 @@ class _Runner:
         else:
             given = [self._resident(x) if self._lasts(at, x) else x for at, x in enumerate(args)]
         call = Arguments(program._signature, self._device, given, {})
-        call.has_device_tensor, call.has_torch_tensor = False, True
-        results: list[Any] = program._call(call)
+        results: list[Any] = program._call(call, Kind.TORCH)
         return results
+
+    def _should_freeze(self, args: Sequence[Any]) -> bool:
+        """Not weights that another graph keeps up to date on the device: those would be held twice."""
+        return not self._traced.trains and not any(args[at] in _uploads[self._device] for at in self._lasting)
 
     def _is_current(self, args: Sequence[Any]) -> bool:
         pairs = zip(self._lasting, self._frozen or (), strict=False)
@@ -86,7 +91,7 @@ class _Runner:
         )
 
     def _resident(self, weight: Any) -> Tensor:
-        uploads, stamp = _uploads.setdefault(self._device, changes.table_by_tensor()), changes.stamp(weight)
+        uploads, stamp = _uploads[self._device], changes.stamp(weight)
         if weight not in uploads or uploads[weight][0] != stamp:
             uploads[weight] = stamp, tensor(weight, device=self._device.info)
         held: Tensor = uploads[weight][1]
@@ -101,5 +106,10 @@ class _Runner:
         signature = replace(traced.signature, parameters=kept, positional=tuple(kept))
         with show_progress() as progress:
             return build_program(
-                traced.graph.bind(constants), signature, self._options, self._device, progress
+                traced.graph.bind(constants),
+                signature,
+                self._options,
+                self._device,
+                progress,
+                shares_weights=True,
             )

@@ -28,9 +28,16 @@ class _Lowered:
 
 
 class Executor:
-    def __init__(self, graph: Graph, device: Device, progress: Progress, tune: bool) -> None:
-        self.graph, self.device, self._tune = graph, device, tune
-        self.residents: dict[ops.Weight, Resident] = {}
+    def __init__(
+        self,
+        graph: Graph,
+        device: Device,
+        progress: Progress,
+        tune: bool,
+        residents: dict[ops.Weight, Resident],
+    ) -> None:
+        """`residents` are the weights that the device has already. The others are added to it."""
+        self.graph, self.device, self.residents, self._tune = graph, device, residents, tune
         self.states = {x.op.weight: x.type for x in graph.values if isinstance(x.op, ops.State | ops.Assign)}
         self.steps = [self._lower(x, progress) if isinstance(x, GpuPart) else x for x in partition(graph)]
         self.computes = [step.compute for step in self.steps if isinstance(step, _Lowered)]

@@ -9,7 +9,7 @@ import numpy as np
 from pumice.ir import Value, ops
 from pumice.ir.signature import Container, FixedLeaf, OutputLeaf, Signature, SizeLeaf, Tree
 from pumice.ir.symbolic import evaluate
-from pumice.program.arguments import Arguments
+from pumice.program.arguments import Arguments, Kind
 from pumice.program.executor import Executor
 from pumice.program.host import host_array, is_torch_tensor
 from pumice.program.profile import Profile, summarize
@@ -42,7 +42,8 @@ class Program:
         self._executor.reset()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call(Arguments(self._signature, self._executor.device, args, kwargs))
+        call = Arguments(self._signature, self._executor.device, args, kwargs)
+        return self._call(call, call.kind)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Call the program, and return what each dispatch took on the GPU.
@@ -53,38 +54,38 @@ class Program:
         call, runs = Arguments(self._signature, self._executor.device, args, kwargs), []
         for _ in range(1 if self._executor.states else _PROFILED_RUNS):
             timings: list[Timing] = []
-            self._executor.run(call.inputs, call.sizes, call.has_device_tensor, timings)
+            self._executor.run(call.inputs, call.sizes, call.kind is Kind.DEVICE, timings)
             runs.append(timings)
         return summarize(runs)
 
     def __repr__(self) -> str:
         return f"<pumice.Program({', '.join(self._signature.parameters)}) on {self._report.device}>"
 
-    def _call(self, call: Arguments) -> Any:
-        outputs = self._executor.run(call.inputs, call.sizes, call.has_device_tensor)
+    def _call(self, call: Arguments, kind: Kind) -> Any:
+        outputs = self._executor.run(call.inputs, call.sizes, kind is Kind.DEVICE)
         described = zip(outputs, self._executor.graph.outputs, self._shared, strict=True)
-        results = [self._for_caller(*output, call) for output in described]
+        results = [self._for_caller(*output, call.sizes, kind) for output in described]
         for position, output in self._signature.written.items():
             _write_back(call.tensors[position], results[output])
             results[output] = call.tensors[position]
         return _assemble(self._signature.result, results, call.sizes)
 
-    def _for_caller(self, result: Any, value: Value, shared: bool, call: Arguments) -> Any:
+    def _for_caller(
+        self, result: Any, value: Value, shared: bool, sizes: Mapping[str, int], kind: Kind
+    ) -> Any:
         device = self._executor.device
         if isinstance(result, Allocation):
-            result = Tensor(
-                device, value.dtype, tuple(evaluate(size, call.sizes) for size in value.shape), result
-            )
+            result = Tensor(device, value.dtype, tuple(evaluate(size, sizes) for size in value.shape), result)
             return result.clone() if shared else result
-        if call.has_torch_tensor and not call.has_device_tensor and is_torch_tensor(result):
+        if kind is Kind.TORCH and is_torch_tensor(result):
             return result.clone()  # from a host call, and perhaps of a kind that NumPy cannot hold
         array = host_array(result)
         if array is None:
             return result
-        if call.has_device_tensor:
+        if kind is Kind.DEVICE:
             return tensor(array, device=device.info)
         array = copy.copy(array) if shared else array
-        if call.has_torch_tensor or not call.inputs:
+        if kind is Kind.TORCH:
             from pumice import frontend
 
             return frontend.from_array(array)
