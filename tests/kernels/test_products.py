@@ -151,3 +151,10 @@ def test_double_buffering_with_a_deep_prefetch(monkeypatch):
         whole_numbers(200, 40, dtype=torch.half),
         atol=0,
     )
+
+
+@pytest.mark.parametrize(("left", "right"), [((2, 3, 8192), (8192, 5)), ((2, 3, 9001), (2, 9001, 5))])
+def test_a_long_sum_is_split_across_workgroups(restrict, left, right):
+    restrict(cores=16)
+    program = check(lambda a, b: (a @ b).relu(), torch.randn(left), torch.randn(right), atol=1e-3)
+    assert kernels(program)[-2:] == ["matmul", "reduce"]

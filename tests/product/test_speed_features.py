@@ -13,6 +13,8 @@ from torch import nn
 
 import pumice
 from pumice.lowering import codegen, tune
+from pumice.runtime import compute_graph, shipment
+from pumice.vulkan import host_pages
 
 
 @pytest.fixture
@@ -100,6 +102,32 @@ def test_unified_memory_needs_no_staging_work(device, monkeypatch):
     program = check(torch.add, torch.randn(600, 600), torch.randn(600))
     recording = compute_of(program).recording({})
     assert (program.report.dispatches, recording.uploads, recording.downloads) == (1, {}, {})
+
+
+@pytest.mark.parametrize("unified", [False, True])
+def test_the_device_writes_large_results_in_place_and_reuses_only_dropped_ones(device, monkeypatch, unified):
+    monkeypatch.setattr(device, "shares_host_memory", unified)
+    x = torch.randn(600, 600)
+    program, kept = pumice.compile(lambda x: x * 2, (x,)), []
+    monkeypatch.setattr(shipment.np, "empty_like", lambda _: pytest.fail("copied out"))
+    if unified:
+        monkeypatch.setattr(compute_graph, "send", lambda *_: pytest.fail("copied in"))
+    for step in range(3):
+        kept.append(program(x + step)[5:, ::2])
+    assert_same(kept, [(x + step)[5:, ::2] * 2 for step in range(3)])
+    address = kept.pop().untyped_storage().data_ptr()
+    assert program(x).data_ptr() == address
+
+
+@pytest.mark.parametrize("unified", [False, True])
+def test_arrays_that_cannot_be_imported_are_copied(device, monkeypatch, unified):
+    monkeypatch.setattr(device, "shares_host_memory", unified)
+    monkeypatch.setattr(device, "host_pages", host_pages.HostPages(device._context))
+    monkeypatch.setattr(host_pages, "_MOST_BYTES", 2 << 20)
+    x = torch.randn(600 * 600 + 1)
+    given = [x[1:].view(600, 600), x[:-1].view(600, 600).T, x[:-1].view(600, 600)]
+    program = pumice.compile(lambda x: x * 2, (given[2],))
+    assert_same([program(x) for x in given], [x * 2 for x in given])
 
 
 def test_another_process_starts_from_the_cache(cache_folder):

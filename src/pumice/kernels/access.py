@@ -43,6 +43,8 @@ class Storer:
     itemsize: int
     """Of what reaches memory in the end."""
     write: Callable[[Index, Run], None]
+    prefetch: Callable[[Index], None]
+    """Starts the loads that a later `write` at this index needs, such as a bias or a residual."""
 
     @property
     def shape(self) -> Shape:

@@ -12,6 +12,8 @@ from pumice.spirv import F32, F64, I32, U32, Glsl, Op, Value
 _ERFC_EXPONENT = (
     1.62791373, 0.918328638, 0.148963696, -0.0294525661, 0.00230228503, 0.000461552682, -0.000100217782,
 )  # fmt: skip
+# log2 of the normal distribution's tail, fitted so that GELU is within 5e-7. It keeps falling beyond the fit.
+_TAIL_EXPONENT = (-1, -1.15107016, -0.459368184, -0.0523880656, 0.00730068025, -0.000502870916)
 _TANH_SERIES = (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835)
 _LN2_PARTS = (6.93147180369123816490e-01, 1.90821492927058770002e-10)
 
@@ -71,10 +73,8 @@ def erf(x: Value) -> Value:
 def normal_cdf(x: Value) -> Value:
     if x.type == F64:
         return _erf64(x * math.sqrt(0.5)) * 0.5 + 0.5
-    size = (abs(x) > 4 * math.sqrt(2)).select(4 * math.sqrt(2), abs(x))
-    scaled = [-term * 0.5 ** (power / 2) for power, term in enumerate(_ERFC_EXPONENT, start=1)]
-    tail = horner(size, [-1, *scaled]).call(Glsl.Exp2)
-    return (x < 0).select((x < -4 * math.sqrt(2)).select(0, tail), 1 - tail)
+    tail = horner(abs(x), _TAIL_EXPONENT).call(Glsl.Exp2)
+    return (x < 0).select(tail, 1 - tail)
 
 
 def round_even(x: Value) -> Value:

@@ -15,6 +15,7 @@ from pumice.spirv import Capabilities
 
 _LONG_ROW = 1 << 16
 _PIECE = 1 << 12
+_SMALL_TILE, _LEAST_STRETCH = 32 * 32, 2048
 _FIRST_MERGE, _LATER_MERGES = 128, 16
 
 
@@ -22,7 +23,7 @@ def expand(graph: Graph, device: Capabilities) -> Graph:
     def rule(_: Value, value: Value) -> Value:
         match value.op:
             case ops.Matmul():
-                return _matmul(value)
+                return _matmul(value, device)
             case ops.Reduce():
                 return _reduce(value, value.op, device)
             case ops.Sort():
@@ -54,16 +55,37 @@ def _attention(value: Value, op: ops.Attention) -> Value:
     return _retyped(build.matmul(weights.to(values.dtype), build.share_heads(values, query)), value.dtype)
 
 
-def _matmul(value: Value) -> Value:
+def _matmul(value: Value, device: Capabilities) -> Value:
     """A tile would be nearly empty for a vector, and tiles hold nothing but float32 and half."""
     a, b = value.operands
     rows = product(a.shape[b.rank - 2 : -1])
     if a.dtype.arithmetic is DType.FLOAT32 and rows != 1 and b.shape[-1] != 1:
-        return value
+        return _split_sum(value, device)
     wide = a.dtype.arithmetic
     products = build.unsqueeze(a, a.rank).to(wide) * build.unsqueeze(b, b.rank - 2).to(wide)
     sums = build.reduce(Scalar.ADD, products, [products.rank - 2])
     return _retyped(build.reshape(sums, value.shape), value.dtype)
+
+
+def _split_sum(value: Value, device: Capabilities) -> Value:
+    """Few results of a long sum would leave most cores idle, so stretches of it become a batch."""
+    a, b = value.operands
+    inner, tiles = a.shape[-1], math.ceil(hint(value.numel) / _SMALL_TILE)
+    most = min(device.cores // tiles, hint(inner) // _LEAST_STRETCH)
+    if most < 4 or not isinstance(inner, int):
+        return value
+    parts = next((n for n in range(most, most // 2, -1) if inner % (8 * n) == 0), most)
+    stretch = -(-inner // (8 * parts)) * 8
+
+    def cut(x: Value, axis: int) -> Value:
+        after = [parts * stretch - inner if at == axis else 0 for at in range(x.rank)]
+        shape = (*x.shape[:axis], parts, stretch, *x.shape[axis + 1 :])
+        x = build.reshape(build.pad(x, [0] * x.rank, after), shape)
+        return build.permute(x, [axis, *(at for at in range(x.rank) if at != axis)])
+
+    left = build.reshape(a, (product(a.shape[:-1]), inner)) if b.rank == 2 else a
+    sums = build.reduce(Scalar.ADD, build.matmul(cut(left, left.rank - 1), cut(b, b.rank - 2)), [0])
+    return build.reshape(sums, value.shape).to(value.dtype)
 
 
 def _reduce(value: Value, op: ops.Reduce, device: Capabilities) -> Value:

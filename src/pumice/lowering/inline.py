@@ -28,11 +28,10 @@ class Inliner:
     def storer(self, head: Value, epilogue: Sequence[Value], target: Buffer, order: Order) -> Storer:
         """Takes runs of `head`, carries them through `epilogue`, and stores its last value in `order`."""
         root = epilogue[-1] if epilogue else head
-        inverses = [inverse_of(value) for value in epilogue if isinstance(value.op, ops.View)]
+        inverses = {x: inverse_of(x) or () for x in epilogue if isinstance(x.op, ops.View)}
 
         def write(index: Index, run: Run) -> None:
-            for inverse in inverses:
-                assert inverse is not None
+            for inverse in inverses.values():
                 index = compose(inverse, index)
             if epilogue:
                 outer, self._pinned = self._pinned, self._pinned | {head: run}
@@ -40,7 +39,18 @@ class Inliner:
                 self._pinned = outer
             store_run(self._k, target, flatten(index, root.shape, order), run)
 
-        return Storer(head.type, self._orders[head] if epilogue else order, root.dtype.itemsize, write)
+        def prefetch(index: Index) -> None:
+            with self._k.loads_only():
+                for value in epilogue:
+                    if value in inverses:
+                        index = compose(inverses[value], index)
+                    for operand in value.operands:
+                        if operand is not head and operand not in epilogue:
+                            self.read(operand, broadcast_index(index, operand.shape))
+
+        return Storer(
+            head.type, self._orders[head] if epilogue else order, root.dtype.itemsize, write, prefetch
+        )
 
     def pin(self, value: Value, run: Run) -> None:
         """From now on `value` reads as `run`. Fusion has seen to it that it is read at the right index."""

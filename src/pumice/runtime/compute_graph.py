@@ -6,20 +6,23 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import compress
+from typing import cast
 
 from pumice.ir import Array, TensorType
 from pumice.ir.symbolic import evaluate
 from pumice.runtime import faults
 from pumice.runtime.nodes import ExecuteNode, GraphValue, PrepackNode, Role, Sizes, Timing
-from pumice.runtime.recording import Recording
+from pumice.runtime.recording import Recording, concrete
 from pumice.runtime.shipment import send
-from pumice.runtime.transfer import run_once, upload
+from pumice.runtime.transfer import run_once, typed, upload
 from pumice.vulkan import Allocation, Device, Pipeline
 
 Progress = Callable[[str, int, int], None]
 """Told the current stage, the steps done in it and their total."""
 
 _RECORDINGS_KEPT = 8
+_WORTH_IMPORTING = 256 << 10
+"""Fewer bytes are copied faster than the driver imports their pages."""
 _UPLOAD_BYTES = 128 << 20
 """Staging memory that uploads may tie up before waiting."""
 
@@ -40,7 +43,6 @@ class ComputeGraph:
         self._recordings: OrderedDict[object, Recording] = OrderedDict()
         self._arena, self._host = device.allocate(0), device.allocate(0, on_host=True)
         self._host_ticket = 0
-        self._may_fault = False
         self._lock = threading.RLock()
 
     def add_value(self, type: TensorType, role: Role) -> GraphValue:
@@ -58,7 +60,6 @@ class ComputeGraph:
                 built[code] = pipeline
                 progress("Building pipelines", len(built), len(kernels))
         self.pipelines = {node: built[node.kernel.code] for node in self.execute_nodes}
-        self._may_fault = any(kernel.may_fault for kernel in kernels.values())
         in_flight = 0
         for done, node in enumerate(self.prepack_nodes, start=1):
             in_flight += self._prepack(node)
@@ -107,25 +108,40 @@ class ComputeGraph:
         }
         for value in compress(self.outputs, on_device):
             memory[value] = self.device.allocate(evaluate(value.type.nbytes, sizes))
+        arrays = self._use_in_place(inputs, sizes, memory) if self.device.shares_host_memory else {}
         with self._lock:
             recording = self.recording(sizes, list(memory))
             if recording.host_views:
                 self.device.queue.wait(self._host_ticket)  # an earlier call may still be reading its inputs
             for value, array in zip(self.inputs, inputs, strict=True):
-                if not isinstance(array, Allocation):
+                if value not in memory and not isinstance(array, Allocation):
                     send(array, recording.host_views[value], recording.uploads.get(value))
             ticket = recording.submit(memory, timings)
             if recording.host_views:
                 self._host_ticket = ticket
-            arrays = {
-                x: shipment.receive(recording.host_views[x]) for x, shipment in recording.downloads.items()
-            }
-            if waits or not all(on_device):
+            for value, shipment in recording.downloads.items():
+                arrays[value] = shipment.receive(recording.host_views[value])
+            if waits or arrays or not all(on_device):
                 faults.wait(self.device, ticket, self.faults)
-            elif self._may_fault:
+            elif recording.may_fault:
                 self.faults.defer(ticket)
-            results: dict[GraphValue, Array | Allocation] = {**arrays, **memory}
+            results: dict[GraphValue, Array | Allocation] = {**memory, **arrays}
             return [results[x] if x in results else recording.host_views[x].copy() for x in self.outputs]
+
+    def _use_in_place(
+        self, inputs: Sequence[Array | Allocation], sizes: Sizes, memory: dict[GraphValue, Allocation]
+    ) -> dict[GraphValue, Array]:
+        """On unified memory, kernels read and write large arrays where they lie. Adds those to `memory`."""
+        pages, arrays = self.device.host_pages, {}
+        for value, array in zip(self.inputs, inputs, strict=True):
+            is_large = not isinstance(array, Allocation) and array.nbytes >= _WORTH_IMPORTING
+            if is_large and (borrowed := pages.borrow(cast(Array, array))):
+                memory[value], arrays[value] = borrowed, cast(Array, array)
+        for value in self.outputs:
+            size = evaluate(value.type.nbytes, sizes)
+            if value not in memory and size >= _WORTH_IMPORTING and (lent := pages.lend(size)):
+                memory[value], arrays[value] = lent[0], typed(lent[1], concrete(value.type, sizes))
+        return arrays
 
     def _prepack(self, node: PrepackNode) -> int:
         device, target = self.device, self.weights[node.target]

@@ -65,7 +65,8 @@ class Recording:
             x: Shipment(graph.device, carried[x], on_host[x]) for x in graph.outputs if x in carried
         }
         self.nodes = nodes
-        for_host = any(x in direct for x in graph.outputs) or any(node.kernel.may_fault for node in nodes)
+        self.may_fault = any(node.kernel.may_fault for node in nodes)
+        for_host = unified or self.may_fault or any(x in direct for x in graph.outputs)
         self.commands = with_barriers(self._encoder.dispatch(node, graph.pipelines[node]) for node in nodes)
         self._buffer = graph.device.recorder.record(self.commands, for_host=for_host)
         self._slots = [(plan.owners[value], places[value].start) for value in self._encoder.slotted]

@@ -18,14 +18,17 @@ class Shipment:
 
     def __init__(self, device: Device, source: Span, target: Span) -> None:
         step = max(_LEAST_PIECE, -(-source.size // (_MOST_PIECES * _PAGE)) * _PAGE)
-        self.queue = device.queue
+        self._device, self._source, self.queue = device, source, device.queue
         self.pieces = [slice(start, min(start + step, source.size)) for start in range(0, source.size, step)]
         self.buffers = [
             device.recorder.record([Transfer(_part(source, x), _part(target, x))]) for x in self.pieces
         ]
 
     def receive(self, staging: Array) -> Array:
-        """Queue the transfers into `staging`, and return its elements in a new array."""
+        """The elements in a new array. The device fills it directly if it can, else through `staging`."""
+        if lent := self._device.host_pages.lend(staging.nbytes):
+            self.queue.wait(self._device.run([Transfer(self._source, lent[0].span(0, staging.nbytes))]))
+            return lent[1].view(staging.dtype).reshape(staging.shape)
         result = np.empty_like(staging)
         source, target = _bytes(staging), _bytes(result)
         # Touching fresh memory is the slow part of filling it, and can be done while the device still works.

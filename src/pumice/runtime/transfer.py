@@ -25,7 +25,11 @@ def addressable_bytes(type: TensorType) -> int:
 
 
 def host_view(span: Span, type: TensorType) -> Array:
-    return span.mapped.view(type.dtype.numpy).reshape([evaluate(size, {}) for size in type.shape])
+    return typed(span.mapped, type)
+
+
+def typed(contents: Array, type: TensorType) -> Array:
+    return contents.view(type.dtype.numpy).reshape([evaluate(size, {}) for size in type.shape])
 
 
 def upload(device: Device, array: Array, type: TensorType, target: Allocation) -> None:

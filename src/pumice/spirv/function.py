@@ -131,6 +131,15 @@ class Function:
         self._exact = outer
 
     @contextmanager
+    def loads_only(self) -> Iterator[None]:
+        """Start the block's loads here. Floats are made again where they are needed, so nothing waits yet."""
+        self._scopes.append({})
+        yield
+        for key, known in self._scopes.pop().items():
+            if isinstance(known, Value) and known.type.kind != "float":
+                self.note(key, known)
+
+    @contextmanager
     def when(self, condition: Value | None) -> Iterator[None]:
         """Run the block where `condition` holds; None always does."""
         if condition is None:

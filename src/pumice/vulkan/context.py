@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pumice.vulkan.binding import chain, create, vk
-from pumice.vulkan.physical import COOPERATIVE_MATRIX, SIZE_CONTROL, PhysicalDevice
+from pumice.vulkan.physical import COOPERATIVE_MATRIX, HOST_MEMORY, SIZE_CONTROL, PhysicalDevice
 
 
 class Context:
@@ -47,7 +47,7 @@ class Context:
 def _create_device(physical: PhysicalDevice) -> Any:
     """With exactly the features that the capabilities promise."""
     offers = physical.capabilities
-    extensions = sorted({"VK_KHR_portability_subset"} & physical.extensions)
+    extensions = sorted({"VK_KHR_portability_subset", HOST_MEMORY} & physical.extensions)
     features = [
         vk.VkPhysicalDeviceVulkan11Features(storageBuffer16BitAccess=offers.storage16),
         vk.VkPhysicalDeviceVulkan12Features(

@@ -10,6 +10,7 @@ from pumice.errors import OutOfMemoryError
 from pumice.vulkan.binding import check, create, vk
 from pumice.vulkan.commands import Command, CommandBuffer, Recorder
 from pumice.vulkan.context import Context
+from pumice.vulkan.host_pages import HostPages
 from pumice.vulkan.memory import Allocation, Heap
 from pumice.vulkan.physical import DeviceInfo, PhysicalDevice, select
 from pumice.vulkan.pipeline import Pipelines
@@ -29,6 +30,7 @@ class Device:
         self.queue, self.recorder, self.pipelines = Queue(context), Recorder(context), Pipelines(context)
         self.local_heap = Heap(context, on_host=False, spare_bytes=info.memory_bytes // 8)
         self.host_heap = Heap(context, on_host=True, spare_bytes=256 << 20)
+        self.host_pages = HostPages(context)
         atexit.register(context.close)
 
     def allocate(self, size: int, on_host: bool = False) -> Allocation:

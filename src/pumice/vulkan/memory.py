@@ -14,10 +14,12 @@ import numpy.typing as npt
 from pumice.errors import OutOfMemoryError
 from pumice.vulkan.binding import chain, check, create, ref, vk
 from pumice.vulkan.context import Context
+from pumice.vulkan.instance import instance
 
 ALIGNMENT = 256
 _BLOCK_BYTES = 2 << 20
 _LARGEST_SHARED = 1 << 30
+_HOST_ALLOCATION = 0x80
 
 
 def aligned(size: int) -> int:
@@ -27,26 +29,39 @@ def aligned(size: int) -> int:
 class Block:
     """One buffer over one piece of memory."""
 
-    def __init__(self, context: Context, size: int, on_host: bool) -> None:
+    def __init__(
+        self, context: Context, size: int, on_host: bool, imported: tuple[int, object] | None = None
+    ) -> None:
+        """`imported` is the address of the process's own pages to use, and what keeps them alive."""
         lib, ffi, device = vk.lib, vk.ffi, context.handle
         usage = vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT
         usage |= vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
         self.size, self.free = size, [(0, size)]
-        self.buffer = create("Buffer", device, vk.VkBufferCreateInfo(size=size, usage=usage))
+        description, pages = vk.VkBufferCreateInfo(size=size, usage=usage), _HOST_ALLOCATION
+        if imported:
+            chain(description, external := vk.VkExternalMemoryBufferCreateInfo(handleTypes=pages))
+        self.buffer = create("Buffer", device, description)
         context.own(self, context.destroyer("Buffer", self.buffer))
         needs = ffi.new("VkMemoryRequirements*")
         lib.vkGetBufferMemoryRequirements(device, self.buffer, needs)
-        kind = _memory_type(context, needs.memoryTypeBits, on_host)
-        info = vk.VkMemoryAllocateInfo(allocationSize=needs.size, memoryTypeIndex=kind)
+        allowed = needs.memoryTypeBits & (_importable_types(context, imported[0]) if imported else -1)
+        kind = _memory_type(context, allowed, on_host)
+        info = vk.VkMemoryAllocateInfo(allocationSize=size if imported else needs.size, memoryTypeIndex=kind)
         flags = vk.VkMemoryAllocateFlagsInfo(flags=vk.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
         chain(info, flags)
+        if imported:
+            external = vk.VkImportMemoryHostPointerInfoEXT(handleType=pages)
+            external.pHostPointer = ffi.cast("void*", imported[0])
+            chain(flags, external)
         memory = ffi.new("VkDeviceMemory*")
         check(lib.vkAllocateMemory(device, ref(info), ffi.NULL, memory), f"allocate {size:,} bytes")
-        context.own(self, lambda: lib.vkFreeMemory(device, memory[0], ffi.NULL))
+        context.own(
+            self, lambda: (lib.vkFreeMemory(device, memory[0], ffi.NULL), imported)
+        )  # which outlives it
         check(lib.vkBindBufferMemory(device, self.buffer, memory[0], 0), "bind memory")
         query = vk.VkBufferDeviceAddressInfo(buffer=self.buffer)
         self.address: int = lib.vkGetBufferDeviceAddress(device, ref(query))
-        if on_host:
+        if on_host and not imported:
             pointer = ffi.new("void**")
             check(lib.vkMapMemory(device, memory[0], 0, size, 0, pointer), "map memory")
             self.mapped = np.frombuffer(ffi.buffer(pointer[0], size), np.uint8)
@@ -73,10 +88,10 @@ class Block:
 
 
 class Allocation:
-    def __init__(self, heap: Heap, block: Block, offset: int, size: int) -> None:
+    def __init__(self, block: Block, offset: int, size: int, heap: Heap | None = None) -> None:
         self.block, self.offset, self.size = block, offset, size
         self.address = block.address + offset
-        self._returned = heap.returned
+        self._heap = heap
 
     def span(self, start: int = 0, size: int | None = None) -> Span:
         return Span(self, start, self.size - start if size is None else size)
@@ -87,7 +102,8 @@ class Allocation:
 
     def __del__(self) -> None:
         # The collector may run inside `Heap.allocate`, so only leave a note.
-        self._returned.append((self.block, self.offset, self.offset + aligned(self.size)))
+        if self._heap is not None:
+            self._heap.returned.append((self.block, self.offset, self.offset + aligned(self.size)))
 
 
 class Span(NamedTuple):
@@ -136,10 +152,10 @@ class Heap:
             for block in self._blocks:
                 # A small tenant would keep a large block from being freed.
                 if block.size <= max(_BLOCK_BYTES, 2 * padded) and (offset := block.take(padded)) is not None:
-                    return Allocation(self, block, offset, size)
+                    return Allocation(block, offset, size, self)
             block = Block(self._context, max(padded, _BLOCK_BYTES), self._on_host)
             self._blocks.append(block)
-            return Allocation(self, block, block.take(padded) or 0, size)
+            return Allocation(block, block.take(padded) or 0, size, self)
 
     def allocate_together(self, sizes: Sequence[int]) -> list[Allocation]:
         """For many that live equally long: they get blocks that they fill exactly."""
@@ -157,7 +173,7 @@ class Heap:
             with self._context.lock:
                 self._blocks.append(block := Block(self._context, total, self._on_host))
                 allocations += [
-                    Allocation(self, block, block.take(aligned(size)) or 0, size) for size in batch
+                    Allocation(block, block.take(aligned(size)) or 0, size, self) for size in batch
                 ]
         return allocations
 
@@ -174,6 +190,15 @@ class Heap:
                     spare -= block.size
                     if spare < 0:
                         self._blocks.remove(block)
+
+
+def _importable_types(context: Context, address: int) -> int:
+    found, query = (
+        vk.VkMemoryHostPointerPropertiesEXT(),
+        instance().function("vkGetMemoryHostPointerPropertiesEXT"),
+    )
+    check(query(context.handle, _HOST_ALLOCATION, vk.ffi.cast("void*", address), ref(found)), "import memory")
+    return int(found.memoryTypeBits)
 
 
 def _memory_type(context: Context, allowed: int, on_host: bool) -> int:

@@ -14,6 +14,7 @@ from pumice.vulkan.instance import instance, switched_on, version
 
 SIZE_CONTROL = "VK_EXT_subgroup_size_control"
 COOPERATIVE_MATRIX = "VK_KHR_cooperative_matrix"
+HOST_MEMORY = "VK_EXT_external_memory_host"
 _KINDS = {2: "discrete", 1: "integrated", 3: "virtual", 0: "other", 4: "software"}  # best first
 _discovery = threading.Lock()
 
@@ -85,15 +86,17 @@ class PhysicalDevice:
             )
         )
         vk.lib.vkGetPhysicalDeviceFeatures2(self.handle, ref(self._all_features))
-        head, self.properties11, self.properties12, self._sizes, nvidia, amd = structures(
+        head, self.properties11, self.properties12, self._sizes, nvidia, amd, host = structures(
             ("Properties2", None),
             ("Vulkan11Properties", None),
             ("Vulkan12Properties", None),
             ("SubgroupSizeControlProperties", SIZE_CONTROL),
             ("ShaderSMBuiltinsPropertiesNV", "VK_NV_shader_sm_builtins"),
             ("ShaderCoreProperties2AMD", "VK_AMD_shader_core_properties2"),
+            ("ExternalMemoryHostPropertiesEXT", HOST_MEMORY),
         )
         vk.lib.vkGetPhysicalDeviceProperties2(self.handle, ref(head))
+        self.import_alignment: int = host.minImportedHostPointerAlignment
         guess = (os.cpu_count() or 1) if self.kind == "software" else Capabilities.cores
         self.capabilities = self._capabilities(nvidia.shaderSMCount or amd.activeComputeUnitCount or guess)
 

@@ -1,27 +1,28 @@
-"""One workgroup's tile of a matrix product: the pipelined loop over the sum, then the results' way out."""
-
-import math
-from functools import reduce
+"""One workgroup's tile of a matrix product: the pipelined loop over the sum."""
 
 from pumice.ir import Size
 from pumice.ir.indexing import unflatten
-from pumice.ir.symbolic import at_most, ceil_div, content
-from pumice.kernels.access import Run, lane, run_length
+from pumice.ir.symbolic import at_most, ceil_div
 from pumice.kernels.gemm.problem import Problem
+from pumice.kernels.gemm.results import Results
 from pumice.kernels.gemm.tile import Tile
 from pumice.kernels.gemm.tiling import Tiling
 from pumice.kernels.gemm.workers import SubgroupWorker, ThreadWorker
-from pumice.kernels.tensor_kernel import TensorKernel, all_of
-from pumice.spirv import QUAD, Format, Shared, Value, unpack
+from pumice.kernels.tensor_kernel import TensorKernel
+from pumice.spirv import QUAD, Shared
 
 
 def tiled_product(k: TensorKernel, problem: Problem, tiling: Tiling) -> None:
     workgroup = _Workgroup(k, problem, tiling)
+    results = Results(
+        k, problem, workgroup.worker, workgroup.shared, (workgroup.batch, workgroup.row, workgroup.column)
+    )
+    results.prefetch_if_few()
     if tiling.overlapped and not at_most(workgroup.steps, 1):
         workgroup.accumulate_overlapped()
     else:
         workgroup.accumulate()
-    workgroup.store_results()
+    results.store()
 
 
 class _Workgroup:
@@ -112,42 +113,3 @@ class _Workgroup:
         first = step % self.tiling.buffers * self.tiling.operand_quads(self.problem)
         second = first + self.tiling.tile_quads(self.tiling.rows, self.problem.left.along_inner)
         return self.shared, self.tiles[0], first, self.tiles[1], second
-
-    def store_results(self) -> None:
-        """Through shared memory, where parts of the sum meet and fragments turn into runs for the storer."""
-        k, tiling, worker = self.k, self.tiling, self.worker
-        strips = tiling.fragments[0]
-        at_once = max(n for n in range(1, strips + 1) if n * tiling.strip_quads <= self.shared.length)
-        strip = tiling.strip_rows * worker.result_pitch
-        for first in range(0, strips, at_once):
-            count = min(at_once, strips - first)
-            k.barrier()
-            for number in range(count):
-                worker.spill(self.shared, first + number, (worker.part * count + number) * strip)
-            k.barrier()
-            self._store_rows(self.row + first * tiling.strip_rows, count * tiling.strip_rows)
-
-    def _store_rows(self, first_row: Size, rows: int) -> None:
-        k, problem = self.k, self.problem
-        count = math.gcd(run_length(self.tiling.columns, problem.store.itemsize), content(problem.columns))
-        width = max(count, 4)
-        across = self.tiling.columns // width
-        for turn in k.each(ceil_div(rows * across, k.threads), unroll=4 if count == width else 1):
-            needed, number = k.guard(turn * k.threads + self.thread, rows * across)
-            line, position = number // across, number % across * width
-            in_rows, row = k.guard(first_row + line, problem.rows)
-            with k.when(all_of(needed, in_rows)):
-                sums = self._gather_sums(rows, line, position, width)
-                for start in range(0, width, count):
-                    inside, run = k.guard((self.column + position + start) // count, problem.columns // count)
-                    with k.when(inside):
-                        index = problem.locate(self.batch, row, run * count + lane(count))
-                        problem.store(index, sums[start : start + count])
-
-    def _gather_sums(self, rows: int, line: Size, position: Size, width: int) -> Run:
-        parts = []
-        for part in range(self.tiling.workers[2]):
-            offset = (part * rows + line) * self.worker.result_pitch + position // 4
-            quads = [self.shared[self.k.integer(offset + quad)] for quad in range(width // 4)]
-            parts.append(unpack(Format.FLOAT32, [word for quad in quads for word in quad.scalars()], width))
-        return [reduce(Value.__add__, column) for column in zip(*parts, strict=True)]

@@ -1,0 +1,76 @@
+"""The process's own memory, imported so that the device reaches it without a copy."""
+
+import mmap
+import os
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from pumice.errors import DeviceError
+from pumice.vulkan.context import Context
+from pumice.vulkan.memory import Allocation, Block
+
+_KERNEL_ALIGNMENT = 16
+_MOST_BYTES = 512 << 20
+"""Imported pages cannot be swapped out, so results that the caller keeps may tie up only this much."""
+
+
+class _Pages(NamedTuple):
+    mapping: mmap.mmap
+    memory: Allocation
+
+
+class HostPages:
+    """Each method gives None where the driver cannot import memory, and the caller then copies."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._alignment = context, context.physical.import_alignment
+        self._start_afresh()
+        if hasattr(os, "register_at_fork"):
+            # After a fork, a write may move a page away from where the device finds it.
+            os.register_at_fork(after_in_parent=self._start_afresh)
+
+    def borrow(self, array: npt.NDArray[Any]) -> Allocation | None:
+        """The memory of `array`, which must stay as it is until the device is done with it."""
+        address = array.ctypes.data
+        is_plain = array.flags.c_contiguous and array.dtype.isnative and address % _KERNEL_ALIGNMENT == 0
+        if not (is_plain and 0 < self._alignment <= mmap.PAGESIZE):
+            return None
+        offset = address % self._alignment
+        size = -(-(offset + array.nbytes) // self._alignment) * self._alignment
+        try:
+            block = Block(self._context, size, on_host=True, imported=(address - offset, array))
+        except DeviceError:  # drivers refuse some kinds of page, such as a file's
+            return None
+        return Allocation(block, offset, array.nbytes)
+
+    def lend(self, size: int) -> tuple[Allocation, npt.NDArray[np.uint8]] | None:
+        """Memory for a result, and its bytes. It is used again once no array refers to it."""
+        with self._context.lock:
+            fitting = [pages for pages in list(self._free) if size <= len(pages.mapping) <= 2 * size]
+            if fitting:
+                self._free.remove(fitting[-1])
+            pages = fitting[-1] if fitting else self._new_pages(size)
+        if pages is None:
+            return None
+        contents = np.frombuffer(pages.mapping, np.uint8, size)
+        weakref.finalize(contents, self._free.append, pages).atexit = False
+        return pages.memory, contents
+
+    def _new_pages(self, size: int) -> _Pages | None:
+        while self._free and self._bytes + size > _MOST_BYTES:
+            self._bytes -= len(self._free.pop(0).mapping)
+        if not self._alignment or self._bytes + size > _MOST_BYTES:
+            return None
+        mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        memory = self.borrow(np.frombuffer(mapping, np.uint8))
+        if memory is None:
+            return None
+        self._bytes += size
+        return _Pages(mapping, memory)
+
+    def _start_afresh(self) -> None:
+        self._free: list[_Pages] = []
+        self._bytes = 0
