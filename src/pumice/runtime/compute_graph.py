@@ -21,7 +21,7 @@ Progress = Callable[[str, int, int], None]
 """Told the current stage, the steps done in it and their total."""
 
 _RECORDINGS_KEPT = 8
-_WORTH_IMPORTING = 256 << 10
+_WORTH_IMPORTING = 1 << 20
 """Fewer bytes are copied faster than the driver imports their pages."""
 _UPLOAD_BYTES = 128 << 20
 """Staging memory that uploads may tie up before waiting."""
@@ -116,12 +116,13 @@ class ComputeGraph:
             for value, array in zip(self.inputs, inputs, strict=True):
                 if value not in memory and not isinstance(array, Allocation):
                     send(array, recording.host_views[value], recording.uploads.get(value))
-            ticket = recording.submit(memory, timings)
+            awaited = waits or bool(arrays) or not all(on_device)
+            ticket = recording.submit(memory, awaited, timings)
             if recording.host_views:
                 self._host_ticket = ticket
             for value, shipment in recording.downloads.items():
                 arrays[value] = shipment.receive(recording.host_views[value])
-            if waits or arrays or not all(on_device):
+            if awaited:
                 faults.wait(self.device, ticket, self.faults)
             elif recording.may_fault:
                 self.faults.defer(ticket)
