@@ -1,14 +1,30 @@
 """Pumice runs PyTorch models on any GPU through Vulkan."""
 
-from pumice.errors import DeviceError, InputError, OutOfMemoryError, PumiceError, UnsupportedError
-from pumice.program.compiler import compile
-from pumice.program.program import Program
-from pumice.program.tensor import Tensor, tensor
-from pumice.vulkan import devices
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from pumice.errors import (
+    DeviceError,
+    FormatError,
+    InputError,
+    OutOfMemoryError,
+    PumiceError,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from pumice.program.compiler import compile
+    from pumice.program.program import Program
+    from pumice.program.saving import export, load
+    from pumice.program.tensor import Tensor, tensor
+    from pumice.program.verification import verify
+    from pumice.vulkan import devices
 
 __version__ = "0.1.0"
+
 __all__ = [
     "DeviceError",
+    "FormatError",
     "InputError",
     "OutOfMemoryError",
     "Program",
@@ -17,5 +33,30 @@ __all__ = [
     "UnsupportedError",
     "compile",
     "devices",
+    "export",
+    "load",
     "tensor",
+    "verify",
 ]
+_HOMES = {
+    "Program": "program.program",
+    "Tensor": "program.tensor",
+    "compile": "program.compiler",
+    "devices": "vulkan",
+    "export": "program.saving",
+    "load": "program.saving",
+    "tensor": "program.tensor",
+    "verify": "program.verification",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        """Each name is imported at its first use, which keeps `import pumice` quick."""
+        if name not in _HOMES:
+            raise AttributeError(f"module 'pumice' has no attribute {name!r}")
+        globals()[name] = found = getattr(import_module(f"pumice.{_HOMES[name]}"), name)
+        return found
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import platformdirs
 
+KINDS = ("kernels", "pipelines", "tuning")
 _DIGEST_BYTES = 32
 
 
@@ -39,6 +40,25 @@ def store(kind: str, key: object, data: bytes) -> None:
                 unfinished = Path(scratch) / path.name
                 unfinished.write_bytes(hashlib.sha256(data).digest() + data)
                 unfinished.replace(path)
+
+
+def sizes(kind: str) -> list[int]:
+    found = []
+    for path in _entries(kind):
+        with suppress(FileNotFoundError):
+            found.append(path.stat().st_size)
+    return found
+
+
+def clear() -> None:
+    for path in (path for kind in KINDS for path in _entries(kind)):
+        path.unlink(missing_ok=True)
+
+
+def _entries(kind: str) -> list[Path]:
+    """Known by their names, since the folder may be one that holds the user's own files too."""
+    root = folder()
+    return [] if root is None else list((root / kind).glob("[0-9a-f]" * 2 * _DIGEST_BYTES))
 
 
 @cache

@@ -13,6 +13,10 @@ class InputError(PumiceError):
     """An argument has the wrong shape, type, structure or value."""
 
 
+class FormatError(PumiceError):
+    """A file is damaged, is not one that Pumice saved, or is from a newer Pumice."""
+
+
 class DeviceError(PumiceError):
     """There is no usable Vulkan device, or the device failed."""
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import pumice
 from pumice.program import tensor
-from pumice.runtime import compute_graph
+from pumice.runtime import ComputeGraph
 
 
 @pytest.fixture(autouse=True)
@@ -22,13 +22,12 @@ def fresh_dynamo():
 def uploads(monkeypatch):
     """The shapes of the tensors uploaded so far. A call's own inputs go another way."""
     seen = []
-    for module in tensor, compute_graph:
-
-        def counting(device, array, *rest, upload=module.upload):
-            seen.append(array.shape)
-            upload(device, array, *rest)
-
-        monkeypatch.setattr(module, "upload", counting)
+    upload = tensor.upload
+    monkeypatch.setattr(tensor, "upload", lambda *args: seen.append(args[1].shape) or upload(*args))
+    prepack = ComputeGraph._prepack
+    monkeypatch.setattr(
+        ComputeGraph, "_prepack", lambda *args: seen.append(args[1].weight.shape) or prepack(*args)
+    )
     return seen
 
 

@@ -1,6 +1,7 @@
 """What a case is, and how pumice is compared with eager PyTorch on it."""
 
 import copy
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import pumice
 
-ROUTES = ("compile", "torch.compile")
+ROUTES = ("compile", "torch.compile", "saved")
 
 
 @dataclass
@@ -41,7 +42,8 @@ def on_vulkan(c: Case, route: str) -> Callable[..., Any]:
         options = {"fallback": c.uses_cpu}
         return torch.compile(model, backend="pumice", fullgraph=True, options=options)
     example = copy.deepcopy(c.calls[0])
-    return pumice.compile(model, example, dynamic_shapes=c.dynamic_shapes, fallback=c.uses_cpu)
+    program = pumice.compile(model, example, dynamic_shapes=c.dynamic_shapes, fallback=c.uses_cpu)
+    return pickle.loads(pickle.dumps(program)) if route == "saved" else program
 
 
 def shared_memory(tensors: list[Tensor]) -> set[tuple[int, int]]:

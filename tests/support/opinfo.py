@@ -1,5 +1,6 @@
 """Runs PyTorch's own OpInfo samples through Pumice, against eager PyTorch."""
 
+import pickle
 import random
 import re
 import warnings
@@ -116,6 +117,7 @@ def _run_together(entry, samples):
     want = model(*theirs)
     try:
         got = program(*ours)
+        pickle.dumps(program)  # which verifies the file as a reader would
     except Exception as error:
         return Outcome("crashed", detail=repr(error))
     # Eager rounds to half after each inner step, and may overflow there. Its float32 result is as right.

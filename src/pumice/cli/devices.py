@@ -1,28 +1,30 @@
 """`pumice devices`."""
 
-import json
 from dataclasses import asdict
-from typing import Annotated
 
-import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from pumice.cli import options
 from pumice.program.report import readable_bytes
 from pumice.vulkan import devices
 
 
 def list_devices(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """List the Vulkan devices that Pumice can use, best first.
 
-    Choose one by its index or by part of its name, for example: PUMICE_DEVICE=radeon python app.py
+    Choose one by its index or by part of its name, with --device or PUMICE_DEVICE.
+
+    \b
+    Example:
+      pumice devices --json
     """
     found = devices()
     if as_json:
-        print(json.dumps([asdict(device) for device in found], indent=2))
+        options.print_json([asdict(device) for device in found])
         return
     table = Table("#", "Name", "Kind", "Memory", "Tensor cores", "Driver", box=None)
     for x in found:

@@ -1,6 +1,7 @@
 """Captures a model with `torch.export`, and brings it down to the IR."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,10 +31,12 @@ def capture(
     dynamic_shapes: Any = None,
     as_array: Callable[[object], Array | None] = lambda _: None,
     dtypes: Collection[DType] = frozenset(DType),
+    observe: Callable[[ExportedProgram], None] | None = None,
 ) -> tuple[Graph, Signature]:
     """`as_array` gives the elements of an example that is a tensor, but not PyTorch's.
 
-    Operators on types other than `dtypes` become host calls.
+    Operators on types other than `dtypes` become host calls. `observe` is shown the functional graph, and
+    the result then names its values after that graph's nodes.
     """
     if isinstance(model, ExportedProgram):
         if dynamic_shapes is not None:
@@ -47,6 +50,8 @@ def capture(
         )
     strided = {storage_of(x.all_input_nodes[0]).name for x in exported.graph.nodes if x.target in STRIDED}
     exported = decompose(exported)
+    if observe is not None:
+        observe(exported)
     symbols = Symbols(exported.range_constraints, asked_ranges(dynamic_shapes))
     boundary = Boundary(exported.graph_module, symbols, dtypes)
     arguments, states = _declare_inputs(exported, boundary, strided)
@@ -54,7 +59,9 @@ def capture(
     results, written = _declare_outputs(exported, boundary, states)
     parameters, positional = argument_trees(exported.call_spec.in_spec, arguments, names)
     result = tree_of(exported.call_spec.out_spec, iter(results))
-    return boundary.graph(), Signature(parameters, positional, result, written, symbols.guards())
+    known = boundary.translator.known.items() if observe else ()
+    graph = replace(boundary.graph(), names={node.name: x for node, x in known if isinstance(x, Value)})
+    return graph, Signature(parameters, positional, result, written, symbols.guards())
 
 
 def _declare_inputs(

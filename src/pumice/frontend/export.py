@@ -58,18 +58,12 @@ def export(
     dynamic_shapes: Any,
     as_array: Callable[[object], Array | None],
 ) -> ExportedProgram:
-    def example(leaf: object) -> object:
-        # A copy each: export would take one tensor in two places for one input, and may keep what it gets.
-        if isinstance(leaf, torch.Tensor):
-            return leaf.detach().clone()
-        return leaf if (array := as_array(leaf)) is None else from_array(array.copy())
-
     try:
         inspect.signature(module.forward).bind(*args, **kwargs)
     except TypeError as error:
         raise InputError(f"the example inputs do not fit the model: {error}") from error
-    _register_caches(module)
-    args, kwargs = pytree.tree_map(example, (tuple(args), dict(kwargs)))
+    register_caches(module)
+    args, kwargs = copy_examples((tuple(args), dict(kwargs)), as_array)
     try:
         with torch.no_grad(), recording_all_frames(), warnings.catch_warnings():
             warnings.filterwarnings(
@@ -78,6 +72,17 @@ def export(
             return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
     except Exception as error:
         raise UnsupportedError(f"torch.export could not capture the model: {error}") from error
+
+
+def copy_examples(tree: Any, as_array: Callable[[object], Array | None]) -> Any:
+    """A copy each: export would take one tensor in two places for one input, and may keep what it gets."""
+
+    def copy(leaf: object) -> object:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.detach().clone()
+        return leaf if (array := as_array(leaf)) is None else from_array(array.copy())
+
+    return pytree.tree_map(copy, tree)
 
 
 def decompose(exported: ExportedProgram) -> ExportedProgram:
@@ -118,7 +123,7 @@ def _idle_dropouts_as_aliases(exported: ExportedProgram) -> Iterator[None]:
             exported.graph_module.recompile()
 
 
-def _register_caches(module: torch.nn.Module) -> None:
+def register_caches(module: torch.nn.Module) -> None:
     """Export refuses the caches that transformers' models return until their classes are registered."""
     if "transformers" in sys.modules:
         with suppress(ImportError):

@@ -111,7 +111,9 @@ def run_host_call(call: ops.HostCall, operands: Sequence[Any], sizes: Mapping[st
         return result
 
     def apply(name: str, arguments: Any, keywords: Any, local: Mapping[str, Any]) -> Any:
-        return _function(_OWN_STRIDES.get(name, name))(*decode(arguments, local), **decode(keywords, local))
+        return function_named(_OWN_STRIDES.get(name, name))(
+            *decode(arguments, local), **decode(keywords, local)
+        )
 
     with torch.no_grad():
         return apply(call.operator, call.arguments, call.keywords, {})
@@ -133,7 +135,7 @@ def name_of(target: Any) -> str:
 
 
 @cache
-def _function(name: str) -> Any:
+def function_named(name: str) -> Any:
     module, is_plain, function = name.partition(":")
     return getattr(_MODULES[module], function) if is_plain else reduce(getattr, name.split("."), torch.ops)
 
@@ -160,5 +162,5 @@ _PLAIN: dict[str, Callable[[str], Any]] = {
     "complex": complex,
     "device": torch.device,
     "torch": lambda name: getattr(torch, name),
-    "operator": _function,
+    "operator": function_named,
 }

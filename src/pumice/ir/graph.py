@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 
 from pumice.ir import ops
@@ -16,6 +16,8 @@ class Graph:
 
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
+    names: Mapping[str, Value] = field(default_factory=dict)
+    """Values to keep track of through rewrites, for debugging. A name keeps nothing alive."""
 
     @cached_property
     def values(self) -> list[Value]:
@@ -45,7 +47,8 @@ class Graph:
             remade = Value(value.op, [replaced[x] for x in value.operands], value.dtype, value.shape)
             replaced[value] = remade if isinstance(value.op, ops.Input) else rule(value, remade)
             attribute(replaced[value], value.origin or Origin("unknown"))
-        return Graph(tuple(replaced[x] for x in self.inputs), tuple(replaced[x] for x in self.outputs))
+        names = {name: replaced[x] for name, x in self.names.items() if x in replaced}
+        return Graph(tuple(replaced[x] for x in self.inputs), tuple(replaced[x] for x in self.outputs), names)
 
     def bind(self, constants: Mapping[Value, Value]) -> Graph:
         """The graph in which some inputs are constants instead."""

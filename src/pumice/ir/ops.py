@@ -6,26 +6,8 @@ from typing import Any
 from pumice.ir.indexing import Index, Shape
 from pumice.ir.scalar import Scalar
 from pumice.ir.symbolic import Size
-from pumice.ir.types import Array, Number
-
-
-class Weight:
-    """The elements of a constant. They are let go once the device has them."""
-
-    def __init__(self, name: str, array: Array) -> None:
-        self.name = name
-        self._array: Array | None = array
-
-    @property
-    def array(self) -> Array:
-        assert self._array is not None, f"{self.name} has moved to the device"
-        return self._array
-
-    def release(self) -> None:
-        self._array = None
-
-    def __repr__(self) -> str:
-        return self.name
+from pumice.ir.types import Number
+from pumice.ir.weight import Weight as Weight
 
 
 @dataclass(frozen=True)

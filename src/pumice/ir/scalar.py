@@ -50,7 +50,37 @@ class Scalar(StrEnum):
     REQUIRE = auto()  # its operand, which must be true
 
 
-COMPARISONS = frozenset({Scalar.EQ, Scalar.NE, Scalar.LT, Scalar.LE, Scalar.SIGN_BIT})
+def _named(names: str) -> frozenset[Scalar]:
+    return frozenset(map(Scalar, names.split()))
+
+
+COMPARISONS = _named("eq ne lt le sign_bit")
+_FLOAT_FUNCTIONS = _named(
+    "floor ceil trunc round sqrt rsqrt exp expm1 log log1p sin cos tanh erf normal_cdf sign_bit"
+)
+_UNARY = _FLOAT_FUNCTIONS | _named("neg abs not require")
+_FOR_FLOATS = _FLOAT_FUNCTIONS | _named("atan2 log_add_exp")
+_FOR_INTEGERS = _named("shift_left shift_right")
+_FOR_BITS = _named("and or xor not")
+_FOR_NUMBERS = _named("sub div fmod pow neg abs")
+
+
+def arity(function: Scalar) -> int:
+    return 1 if function in _UNARY else 3 if function is Scalar.WHERE else 2
+
+
+def accepts(function: Scalar, dtype: DType) -> bool:
+    if dtype is DType.BOOL:
+        return function not in _FOR_FLOATS | _FOR_INTEGERS | _FOR_NUMBERS
+    barred = _FOR_INTEGERS | _FOR_BITS if dtype.is_float else _FOR_FLOATS
+    return function is not Scalar.REQUIRE and function not in barred
+
+
+def combines(kind: Scalar, dtype: DType) -> bool:
+    """Whether elements of `dtype` can be reduced with `kind`."""
+    return kind in (Scalar.ADD, Scalar.MUL, Scalar.MAX, Scalar.MIN, Scalar.LOG_ADD_EXP) and accepts(
+        kind, dtype
+    )
 
 
 def identity(kind: Scalar, dtype: DType) -> Number:

@@ -55,6 +55,8 @@ class Container:
     split: Callable[[Any], dict[Any, Any] | None]
     """Gives None if what is not a child differs from the example's."""
     join: Callable[[Sequence[Any]], Any]
+    template: Any = None
+    """How the file that it was loaded from describes it."""
 
 
 Tree: TypeAlias = InputLeaf | OutputLeaf | FixedLeaf | SizeLeaf | Container
@@ -81,11 +83,21 @@ class Signature:
 
     @property
     def symbols(self) -> set[Symbol]:
-        sizes = [size for tree in self.parameters.values() for size in _sizes(tree)]
+        given = [leaf for tree in self.parameters.values() for _, leaf in leaves_of(tree)]
+        sizes = [size for leaf in given if isinstance(leaf, InputLeaf) for size in leaf.shape]
+        sizes += [leaf.size for leaf in given if isinstance(leaf, SizeLeaf)]
         return {leaf for size in sizes for leaf in leaves(size) if isinstance(leaf, Symbol)}
 
+    @property
+    def typical_sizes(self) -> dict[str, int]:
+        return {symbol.name: symbol.hint for symbol in self.symbols}
 
-def _sizes(tree: Tree) -> Sequence[Size]:
-    if isinstance(tree, Container):
-        return [size for child in tree.children.values() for size in _sizes(child)]
-    return tree.shape if isinstance(tree, InputLeaf) else [tree.size] if isinstance(tree, SizeLeaf) else []
+
+def leaves_of(tree: Tree, path: str = "") -> list[tuple[str, Tree]]:
+    """In order, each with its path: the keys on the way to it, joined by dots."""
+    if not isinstance(tree, Container):
+        return [(path, tree)]
+    children = tree.children.items()
+    return [
+        leaf for key, child in children for leaf in leaves_of(child, f"{path}.{key}" if path else str(key))
+    ]

@@ -1,117 +1,85 @@
-"""Checks that every value's type agrees with its primitive and operands."""
+"""Checks a graph against the rules of its primitives."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 
 from pumice.ir import ops
+from pumice.ir.claims import Claim, Sizes, stays_inside
 from pumice.ir.graph import Graph
-from pumice.ir.indexing import Shape
-from pumice.ir.scalar import COMPARISONS, Scalar
-from pumice.ir.symbolic import Size, Symbol, bounds, hint, leaves
-from pumice.ir.types import OPAQUE, DType
-from pumice.ir.value import Value, broadcast_shapes
+from pumice.ir.rules import rules
+from pumice.ir.symbolic import Symbol, leaves
+from pumice.ir.value import Value
 
 
 class InvalidGraphError(Exception):
-    """A translation or a pass made a graph that has no meaning."""
+    """A graph has no meaning, or has none for some sizes."""
+
+
+class Obligations:
+    """What must hold of a call's sizes for no kernel to reach outside a tensor. Making it checks the rest."""
+
+    def __init__(self, graph: Graph) -> None:
+        _check_boundary(graph)
+        self._claims = {found: (value, rule) for found, value, rule in _claims(reversed(graph.values))}
+        self._checked: deque[Sizes] = deque(maxlen=64)
+
+    def check(self, sizes: Sizes) -> None:
+        if sizes in self._checked:
+            return
+        for found, (value, rule) in self._claims.items():
+            if not found.holds(sizes):
+                raise _broken(value, rule)
+        if not self._checked:  # those that name no size are now settled for good
+            self._claims = {found: x for found, x in self._claims.items() if _symbols(found.arguments)}
+        self._checked.append(dict(sizes))
 
 
 def verify(graph: Graph) -> None:
-    for value in graph.values:
-        if isinstance(value.op, ops.Input) and value not in graph.inputs:
-            raise InvalidGraphError(f"{value.op} is not among the graph's inputs")
+    _check_boundary(graph)
     verify_values(graph.values)
 
 
 def verify_values(values: Iterable[Value]) -> None:
+    """For what Pumice made itself: at the example's sizes, and trusting a view if its index divides."""
+    for found, value, rule in _claims(values):
+        is_exact = found.test is not stays_inside or not any(
+            mark in str(value.op) for mark in ("//", "%", "min")
+        )
+        if is_exact and not found.holds(typical_sizes(found)):
+            raise _broken(value, rule)
+
+
+def typical_sizes(found: Claim) -> Sizes:
+    return {symbol.name: symbol.hint for symbol in _symbols(found.arguments)}
+
+
+def _check_boundary(graph: Graph) -> None:
+    if [x for x in graph.inputs if isinstance(x.op, ops.Input)] != list(dict.fromkeys(graph.inputs)):
+        raise InvalidGraphError("the graph's inputs are not distinct Input values")
+    for value in graph.values:
+        if isinstance(value.op, ops.Input) and value not in graph.inputs:
+            raise InvalidGraphError(f"{value.op} is not among the graph's inputs")
+    assigned = [x.op.weight for x in graph.outputs if isinstance(x.op, ops.Assign)]
+    if len(set(assigned)) < len(assigned):
+        raise InvalidGraphError("a state is assigned twice")
+
+
+def _claims(values: Iterable[Value]) -> Iterator[tuple[Claim, Value, str]]:
     for value in values:
-        for holds, rule in _rules(value):
-            if not holds:
-                operands = ", ".join(str(x.type) for x in value.operands)
-                raise InvalidGraphError(f"{rule}: {value.type} = {value.op} of ({operands}), {value.origin}")
+        for found, rule in rules(value):
+            if isinstance(found, Claim):
+                yield found, value, rule
+            elif not found:
+                raise _broken(value, rule)
 
 
-def _rules(value: Value) -> Iterator[tuple[bool, str]]:
-    operands, shape = value.operands, value.shape
-    if not isinstance(value.op, ops.HostCall):
-        yield all(x.type != OPAQUE for x in operands), "an operand exists only on the host"
-    match value.op:
-        case ops.Elementwise(function):
-            data = operands[1:] if function is Scalar.WHERE else operands
-            result = DType.BOOL if function in COMPARISONS else data[0].dtype.arithmetic
-            yield len({x.dtype.arithmetic for x in data}) == 1, "operands differ in type"
-            yield value.dtype.arithmetic == result, "the result has the wrong type"
-            yield function is not Scalar.WHERE or operands[0].dtype is DType.BOOL, "the condition is no bool"
-            yield all(_broadcasts(x.shape, shape) for x in operands), "operands do not broadcast"
-            yield _same(broadcast_shapes(*(x.shape for x in operands)), shape), "the shape is wrong"
-        case ops.Cast() | ops.Copy() | ops.Assign() | ops.Scan() | ops.Sort():
-            yield _same(operands[0].shape, shape), "the shape changes"
-        case ops.View(index):
-            yield operands[0].dtype == value.dtype, "the type changes"
-            yield len(index) == operands[0].rank, "the index has the wrong rank"
-            yield all(map(_may_fit, index, operands[0].shape)), "the index leaves the operand"
-        case ops.Pad(before):
-            yield len(before) == operands[0].rank == value.rank, "ranks differ"
-            yield operands[1].rank == 0, "the filler is no scalar"
-        case ops.Concat(axis):
-            others = [(*x.shape[:axis], shape[axis], *x.shape[axis + 1 :]) for x in operands]
-            yield all(_same(other, shape) for other in others), "parts differ in shape"
-            yield _same((sum(x.shape[axis] for x in operands),), (shape[axis],)), "the length is wrong"
-            yield all(x.dtype.arithmetic == value.dtype.arithmetic for x in operands), "parts differ in type"
-        case ops.Gather(sources):
-            yield len(sources) == operands[0].rank, "not one source for each axis"
-            yield sources.count(None) == len(operands) - 1, "not one operand for each lookup"
-            yield all(x.dtype.is_integer for x in operands[1:]), "positions are not integers"
-            yield all(_broadcasts(x.shape, shape) for x in operands[1:]), "positions do not broadcast"
-        case ops.Scatter(sources):
-            target, updates, *rest = operands
-            yield len(sources) == target.rank, "not one source for each axis"
-            yield sources.count(None) == len(rest) - 1, "not one operand for each lookup"
-            yield all(x.dtype.is_integer for x in rest[1:]), "positions are not integers"
-            yield all(_broadcasts(x.shape, updates.shape) for x in rest), "positions do not broadcast"
-            spans = [
-                (updates.shape[axis], size)
-                for axis, size in zip(sources, shape, strict=True)
-                if axis is not None
-            ]
-            yield all(hint(span) <= hint(size) for span, size in spans), "the updates do not fit"
-        case ops.Reduce(_, axes):
-            kept = tuple(1 if axis in axes else size for axis, size in enumerate(operands[0].shape))
-            yield _same(kept, shape), "the shape is wrong"
-        case ops.WindowReduce(_, window):
-            leading = value.rank - len(window.size)
-            yield _same(operands[0].shape[:leading], shape[:leading]), "the leading axes change"
-        case ops.Matmul():
-            a, b = operands
-            yield a.dtype == b.dtype, "operands differ in type"
-            yield _same(a.shape[-1:], b.shape[-2:-1]), "inner sizes differ"
-            yield b.rank == 2 or _same(a.shape[:-2], b.shape[:-2]), "batches differ"
-            yield _same((*a.shape[:-1], b.shape[-1]), shape), "the shape is wrong"
-        case ops.Conv(window, groups):
-            x, weight = operands
-            yield x.dtype == weight.dtype, "operands differ in type"
-            yield _same(x.shape[1:2], (weight.shape[1] * groups,)), "channels differ"
-            yield weight.shape[2:] == window.size, "the window is not the weight's"
-        case ops.Attention():
-            query, key, values = operands[:3]
-            yield query.dtype == key.dtype == values.dtype, "operands differ in type"
-            yield _same(query.shape[-1:], key.shape[-1:]), "query and key differ in width"
-            yield _same(key.shape[:-1], values.shape[:-1]), "key and value differ in length"
+def _symbols(arguments: object) -> set[Symbol]:
+    if isinstance(arguments, tuple):
+        return {symbol for part in arguments if not isinstance(part, int) for symbol in _symbols(part)}
+    return {leaf for leaf in leaves(arguments) if isinstance(leaf, Symbol)}  # type: ignore[arg-type]
 
 
-def _same(left: Shape, right: Shape) -> bool:
-    # PyTorch proves some sizes equal by guards that the expressions do not show.
-    return list(map(hint, left)) == list(map(hint, right))
-
-
-def _broadcasts(shape: Shape, to: Shape) -> bool:
-    pairs = zip(reversed(shape), reversed(to), strict=False)
-    return len(shape) <= len(to) and all(size == 1 or hint(size) == hint(whole) for size, whole in pairs)
-
-
-def _may_fit(position: Size, size: Size) -> bool:
-    """Interval bounds are exact for static maps without divisions; others pass unless wholly outside."""
-    low, high = bounds(position)
-    static = isinstance(size, int) and not any(isinstance(leaf, Symbol) for leaf in leaves(position))
-    if static and not any(mark in str(position) for mark in ("//", "%")):
-        return low >= 0 and high < bounds(size)[1]
-    return high >= 0 and low < bounds(size)[1]
+def _broken(value: Value, rule: str) -> InvalidGraphError:
+    operands = ", ".join(str(x.type) for x in value.operands)
+    place = f", in {value.origin.module or value.origin.operator}" if value.origin else ""
+    return InvalidGraphError(f"{rule}: {value.type} = {value.op} of ({operands}){place}")

@@ -15,6 +15,7 @@ from pumice.ir.symbolic import (
     at_most,
     bounds,
     has_variables,
+    minimum,
     polynomial,
     terms,
     variable,
@@ -100,9 +101,12 @@ class TensorKernel(Kernel):
     def _atom(self, atom: Atom) -> Value:
         if not isinstance(atom, Operation):
             return self._bound[atom.name]
-        left, right = self.integer(atom.left), self.integer(atom.right)
+        left = self.integer(atom.left)
         if isinstance(atom, Minimum):
+            right = self.integer(atom.right)
             return left.bitcast(I32).call(Glsl.SMin, right.bitcast(I32)).bitcast(U32)
+        # Merged divisions can have a divisor that no word holds.
+        right = self.integer(atom.right if has_variables(atom.right) else minimum(atom.right, 2**32 - 1))
         return left // right if isinstance(atom, Quotient) else left % right
 
 

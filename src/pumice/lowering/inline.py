@@ -5,7 +5,7 @@ from functools import partial
 
 from pumice.ir import Index, Order, Size, Value, ops
 from pumice.ir.indexing import broadcast_index, compose, flatten
-from pumice.ir.symbolic import content
+from pumice.ir.symbolic import bounds, content
 from pumice.kernels import scalar
 from pumice.kernels.access import Loader, Run, Storer, at_lane, lane, lanes_in, load_run, spread, store_run
 from pumice.kernels.scatter import look_up
@@ -128,8 +128,12 @@ class Inliner:
         table, *lookups = value.operands
         if any(lanes_in(broadcast_index(index, lookup.shape)) > 1 for lookup in lookups):
             return self._lane_by_lane(value, index)
-        return self.read(
-            table, look_up(self._k, op, [self.loader(x) for x in lookups], index, table.shape)[1]
+        valid, place = look_up(self._k, op, [self.loader(x) for x in lookups], index, table.shape)
+        if bounds(table.numel)[0] > 0:  # a bad position has been replaced by the first
+            return self.read(table, place)
+        count = lanes_in(place)
+        return self._k.choose(
+            valid, self._reader(table, place, count), [scalar.literal(self._k, 0, table.dtype)] * count
         )
 
     def _lane_by_lane(self, value: Value, index: Index) -> Run:

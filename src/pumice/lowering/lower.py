@@ -1,6 +1,6 @@
 """Builds the compute graph."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from pumice.ir import Graph, Order, Value, ops
@@ -10,21 +10,15 @@ from pumice.lowering.codegen import Codegen
 from pumice.lowering.expand import expand
 from pumice.lowering.fusion import Group, fuse
 from pumice.lowering.layout import choose_orders, row_major
+from pumice.lowering.resident import Resident
 from pumice.lowering.staging import add_staging_to_tensor_node, add_tensor_to_staging_node, lies_densely
 from pumice.lowering.strided_copy import row_major_strides, strided_copy
 from pumice.lowering.tune import fastest
 from pumice.runtime import ComputeGraph, GraphValue, NodeKind, PrepackNode, Role
 from pumice.runtime.compute_graph import Progress
 from pumice.runtime.transfer import addressable_bytes
-from pumice.vulkan import Allocation, Device
-
-
-@dataclass(frozen=True)
-class Resident:
-    """A weight or a state on the device."""
-
-    memory: Allocation
-    order: Order
+from pumice.spirv import Capabilities
+from pumice.vulkan import Device
 
 
 def lower(
@@ -35,19 +29,27 @@ def lower(
     tune: bool = False,
 ) -> ComputeGraph:
     """Graphs that are given the same `residents` share their weights and state, each held once."""
-    lowering = _Lowering(
-        expand(graph, device.capabilities), device, {} if residents is None else residents, tune
-    )
+    lowering = _Lowering(graph, device, {} if residents is None else residents, tune)
     lowering.add_nodes(progress)
     lowering.compute.prepare(progress)
+    for value in lowering.graph.values:
+        if isinstance(value.op, ops.Constant):  # state keeps its first contents, for a reset
+            value.op.weight.elements = lowering.residents[value.op.weight].contents(device, value.type)
     return lowering.compute
+
+
+def grouped(graph: Graph, device: Capabilities) -> tuple[Graph, dict[Value, Group]]:
+    """The graph in primitives that have kernels, and what each kernel computes."""
+    expanded = expand(graph, device)
+    return expanded, fuse(expanded)
 
 
 class _Lowering:
     def __init__(
         self, graph: Graph, device: Device, residents: dict[ops.Weight, Resident], tune: bool
     ) -> None:
-        self.graph, self.groups, self.residents = graph, fuse(graph), residents
+        graph, self.groups = grouped(graph, device.capabilities)
+        self.graph, self.residents = graph, residents
         lasting = {
             x: x.op.weight for x in graph.values if isinstance(x.op, ops.Constant | ops.State | ops.Assign)
         }

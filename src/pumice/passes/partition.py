@@ -1,6 +1,6 @@
 """Cuts a graph that has host calls into as few parts, for the GPU and the CPU in turn, as it can."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from pumice.ir import Graph, Value, ops
@@ -91,12 +91,14 @@ def _parts(graph: Graph, stages: dict[Value, int]) -> list[GpuPart | HostPart]:
             parts.append(HostPart(tuple(members)))
             wanted.update(x for call in members for x in call.operands)
         else:
-            parts.append(part := _cut([value for value in members if value in wanted], stage, stages))
+            parts.append(
+                part := _cut([value for value in members if value in wanted], stage, stages, graph.names)
+            )
             wanted.update(part.sources)
     return parts[::-1]
 
 
-def _cut(results: list[Value], stage: int, stages: dict[Value, int]) -> GpuPart:
+def _cut(results: list[Value], stage: int, stages: dict[Value, int], names: Mapping[str, Value]) -> GpuPart:
     def is_outside(value: Value) -> bool:
         return isinstance(value.op, ops.Input) or (stages.get(value, stage) != stage and not _is_leaf(value))
 
@@ -110,7 +112,11 @@ def _cut(results: list[Value], stage: int, stages: dict[Value, int]) -> GpuPart:
         )
         copies[value].origin = value.origin
     results = sorted(results, key=lambda value: isinstance(value.op, ops.Assign))
-    graph = Graph(tuple(copies[x] for x in sources), tuple(copies[x] for x in results))
+    graph = Graph(
+        tuple(copies[x] for x in sources),
+        tuple(copies[x] for x in results),
+        {name: copies[x] for name, x in names.items() if x in inside},
+    )
     return GpuPart(graph, tuple(sources), tuple(x for x in results if not isinstance(x.op, ops.Assign)))
 
 

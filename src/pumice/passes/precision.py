@@ -64,7 +64,7 @@ def store_in_half(graph: Graph) -> Graph:
 
     narrowed = graph.rewrite(rule)
     outputs = zip(narrowed.outputs, graph.outputs, strict=True)
-    return Graph(narrowed.inputs, tuple(new.to(old.dtype) for new, old in outputs))
+    return Graph(narrowed.inputs, tuple(new.to(old.dtype) for new, old in outputs), narrowed.names)
 
 
 def _fits_half(array: Array) -> bool:

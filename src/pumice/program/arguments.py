@@ -67,7 +67,7 @@ class Arguments:
         items = tree.split(value)
         if items is None:
             raise InputError(
-                f"argument {path}: got a {tree.kind.__name__} whose settings differ from the example's"
+                f"argument {path}: got a {type(value).__name__} whose settings differ from the example's"
             )
         if items.keys() != tree.children.keys():
             raise InputError(f"argument {path}: got the items {list(items)}, expected {list(tree.children)}")

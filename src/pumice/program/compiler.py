@@ -1,11 +1,12 @@
 """`pumice.compile`: the stages, in order."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
+from types import ModuleType
 from typing import Any, Literal
 
 from pumice.errors import InputError, PumiceError
-from pumice.ir import Array, Graph
+from pumice.ir import Array, DType, Graph
 from pumice.ir.signature import Signature
 from pumice.passes import optimize
 from pumice.program.executor import Executor
@@ -49,23 +50,28 @@ def compile(
             or else the best GPU.
     """
     options = Options(precision, fallback, tune, device)
-    if not isinstance(args, tuple | list):
-        got = "one tensor; write (x,)" if is_torch_tensor(args) else f"a {type(args).__name__}"
-        raise InputError(f"args: expected a tuple of example inputs, got {got}")
-    if not isinstance(kwargs, Mapping | None):
-        raise InputError(f"kwargs: expected a dict of example inputs, got a {type(kwargs).__name__}")
     opened = open_device(device)
     with show_progress() as progress:
         progress("Capturing the model", 0, 0)
-        try:
-            from pumice import frontend
-        except ModuleNotFoundError as error:
-            raise PumiceError(
-                f'Compiling needs PyTorch ({error}): install Pumice with its "torch" extra'
-            ) from error
-        dtypes = supported_dtypes(opened)
-        graph, signature = frontend.capture(model, args, kwargs or {}, dynamic_shapes, _example_array, dtypes)
+        graph, signature = capture(model, args, kwargs, dynamic_shapes, supported_dtypes(opened))
         return build_program(graph, signature, options, opened, progress)
+
+
+def capture(
+    model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any, dtypes: Collection[DType]
+) -> tuple[Graph, Signature]:
+    check_examples(args, kwargs)
+    return torch_frontend().capture(model, args, kwargs or {}, dynamic_shapes, example_array, dtypes)  # type: ignore[no-any-return]
+
+
+def torch_frontend() -> ModuleType:
+    try:
+        from pumice import frontend
+    except ModuleNotFoundError as error:
+        raise PumiceError(
+            f'Compiling needs PyTorch ({error}): install Pumice with its "torch" extra'
+        ) from error
+    return frontend
 
 
 def build_program(
@@ -78,15 +84,18 @@ def build_program(
 ) -> Program:
     cpu_ops = announce_host_calls(graph, options.fallback)
     progress("Optimizing the graph", 0, 0)
-    graph = optimize(graph, half=options.precision == "fp16")
+    graph = optimize(graph, options.half)
     with ExitStack() as stack:
         residents = stack.enter_context(shared_residents(graph, device)) if shares_weights else {}
         executor = Executor(graph, device, progress, options.tune, residents)
-    hints = {symbol.name: symbol.hint for symbol in signature.symbols}
-    recordings = [compute.recording(hints) for compute in executor.computes]
+    return assemble(signature, executor, cpu_ops)
+
+
+def assemble(signature: Signature, executor: Executor, cpu_ops: list[str]) -> Program:
+    recordings = [compute.recording(signature.typical_sizes) for compute in executor.computes]
     nodes = [node for compute in executor.computes for node in compute.execute_nodes]
     report = Report(
-        device=device.info.name,
+        device=executor.device.info.name,
         cpu_ops=cpu_ops,
         partitions=len(executor.steps),
         dispatches=sum(len(recording.nodes) for recording in recordings),
@@ -97,5 +106,13 @@ def build_program(
     return Program(signature, executor, report)
 
 
-def _example_array(value: object) -> Array | None:
+def check_examples(args: Any, kwargs: Any) -> None:
+    if not isinstance(args, tuple | list):
+        got = "one tensor; write (x,)" if is_torch_tensor(args) else f"a {type(args).__name__}"
+        raise InputError(f"args: expected a tuple of example inputs, got {got}")
+    if not isinstance(kwargs, Mapping | None):
+        raise InputError(f"kwargs: expected a dict of example inputs, got a {type(kwargs).__name__}")
+
+
+def example_array(value: object) -> Array | None:
     return value.numpy() if isinstance(value, Tensor) else host_array(value)

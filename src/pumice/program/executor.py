@@ -1,13 +1,13 @@
 """Runs a graph's parts in turn, moving values between the device and the host where they must."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
+from pumice.errors import FormatError, PumiceError
 from pumice.ir import Array, Graph, Value, ops
+from pumice.ir.verify import InvalidGraphError, Obligations
 from pumice.lowering import Resident, lower
 from pumice.passes.partition import GpuPart, HostPart, is_host_call, partition
 from pumice.program.host import host_array
@@ -15,7 +15,7 @@ from pumice.runtime import ComputeGraph
 from pumice.runtime.compute_graph import Progress
 from pumice.runtime.nodes import Sizes, Timing
 from pumice.runtime.recording import concrete
-from pumice.runtime.transfer import download, upload
+from pumice.runtime.transfer import download, upload_pieces
 from pumice.vulkan import Allocation, Device
 
 
@@ -35,8 +35,13 @@ class Executor:
         progress: Progress,
         tune: bool,
         residents: dict[ops.Weight, Resident],
+        obligations: Obligations | None = None,
     ) -> None:
-        """`residents` are the weights that the device has already. The others are added to it."""
+        """`residents` are the weights that the device has already. The others are added to it.
+
+        A graph from a file comes with `obligations`, which each call's sizes must meet.
+        """
+        self._obligations = obligations
         self.graph, self.device, self.residents, self._tune = graph, device, residents, tune
         self.states = {x.op.weight: x.type for x in graph.values if isinstance(x.op, ops.State | ops.Assign)}
         self.steps = [self._lower(x, progress) if isinstance(x, GpuPart) else x for x in partition(graph)]
@@ -53,11 +58,13 @@ class Executor:
         """The graph's outputs: arrays, device memory, or what a host call gave. None for an assignment."""
         values: dict[Value, Any] = dict(zip(self.graph.inputs, inputs, strict=True))
         with self._lock:
+            if self._obligations is not None and sizes:
+                _check(self._obligations, sizes)
             for step in self.steps:
                 if isinstance(step, HostPart):
                     self._run_on_host(step, values, sizes)
                 else:
-                    given = [_for_gpu(values[source]) for source in step.part.sources]
+                    given = [_for_gpu(values[source], source, sizes) for source in step.part.sources]
                     results = step.compute.execute(
                         given, sizes, step.stays[on_device], step is self.steps[-1] and not on_device, timings
                     )
@@ -65,9 +72,20 @@ class Executor:
         return [values.get(output) for output in self.graph.outputs]
 
     def reset(self) -> None:
+        self.restore({weight: weight for weight in self.states})
+
+    def snapshot(self) -> dict[ops.Weight, ops.Weight]:
+        """What each state holds now."""
         with self._lock:
-            for weight, type in self.states.items():
-                upload(self.device, weight.array, type, self.residents[weight].memory)
+            return {
+                weight: ops.Weight(weight.name, download(self.device, self.residents[weight].memory, type))
+                for weight, type in self.states.items()
+            }
+
+    def restore(self, snapshot: Mapping[ops.Weight, ops.Weight]) -> None:
+        with self._lock:
+            for weight in snapshot.keys() & self.states.keys():
+                upload_pieces(self.device, snapshot[weight].pieces(), self.residents[weight].memory)
 
     def _lower(self, part: GpuPart, progress: Progress) -> _Lowered:
         for_host = [any(map(is_host_call, self.graph.users[result])) for result in part.results]
@@ -89,5 +107,18 @@ class Executor:
             values[call] = frontend.run_host_call(call.op, [values[x] for x in call.operands], sizes)
 
 
-def _for_gpu(value: Any) -> Any:
-    return value if isinstance(value, np.ndarray | Allocation) else host_array(value)
+def _for_gpu(given: Any, source: Value, sizes: Sizes) -> Any:
+    if not is_host_call(source):
+        return given
+    array, expected = host_array(given), concrete(source.type, sizes)
+    if array is None or (array.dtype, array.shape) != (expected.dtype.numpy, expected.shape):
+        got = type(given).__name__ if array is None else f"{array.dtype}{list(array.shape)}"
+        raise PumiceError(f"{source.op.operator} gave {got} on the CPU, but was compiled to give {expected}")  # type: ignore[attr-defined]
+    return array
+
+
+def _check(obligations: Obligations, sizes: Sizes) -> None:
+    try:
+        obligations.check(sizes)
+    except InvalidGraphError as error:
+        raise FormatError(f"The loaded graph is not valid for the sizes {dict(sizes)}: {error}") from error

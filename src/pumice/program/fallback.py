@@ -6,7 +6,7 @@ from pumice.errors import UnsupportedError
 from pumice.ir import Graph, ops
 
 
-def announce_host_calls(graph: Graph, allowed: bool) -> list[str]:
+def announce_host_calls(graph: Graph, allowed: bool, stacklevel: int = 4) -> list[str]:
     """Warn once about them all, or raise if they are not `allowed`. Returns the operators' names."""
     lines: dict[str, dict[str, None]] = {}
     for value in graph.values:
@@ -17,5 +17,5 @@ def announce_host_calls(graph: Graph, allowed: bool) -> list[str]:
     if lines and not allowed:
         raise UnsupportedError(f"These operators cannot run on the GPU, and fallback=False:\n{listing}")
     if lines:
-        warnings.warn(f"Pumice runs these operators in PyTorch on the CPU:\n{listing}", stacklevel=4)
+        warnings.warn(f"Pumice runs these operators in PyTorch on the CPU:\n{listing}", stacklevel=stacklevel)
     return list(lines)

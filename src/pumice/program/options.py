@@ -19,6 +19,10 @@ class Options:
         if self.precision not in (None, "fp16"):
             raise InputError(f'precision: got {self.precision!r}, expected None or "fp16"')
 
+    @property
+    def half(self) -> bool:
+        return self.precision == "fp16"
+
 
 def supported_dtypes(device: Device) -> set[DType]:
     offered = {DType.INT64: device.capabilities.int64, DType.FLOAT64: device.capabilities.float64}

@@ -2,10 +2,12 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from os import PathLike
 from typing import Any
 
 import numpy as np
 
+from pumice import archive
 from pumice.ir import Value, ops
 from pumice.ir.signature import Container, FixedLeaf, OutputLeaf, Signature, SizeLeaf, Tree
 from pumice.ir.symbolic import evaluate
@@ -22,7 +24,7 @@ _PROFILED_RUNS = 7
 
 
 class Program:
-    """Call it as you would the model. Made by `pumice.compile`.
+    """Call it as you would the model. Made by `pumice.compile` or `pumice.load`.
 
     Results are `pumice.Tensor`s if any argument is one, else PyTorch tensors if any is, else NumPy arrays.
     """
@@ -58,8 +60,33 @@ class Program:
             runs.append(timings)
         return summarize(runs)
 
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write one file that `pumice.load` runs on any device. It replaces `path` only once it is whole.
+
+        State is saved as it is now, and with what `reset` restores.
+        """
+        from pumice.program import saving
+
+        saving.save(path, self._contents())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from pumice.program import saving
+
+        return saving.from_bytes, (saving.to_bytes(self._contents()),)
+
+    def __deepcopy__(self, _memo: object) -> "Program":
+        load, (saved,) = self.__reduce__()
+        return load(saved, self._executor.device.info)  # type: ignore[no-any-return]
+
+    def __copy__(self) -> "Program":
+        return Program(self._signature, self._executor, self._report)
+
     def __repr__(self) -> str:
         return f"<pumice.Program({', '.join(self._signature.parameters)}) on {self._report.device}>"
+
+    def _contents(self) -> archive.Contents:
+        entry = archive.Entry(self._executor.graph, self._signature)
+        return archive.Contents({archive.MAIN: entry}, self._executor.snapshot())
 
     def _call(self, call: Arguments, kind: Kind) -> Any:
         outputs = self._executor.run(call.inputs, call.sizes, kind is Kind.DEVICE)

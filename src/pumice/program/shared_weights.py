@@ -1,13 +1,10 @@
 """Lets programs that have equal constants hold them on the device once."""
 
-import hashlib
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from weakref import WeakValueDictionary
 
-import numpy as np
-
-from pumice.ir import Array, Graph, ops
+from pumice.ir import Graph, ops
 from pumice.lowering import Resident
 from pumice.vulkan import Device
 
@@ -21,14 +18,7 @@ def shared_residents(graph: Graph, device: Device) -> Iterator[dict[ops.Weight, 
     They are known by their contents, because folding makes new arrays for each graph.
     """
     weights = [x.op.weight for x in graph.values if isinstance(x.op, ops.Constant)]
-    keys = {weight: (device, _fingerprint(weight.array)) for weight in weights}
+    keys = {weight: (device, weight.fingerprint()) for weight in weights}
     residents = {weight: found for weight, key in keys.items() if (found := _held.get(key)) is not None}
-    for weight in residents:
-        weight.release()
     yield residents
     _held.update({key: residents[weight] for weight, key in keys.items() if weight in residents})
-
-
-def _fingerprint(array: Array) -> Hashable:
-    contents = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    return array.dtype, array.shape, hashlib.sha256(contents.data).digest()

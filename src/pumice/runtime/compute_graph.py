@@ -14,7 +14,7 @@ from pumice.runtime import faults
 from pumice.runtime.nodes import ExecuteNode, GraphValue, PrepackNode, Role, Sizes, Timing
 from pumice.runtime.recording import Recording, concrete
 from pumice.runtime.shipment import send
-from pumice.runtime.transfer import run_once, typed, upload
+from pumice.runtime.transfer import run_once, typed, upload_pieces
 from pumice.vulkan import Allocation, Device, Pipeline
 
 Progress = Callable[[str, int, int], None]
@@ -24,7 +24,7 @@ _RECORDINGS_KEPT = 8
 _WORTH_IMPORTING = 1 << 20
 """Fewer bytes are copied faster than the driver imports their pages."""
 _UPLOAD_BYTES = 128 << 20
-"""Staging memory that uploads may tie up before waiting."""
+"""Memory that packing may tie up before waiting."""
 
 
 class ComputeGraph:
@@ -145,14 +145,11 @@ class ComputeGraph:
         return arrays
 
     def _prepack(self, node: PrepackNode) -> int:
+        """Returns the device memory that it ties up until it has run."""
         device, target = self.device, self.weights[node.target]
-        size = target.size
-        uploaded = target if node.pack is None else device.allocate(size)
-        upload(device, node.weight.array, node.target.type, uploaded)
-        if node.pack is not None:
-            run_once(
-                device, node.pack, {node.pack.reads[0]: uploaded, node.pack.writes[0]: target}, node.sizes
-            )
-        if node.target.role is Role.WEIGHT:  # state keeps its first contents, for a reset
-            node.weight.release()
-        return size
+        uploaded = target if node.pack is None else device.allocate(target.size)
+        upload_pieces(device, node.weight.pieces(), uploaded)
+        if node.pack is None:
+            return 0
+        run_once(device, node.pack, {node.pack.reads[0]: uploaded, node.pack.writes[0]: target}, node.sizes)
+        return target.size

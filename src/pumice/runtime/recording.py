@@ -73,7 +73,9 @@ class Recording:
         self._bound: list[int] | None = None
         self._keep = (list(graph.weights.values()), graph.faults)
 
-    def submit(self, memory: Mapping[GraphValue, Allocation], awaited: bool, timings: list[Timing] | None = None) -> int:
+    def submit(
+        self, memory: Mapping[GraphValue, Allocation], awaited: bool, timings: list[Timing] | None = None
+    ) -> int:
         """Queue a replay on the caller's `memory`. New addresses only change the parameter block.
 
         With `timings`, wait for it, and add each node's time to them.

@@ -1,6 +1,6 @@
 """Work outside any recording: moving a tensor to or from the host, and running one node once."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -38,6 +38,17 @@ def upload(device: Device, array: Array, type: TensorType, target: Allocation) -
         staging = device.allocate(target.size, on_host=True).span()
         np.copyto(host_view(staging, type), array, casting="equiv")
         device.run([Transfer(staging, target.span())])
+
+
+def upload_pieces(device: Device, pieces: Iterable[Array], target: Allocation) -> None:
+    """The queue holds few submits, so little staging memory is in use at a time, however large the whole."""
+    done = 0
+    for piece in pieces:
+        if piece.size:
+            staging = device.allocate(piece.size, on_host=True).span()
+            staging.mapped[:] = piece
+            device.run([Transfer(staging, target.span(done, piece.size))])
+            done += piece.size
 
 
 def download(device: Device, source: Allocation, type: TensorType) -> Array:

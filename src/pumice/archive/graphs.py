@@ -1,0 +1,102 @@
+"""A graph and its signature as JSON. Reading one verifies it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from pumice.archive import fields
+from pumice.archive.primitives import Reading, Writing, read_op, write_op
+from pumice.archive.signatures import read_signature, write_signature
+from pumice.archive.sizes import SizeReader, SizeWriter
+from pumice.archive.weights import DTYPES, WeightReader, WeightWriter
+from pumice.errors import FormatError
+from pumice.ir import DType, Graph, Origin, TensorType, Value, build, ops
+from pumice.ir.claims import claim, stays_inside
+from pumice.ir.signature import Signature
+from pumice.ir.verify import InvalidGraphError, Obligations, typical_sizes
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One of a file's programs."""
+
+    graph: Graph
+    signature: Signature
+
+    @cached_property
+    def obligations(self) -> Obligations:
+        return Obligations(self.graph)
+
+
+def write_entry(entry: Entry, weights: WeightWriter) -> dict[str, Any]:
+    graph, writing = _provable(entry.graph), Writing(SizeWriter(), weights)
+    numbers = {value: number for number, value in enumerate(graph.values)}
+    origins: dict[tuple[str, str], int] = {}
+    values = []
+    for value in graph.values:
+        origin = value.origin or Origin("unknown")  # less its line, which would give away the author's source
+        values.append(
+            write_op(writing, value.op)
+            | {
+                "operands": [numbers[x] for x in value.operands],
+                "dtype": value.dtype.value,
+                "shape": writing.sizes.sizes(value.shape),
+                "origin": origins.setdefault((origin.operator, origin.module), len(origins)),
+            }
+        )
+    return {
+        "values": values,
+        "inputs": [numbers[x] for x in graph.inputs],
+        "outputs": [numbers[x] for x in graph.outputs],
+        "origins": list(map(list, origins)),
+        "signature": write_signature(entry.signature, writing.sizes),
+        "symbols": writing.sizes.symbols,
+    }
+
+
+def read_entry(document: Any, weights: WeightReader) -> Entry:
+    with fields.reading("its graph"):
+        sizes = SizeReader(document["symbols"])
+        origins = [
+            Origin(fields.of(str, x), fields.of(str, y)) for x, y in fields.of(list, document["origins"])
+        ]
+        values: list[Value] = []
+        for number, item in enumerate(fields.of(list, document["values"])):
+            with fields.reading(f"value {number} of its graph"):
+                type = TensorType(fields.choice(DTYPES, item["dtype"]), sizes.shape(item["shape"]))
+                operands = [fields.numbered(values, x) for x in fields.of(list, item["operands"])]
+                values.append(
+                    Value(read_op(Reading(sizes, weights, type), item), operands, type.dtype, type.shape)
+                )
+                values[-1].origin = fields.numbered(origins, item["origin"])
+        inputs, outputs = (
+            [fields.numbered(values, x) for x in document[side]] for side in ("inputs", "outputs")
+        )
+        graph = Graph(tuple(inputs), tuple(outputs))
+    with fields.reading("its signature"):
+        entry = Entry(graph, read_signature(document["signature"], sizes, graph))
+        if unbound := set(sizes.symbols.values()) - entry.signature.symbols:
+            raise ValueError(f"no argument gives the size {unbound.pop()}")
+    try:
+        entry.obligations.check(entry.signature.typical_sizes)
+    except InvalidGraphError as error:
+        raise FormatError(f"its graph is not valid: {str(error)[:600]}") from error
+    return entry
+
+
+def _provable(graph: Graph) -> Graph:
+    """A reader refuses a view that it cannot show to stay inside its operand, so those become lookups."""
+
+    def is_doubtful(value: Value) -> bool:
+        if not isinstance(value.op, ops.View):
+            return False
+        needed = claim(stays_inside, value.op.index, value.shape, value.operands[0].shape)
+        return not needed.holds(typical_sizes(needed))
+
+    def rule(_: Value, value: Value) -> Value:
+        if not (isinstance(value.op, ops.View) and is_doubtful(value)):
+            return value
+        positions = [Value(ops.Iota(position), [], DType.INT32, value.shape) for position in value.op.index]
+        return build.gather(value.operands[0], positions, value.shape)
+
+    return graph.rewrite(rule) if any(map(is_doubtful, graph.values)) else graph

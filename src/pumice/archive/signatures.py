@@ -1,0 +1,97 @@
+"""A model's arguments and results as JSON."""
+
+import re
+from typing import Any
+
+from pumice.archive import fields
+from pumice.archive.containers import read_container, write_container
+from pumice.archive.sizes import SizeReader, SizeWriter
+from pumice.ir import Graph, ops
+from pumice.ir.signature import (
+    Container,
+    FixedLeaf,
+    Guard,
+    InputLeaf,
+    OutputLeaf,
+    Signature,
+    SizeLeaf,
+    Tree,
+    leaves_of,
+)
+from pumice.ir.types import OPAQUE
+
+
+def write_signature(signature: Signature, sizes: SizeWriter) -> dict[str, Any]:
+    return {
+        "parameters": [[name, _write_tree(tree, sizes)] for name, tree in signature.parameters.items()],
+        "positional": list(signature.positional),
+        "result": _write_tree(signature.result, sizes),
+        "written": list(map(list, signature.written.items())),
+        "guards": [[sizes.size(guard.slack), guard.text] for guard in signature.guards],
+    }
+
+
+def read_signature(document: Any, sizes: SizeReader, graph: Graph) -> Signature:
+    signature = Signature(
+        {fields.of(str, name): _read_tree(tree, sizes) for name, tree in document["parameters"]},
+        tuple(fields.of(str, name) for name in document["positional"]),
+        _read_tree(document["result"], sizes),
+        {fields.of(int, given): fields.of(int, made) for given, made in document["written"]},
+        tuple(Guard(sizes.size(slack), fields.of(str, text)) for slack, text in document["guards"]),
+    )
+    _check_against(signature, graph)
+    return signature
+
+
+def _write_tree(tree: Tree, sizes: SizeWriter) -> dict[str, Any]:
+    match tree:
+        case InputLeaf(dtype, shape, contiguous):
+            return {"input": dtype, "shape": sizes.sizes(shape), "contiguous": contiguous}
+        case OutputLeaf(position, device):
+            return {"output": position, "device": device}
+        case SizeLeaf(size):
+            return {"size": sizes.size(size)}
+        case FixedLeaf(value):
+            return {"fixed": fields.write_plain(value)}
+    assert isinstance(tree, Container)
+    return {
+        "container": write_container(tree),
+        "children": [_write_tree(x, sizes) for x in tree.children.values()],
+    }
+
+
+def _read_tree(item: Any, sizes: SizeReader) -> Tree:
+    if "input" in fields.of(dict, item):
+        return InputLeaf(
+            fields.of(str, item["input"]), sizes.shape(item["shape"]), fields.of(bool, item["contiguous"])
+        )
+    if "output" in item:
+        if not re.fullmatch("[a-z]+(:[0-9]+)?", fields.of(str, item["device"])):
+            raise ValueError("a result's device has a bad name")
+        return OutputLeaf(fields.of(int, item["output"]), item["device"])
+    if "size" in item:
+        return SizeLeaf(sizes.size(item["size"]))
+    if "fixed" in item:
+        return FixedLeaf(fields.read_plain(item["fixed"]))
+    return read_container(
+        item["container"], [_read_tree(x, sizes) for x in fields.of(list, item["children"])]
+    )
+
+
+def _check_against(signature: Signature, graph: Graph) -> None:
+    """Calls check their tensors against the signature, and kernels trust the graph."""
+    given = [leaf for tree in signature.parameters.values() for _, leaf in leaves_of(tree)]
+    made = [leaf for _, leaf in leaves_of(signature.result)]
+    if any(isinstance(x, OutputLeaf) for x in given) or any(isinstance(x, InputLeaf) for x in made):
+        raise ValueError("arguments and results are mixed up")
+    tensors = [leaf for leaf in given if isinstance(leaf, InputLeaf)]
+    if len(tensors) != len(graph.inputs) or not all(
+        value.type == OPAQUE or (value.dtype.value, value.shape) == (leaf.dtype, leaf.shape)
+        for leaf, value in zip(tensors, graph.inputs, strict=True)
+    ):
+        raise ValueError("its arguments are not the graph's inputs")
+    for position in signature.written:
+        fields.numbered(tensors, position)
+    for position in *signature.written.values(), *(x.position for x in made if isinstance(x, OutputLeaf)):
+        if isinstance(fields.numbered(graph.outputs, position).op, ops.Assign):
+            raise ValueError("an assignment is returned")

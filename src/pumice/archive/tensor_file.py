@@ -1,0 +1,113 @@
+"""The safetensors container, in pieces: the library would map or hold the whole file."""
+
+import json
+import math
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from pumice.archive import fields
+from pumice.errors import FormatError, UnsupportedError
+from pumice.ir import Array, DType
+from pumice.ir.weight import PIECE_BYTES, Elsewhere, Weight
+
+MOST_HEADER_BYTES = 16 << 20
+_TYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype(bool),
+    "BF16": DType.BFLOAT16.numpy,
+    **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
+    **{f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
+}
+_TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
+_OTHER_FILES = {
+    b"PK\x03\x04": "a zip archive, such as PyTorch saves; `pumice export` converts one from torch.export",
+    b"GGUF": "a GGUF file",
+    b"\x93NUMPY": "a NumPy array",
+    b"version ": "a Git LFS pointer; fetch the file with `git lfs pull`",
+}
+
+
+def write_tensors(file: BinaryIO, tensors: Mapping[str, Weight], metadata: Mapping[str, str]) -> None:
+    names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # which aligns each
+    header: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name in names:
+        dtype, shape = tensors[name].dtype, tensors[name].shape
+        if dtype not in _TYPE_NAMES:
+            raise UnsupportedError(f"{name} is of the type {dtype}, which safetensors cannot hold")
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": _TYPE_NAMES[dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > MOST_HEADER_BYTES:
+        raise UnsupportedError(f"the graph takes {len(text):,} bytes; a file holds {MOST_HEADER_BYTES:,}")
+    file.write(len(text).to_bytes(8, "little") + text)
+    for name in names:
+        for piece in tensors[name].pieces():
+            file.write(piece.data)
+
+
+class TensorFile:
+    """Making one reads only the header. The tensors can be read, by several threads, while `file` is open."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._lock = file, threading.Lock()
+        self._size = file.seek(0, os.SEEK_END)
+        text = self._header_text()
+        with fields.reading("its header"):
+            self._header = fields.of(dict, fields.parse(text))
+            self.metadata: dict[str, Any] = fields.of(dict, self._header.pop("__metadata__", None) or {})
+        self._start = 8 + len(text)
+
+    def tensors(self) -> dict[str, Elsewhere]:
+        found, spans = {}, []
+        for name, entry in self._header.items():
+            with fields.reading(f"the tensor {name[:80]!r}"):
+                dtype, shape = fields.choice(_TYPES, entry["dtype"]), fields.dimensions(entry["shape"])
+                start, end = fields.integers(entry["data_offsets"])
+                if end - start != math.prod(shape) * dtype.itemsize:
+                    raise ValueError("its shape does not fit its bytes")
+            spans.append((start, end))
+            found[name] = Elsewhere(
+                dtype, shape, partial(self._pieces, self._start + start, self._start + end)
+            )
+        spans.sort()
+        ends = [0, *(end for _, end in spans)]
+        if any(start != end for (start, _), end in zip(spans, ends, strict=False)):
+            raise FormatError("it is damaged: its tensors overlap or leave gaps")
+        if (expected := self._start + ends[-1]) != self._size:
+            cause = "it is cut short" if expected > self._size else "something has been added to it"
+            raise FormatError(f"{cause}: it has {self._size:,} bytes, and should have {expected:,}")
+        return found
+
+    def _header_text(self) -> bytes:
+        self._file.seek(0)
+        start = self._file.read(9)
+        length = int.from_bytes(start[:8], "little")
+        if len(start) < 9:
+            raise FormatError(f"it is cut short, at {len(start)} bytes" if start else "it is empty")
+        if start[8:] != b"{" or length >= 2**32:
+            kinds = (kind for mark, kind in _OTHER_FILES.items() if start.startswith(mark))
+            raise FormatError(f"it is {next(kinds, 'in another format, or its start is damaged')}")
+        if length > MOST_HEADER_BYTES:
+            raise FormatError(f"its header claims {length:,} bytes, and may have {MOST_HEADER_BYTES:,}")
+        if 8 + length > self._size:
+            raise FormatError(
+                f"it is cut short: it has {self._size:,} bytes, and its header needs {8 + length:,}"
+            )
+        self._file.seek(8)
+        return self._file.read(length)
+
+    def _pieces(self, start: int, end: int) -> Iterator[Array]:
+        buffer = np.empty(min(end - start, PIECE_BYTES), np.uint8)
+        for offset in range(start, end, PIECE_BYTES):
+            piece = buffer[: end - offset]
+            with self._lock:
+                self._file.seek(offset)
+                if self._file.readinto(piece.data) != piece.size:  # type: ignore[attr-defined]
+                    raise FormatError("it was cut short while it was being read")
+            yield piece

@@ -1,0 +1,49 @@
+"""The arguments that several commands take."""
+
+import json
+import math
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+
+class Precision(StrEnum):
+    FP16 = "fp16"
+
+
+SavedFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A file that Pumice saved.")]
+ExportedFile = Annotated[
+    Path,
+    typer.Argument(
+        metavar="MODEL.pt2",
+        help="An archive from torch.export.save. It can run code: use only one you trust.",
+    ),
+]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[INPUTS]...",
+        help="Files: .npy in the order of the inputs, NAME=FILE.npy, or .npz or .safetensors by name.",
+        show_default=False,
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
+DeviceName = Annotated[
+    str | None, typer.Option("--device", help="An index or part of a name from `pumice devices`.")
+]
+Tune = Annotated[bool, typer.Option("--tune", help="Time kernels on this device, and remember the winners.")]
+PrecisionName = Annotated[
+    Precision | None, typer.Option("--precision", help="Store floats in half. By default types are kept.")
+]
+Fallback = Annotated[bool, typer.Option(help="Run what the GPU cannot in PyTorch on the CPU, or else fail.")]
+
+
+def print_json(figures: dict[str, Any] | list[Any]) -> None:
+    def valid(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: valid(part) for key, part in item.items()}
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    print(json.dumps(valid(figures), indent=2))

@@ -1,0 +1,106 @@
+"""What a graph needs of its sizes. A claim is settled with numbers, so it trusts no symbolic proof."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import NamedTuple
+
+from pumice.ir.indexing import Index, Shape
+from pumice.ir.ops import Window
+from pumice.ir.symbolic import Atom, Minimum, Quotient, Size, Symbol, Variable, evaluate, terms
+
+Sizes = Mapping[str, int]
+_WORD = 2**32
+
+
+class Claim(NamedTuple):
+    """One of the functions below, and its arguments after the sizes. Equal claims need settling only once."""
+
+    test: Callable[..., bool]
+    arguments: tuple[Hashable, ...]
+
+    def holds(self, sizes: Sizes) -> bool:
+        try:
+            return self.test(sizes, *self.arguments)
+        except ArithmeticError:
+            return False
+
+
+def claim(test: Callable[..., bool], *arguments: Hashable) -> Claim:
+    return Claim(test, arguments)
+
+
+def is_shape(sizes: Sizes, shape: Shape) -> bool:
+    return all(0 <= _span(size, sizes)[0] < 2**31 for size in shape)
+
+
+def same(sizes: Sizes, left: Shape, right: Shape) -> bool:
+    return _numbers(sizes, left) == _numbers(sizes, right)
+
+
+def fits(sizes: Sizes, parts: Shape, wholes: Shape) -> bool:
+    return all(0 <= a <= b for a, b in zip(_numbers(sizes, parts), _numbers(sizes, wholes), strict=True))
+
+
+def broadcasts(sizes: Sizes, shape: Shape, to: Shape) -> bool:
+    """Only a size that is one whatever the symbols are is repeated."""
+    pairs = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and all(a == 1 or evaluate(a, sizes) == evaluate(b, sizes) for a, b in pairs)
+
+
+def divides(sizes: Sizes, part: Size, whole: Size) -> bool:
+    divisor, dividend = _numbers(sizes, (part, whole))
+    return dividend == 0 or (divisor > 0 and dividend % divisor == 0)
+
+
+def slides(sizes: Sizes, window: Window, source: Shape, result: Shape) -> bool:
+    """There is something to read, at positions that a word holds."""
+    space = _numbers(sizes, result)[-len(window.size) :]
+    settings = zip(space, window.size, window.stride, window.dilation, window.padding, strict=True)
+    reach = max(
+        places * stride + size * dilation + abs(pad) for places, size, stride, dilation, pad in settings
+    )
+    return 0 in _numbers(sizes, result) or (0 not in _numbers(sizes, source) and reach < 2**31)
+
+
+def stays_inside(sizes: Sizes, index: Index, shape: Shape, source: Shape) -> bool:
+    """By interval arithmetic, so it may fail for an index that does stay inside."""
+    if 0 in _numbers(sizes, shape):
+        return True
+    spans = (_span(position, sizes) for position in index)
+    return all(
+        low >= 0 and high < size for (low, high), size in zip(spans, _numbers(sizes, source), strict=True)
+    )
+
+
+def _numbers(sizes: Sizes, shape: Shape) -> list[int]:
+    return [size if isinstance(size, int) else evaluate(size, sizes) for size in shape]
+
+
+def _span(size: Size, sizes: Sizes) -> tuple[int, int]:
+    low = high = magnitude = 0
+    for atoms, coefficient in terms(size).items():
+        ends = [coefficient]
+        for atom in atoms:
+            corners = [a * b for b in _span_of_atom(atom, sizes) for a in ends]
+            ends = [min(corners), max(corners)]
+        low, high, magnitude = low + ends[0], high + ends[-1], magnitude + max(map(abs, ends))
+    if magnitude >= _WORD:  # simplifying may divide any part of the sum by itself
+        raise OverflowError
+    return low, high
+
+
+def _span_of_atom(atom: Atom, sizes: Sizes) -> tuple[int, int]:
+    if isinstance(atom, Symbol):
+        return sizes[atom.name], sizes[atom.name]
+    if isinstance(atom, Variable):
+        return 0, evaluate(atom.extent, sizes) - 1
+    (low, high), (least, most) = _span(atom.left, sizes), _span(atom.right, sizes)
+    by_kernel = any(isinstance(leaf, Variable) for leaf in atom.leaves)
+    if isinstance(atom, Minimum):
+        if max(-low, high, -least, most) >= _WORD // 2:
+            raise OverflowError
+        return min(low, least), min(high, most)
+    if least < 1 or (by_kernel and low < 0):  # kernels divide without a sign
+        raise ArithmeticError
+    if isinstance(atom, Quotient):
+        return low // most, high // least
+    return (low % most, high % most) if (least, low // most) == (most, high // most) else (0, most - 1)

@@ -1,0 +1,179 @@
+"""What each primitive asks of its operands and type. Kernels check none of this, and count on all of it."""
+
+from collections.abc import Iterator
+
+from pumice.ir import ops
+from pumice.ir.claims import Claim, broadcasts, claim, divides, fits, is_shape, same, slides, stays_inside
+from pumice.ir.indexing import Shape
+from pumice.ir.scalar import COMPARISONS, Scalar, accepts, arity, combines
+from pumice.ir.types import OPAQUE, DType
+from pumice.ir.value import Value, broadcast_shapes
+
+Rules = Iterator[tuple[bool | Claim, str]]
+"""Each with what is wrong if it fails. A rule may count on the booleans before it."""
+
+
+def rules(value: Value) -> Rules:
+    op, operands = value.op, value.operands
+    yield not any(isinstance(x.op, ops.Assign) for x in operands), "an assignment is read"
+    if value.type != OPAQUE or not isinstance(op, ops.HostCall | ops.Input):
+        yield claim(is_shape, value.shape), "a size is negative or too large"
+    if not isinstance(op, ops.HostCall):
+        yield all(x.type != OPAQUE for x in operands), "an operand exists only on the host"
+        yield len(operands) in _operand_counts(op), "the number of operands is wrong"
+        yield from _moving(value)
+        yield from _computing(value)
+
+
+def _operand_counts(op: ops.Op) -> range:
+    match op:
+        case ops.Input() | ops.Constant() | ops.State() | ops.Fill() | ops.Iota():
+            least = most = 0
+        case ops.Elementwise(function):
+            least = most = arity(function)
+        case ops.Pad() | ops.Matmul() | ops.Conv():
+            least = most = 2
+        case ops.Gather(sources) | ops.Scatter(sources):
+            least = most = sources.count(None) + (1 if isinstance(op, ops.Gather) else 3)
+        case ops.Concat():
+            least, most = 1, 2**31
+        case ops.Attention():
+            least, most = 3, 4
+        case _:
+            least = most = 1
+    return range(least, most + 1)
+
+
+def _moving(value: Value) -> Rules:
+    op, operands, shape = value.op, value.operands, value.shape
+    if isinstance(op, ops.Constant | ops.State | ops.Assign):
+        yield (op.weight.dtype, op.weight.shape) == (value.dtype.numpy, shape), "the weight has another type"
+    if isinstance(op, ops.View | ops.Copy | ops.Assign | ops.Scatter):
+        yield operands[0].dtype == value.dtype, "the type changes"
+    if isinstance(op, ops.Cast | ops.Copy | ops.Assign | ops.Scatter | ops.Scan | ops.Sort):
+        yield _same(operands[0].shape, shape), "the shape changes"
+    match op:
+        case ops.Iota():
+            yield value.dtype is DType.INT32, "positions are not int32"
+        case ops.View(index):
+            yield len(index) == operands[0].rank, "the index has the wrong rank"
+            yield claim(stays_inside, index, shape, operands[0].shape), "the index leaves the operand"
+        case ops.Pad(before):
+            yield len(before) == operands[0].rank == value.rank, "ranks differ"
+            yield operands[1].rank == 0, "the filler is no scalar"
+            yield _alike(value, *operands), "operands differ in type"
+            room = tuple(whole - size for whole, size in zip(shape, operands[0].shape, strict=True))
+            yield claim(fits, before, room), "the operand does not fit"
+        case ops.Concat(axis):
+            yield 0 <= axis < value.rank and all(x.rank == value.rank for x in operands), "ranks differ"
+            for x in operands:
+                yield (
+                    _same((*x.shape[:axis], shape[axis], *x.shape[axis + 1 :]), shape),
+                    "parts differ in shape",
+                )
+            yield _same((sum(x.shape[axis] for x in operands),), (shape[axis],)), "the length is wrong"
+            yield _alike(value, *operands), "parts differ in type"
+        case ops.Gather(sources):
+            yield _alike(value, operands[0]), "the type changes"
+            yield from _looking_up(sources, operands[0], operands[1:], shape)
+        case ops.Scatter(sources, _, kind):
+            _, updates, enabled, *lookups = operands
+            yield _alike(value, updates) and enabled.dtype is DType.BOOL, "an operand has the wrong type"
+            yield kind is None or combines(kind, value.dtype), "updates cannot be combined that way"
+            yield _broadcasts(enabled.shape, updates.shape), "the condition does not broadcast"
+            yield from _looking_up(sources, operands[0], tuple(lookups), updates.shape)
+
+
+def _looking_up(
+    sources: tuple[int | None, ...], table: Value, lookups: tuple[Value, ...], shape: Shape
+) -> Rules:
+    yield len(sources) == table.rank, "not one source for each axis"
+    for axis, size in zip(sources, table.shape, strict=True):
+        if axis is not None:
+            yield 0 <= axis < len(shape), "a source is no axis"
+            yield shape[axis] == size or claim(fits, (shape[axis],), (size,)), "an axis is too long"
+    for lookup in lookups:
+        yield lookup.dtype.is_integer, "positions are not integers"
+        yield _broadcasts(lookup.shape, shape), "positions do not broadcast"
+
+
+def _computing(value: Value) -> Rules:
+    op, operands, shape = value.op, value.operands, value.shape
+    if isinstance(op, ops.Reduce | ops.Scan | ops.WindowReduce):
+        yield _alike(value, operands[0]) and combines(op.kind, value.dtype), "the type is wrong"
+    if isinstance(op, ops.Scan | ops.Sort):
+        yield 0 <= op.axis < value.rank, "there is no such axis"
+    if isinstance(op, ops.Matmul | ops.Conv | ops.Attention):
+        yield len({x.dtype for x in operands[:3]}) == 1 and _alike(value, operands[0]), "types differ"
+        yield value.rank == operands[0].rank >= 2, "the rank is wrong"
+    match op:
+        case ops.Elementwise(function):
+            data = operands[1:] if function is Scalar.WHERE else operands
+            result = DType.BOOL if function in COMPARISONS else data[0].dtype.arithmetic
+            yield _alike(*data), "operands differ in type"
+            yield accepts(function, data[0].dtype), "the function does not take this type"
+            yield value.dtype.arithmetic == result, "the result has the wrong type"
+            yield function is not Scalar.WHERE or operands[0].dtype is DType.BOOL, "the condition is no bool"
+            for x in operands:
+                yield _broadcasts(x.shape, shape), "operands do not broadcast"
+            yield _same(broadcast_shapes(*(x.shape for x in operands)), shape), "the shape is wrong"
+        case ops.Sort():
+            yield value.dtype is DType.INT32, "positions are not int32"
+        case ops.Reduce(_, axes):
+            yield len(set(axes) & set(range(value.rank))) == len(axes) > 0, "the axes are wrong"
+            yield all(shape[axis] == 1 for axis in axes), "a reduced axis is left"
+            kept = tuple(1 if axis in axes else size for axis, size in enumerate(operands[0].shape))
+            yield _same(kept, shape), "the shape is wrong"
+        case ops.WindowReduce(_, window):
+            yield from _sliding(window, operands[0], value)
+            leading = value.rank - len(window.size)
+            yield _same(operands[0].shape[:leading], shape[:leading]), "the leading axes change"
+        case ops.Matmul():
+            a, b = operands
+            yield b.rank in (2, a.rank), "the rank is wrong"
+            yield _same(a.shape[-1:], b.shape[-2:-1]), "inner sizes differ"
+            yield b.rank == 2 or _same(a.shape[:-2], b.shape[:-2]), "batches differ"
+            yield _same((*a.shape[:-1], b.shape[-1]), shape), "the shape is wrong"
+        case ops.Conv(window, groups):
+            x, weight = operands
+            yield from _sliding(window, x, value)
+            yield weight.rank == x.rank and weight.shape[2:] == window.size, "the window is not the weight's"
+            yield groups > 0 and claim(divides, groups, weight.shape[0]), "the groups are uneven"
+            yield _same(x.shape[1:2], (weight.shape[1] * groups,)), "channels differ"
+            yield _same((x.shape[0], weight.shape[0]), shape[:2]), "the shape is wrong"
+        case ops.Attention():
+            yield from _attending(value)
+
+
+def _sliding(window: ops.Window, source: Value, result: Value) -> Rules:
+    settings = window.size, window.stride, window.dilation
+    ranks = {len(setting) for setting in (*settings, window.padding)}
+    yield len(ranks) == 1 and 0 < len(window.size) <= source.rank == result.rank, "the window's rank is wrong"
+    yield min(map(min, settings)) > 0, "the window is empty or does not move"
+    yield claim(slides, window, source.shape, result.shape), "the window has nothing to read, or goes too far"
+
+
+def _attending(result: Value) -> Rules:
+    query, key, value, *masks = result.operands
+    yield query.rank == key.rank == value.rank, "ranks differ"
+    yield result.dtype.is_float and not any(x.dtype.is_integer for x in masks), "a type is wrong"
+    yield _same(query.shape[-1:], key.shape[-1:]), "query and key differ in width"
+    yield _same(key.shape[:-1], value.shape[:-1]), "key and value differ in length"
+    yield _same(query.shape[:-3], key.shape[:-3]), "batches differ"
+    yield query.rank == 2 or claim(divides, key.shape[-3], query.shape[-3]), "the heads do not form groups"
+    yield _same((*query.shape[:-1], value.shape[-1]), result.shape), "the shape is wrong"
+    for mask in masks:
+        yield _broadcasts(mask.shape, (*query.shape[:-1], key.shape[-2])), "the mask does not broadcast"
+
+
+def _alike(*values: Value) -> bool:
+    return len({x.dtype.arithmetic for x in values}) == 1
+
+
+def _same(left: Shape, right: Shape) -> bool | Claim:
+    # PyTorch proves some sizes equal by guards that the expressions do not show.
+    return left == right or (len(left) == len(right) and claim(same, left, right))
+
+
+def _broadcasts(shape: Shape, to: Shape) -> bool | Claim:
+    return not shape or shape == to or (len(shape) <= len(to) and claim(broadcasts, shape, to))

@@ -1,0 +1,123 @@
+"""Programs into files and out of them."""
+
+import io
+import os
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, Literal
+
+from pumice import archive
+from pumice.errors import FormatError, PumiceError, UnsupportedError
+from pumice.ir import DType, ops
+from pumice.passes import optimize
+from pumice.program.compiler import assemble, capture
+from pumice.program.executor import Executor
+from pumice.program.fallback import announce_host_calls
+from pumice.program.options import Options
+from pumice.program.program import Program
+from pumice.program.progress import show_progress
+from pumice.vulkan import DeviceInfo, open_device
+
+FilePath = str | os.PathLike[str]
+
+
+def export(
+    model: Any,
+    args: tuple[Any, ...] | list[Any],
+    path: FilePath,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    precision: Literal["fp16"] | None = None,
+    dynamic_shapes: Any = None,
+    fallback: bool = True,
+) -> None:
+    """Write the file that `compile(...).save(path)` would, without a GPU or a Vulkan loader.
+
+    The arguments are those of `compile`. For an `ExportedProgram`, `args` may be `()`.
+    """
+    options = Options(precision, fallback)
+    graph, signature = capture(model, args, kwargs, dynamic_shapes, set(DType))
+    announce_host_calls(graph, options.fallback, stacklevel=3)
+    save(path, archive.Contents({archive.MAIN: archive.Entry(optimize(graph, options.half), signature)}))
+
+
+def load(path: FilePath, *, device: int | str | DeviceInfo | None = None, tune: bool = False) -> Program:
+    """Load a saved program onto a device. `device` and `tune` are as in `compile`.
+
+    PyTorch is needed only if part of the program runs on the CPU. A file that is damaged, not Pumice's or
+    too new raises `FormatError`.
+    """
+    with Path(path).open("rb") as file, naming(path):
+        return _load(file, device, tune)
+
+
+def save(path: FilePath, contents: archive.Contents) -> None:
+    _check_host_calls(contents)
+    with archive.replacing(path) as file:
+        archive.write(file, contents)
+
+
+def to_bytes(contents: archive.Contents) -> bytes:
+    _check_host_calls(contents)
+    archive.write(file := io.BytesIO(), contents)
+    return file.getvalue()
+
+
+def from_bytes(saved: bytes, device: DeviceInfo | None = None) -> Program:
+    """Pickles name this function, so it must stay where it is."""
+    with naming("the pickled program"):
+        return _load(io.BytesIO(saved), device, False)
+
+
+@contextmanager
+def naming(path: FilePath) -> Iterator[None]:
+    try:
+        yield
+    except FormatError as error:
+        raise FormatError(f"Cannot load {os.fspath(path)}: {error}") from error
+
+
+def main_entry(contents: archive.Contents) -> archive.Entry:
+    if archive.MAIN not in contents.programs:
+        raise FormatError("it holds no program")
+    return contents.programs[archive.MAIN]
+
+
+def _load(file: BinaryIO, wanted: int | str | DeviceInfo | None, tune: bool) -> Program:
+    with ThreadPoolExecutor(1) as pool:
+        opening = pool.submit(open_device, wanted)  # drivers are slow to start, so they do it meanwhile
+        with archive.read(file) as contents, show_progress() as progress:
+            entry = main_entry(contents)
+            _check_host_calls(contents, loading=True)
+            device, cpu_ops = opening.result(), announce_host_calls(entry.graph, True, stacklevel=4)
+            try:
+                executor = Executor(entry.graph, device, progress, tune, {}, entry.obligations)
+                executor.restore(contents.current)
+                return assemble(entry.signature, executor, cpu_ops)
+            except (PumiceError, OSError, MemoryError, Warning):
+                raise
+            except Exception as error:
+                raise FormatError(f"its graph is not one that Pumice makes: {error!r}") from error
+
+
+def _check_host_calls(contents: archive.Contents, loading: bool = False) -> None:
+    values = [value for entry in contents.programs.values() for value in entry.graph.values]
+    calls = [value.op for value in values if isinstance(value.op, ops.HostCall)]
+    if not calls:
+        return
+    try:
+        from pumice.frontend.allowed_calls import check_call
+    except ModuleNotFoundError as error:
+        names = ", ".join(dict.fromkeys(call.operator for call in calls if call.reason)) or "some steps"
+        raise UnsupportedError(
+            f'This program needs PyTorch, to run {names} on the CPU: install Pumice with its "torch" extra'
+        ) from error
+    try:
+        for call in calls:
+            check_call(call)
+    except UnsupportedError as error:
+        if loading:
+            raise FormatError(f"it would run something on the CPU, but {error}") from error
+        raise UnsupportedError(f"This program cannot be saved: {error}") from error
