@@ -154,6 +154,11 @@ def test_importing_brings_in_nothing_heavy():
     assert python_without([], code).stdout == "set() True\n"
 
 
+def test_loading_imports_no_torch_and_nothing_slow():
+    code = "import pumice; pumice.load(sys.argv[1]); print({'torch', 'ml_dtypes', 'rich'} & set(sys.modules))"
+    assert python_without([], code, VERSION_1).stdout == "set()\n"
+
+
 def test_exporting_needs_no_vulkan_and_the_file_runs_on_a_lesser_device(path, restrict):
     code = (
         "import torch, pumice; torch.manual_seed(0)\n"

@@ -12,15 +12,16 @@ import numpy as np
 
 from pumice.archive import fields
 from pumice.errors import FormatError, UnsupportedError
-from pumice.ir import Array, DType
+from pumice.ir import Array
+from pumice.ir.types import numpy_type
 from pumice.ir.weight import PIECE_BYTES, Elsewhere, Weight
 
 MOST_HEADER_BYTES = 16 << 20
-_TYPES: dict[str, np.dtype[Any]] = {
-    "BOOL": np.dtype(bool),
-    "BF16": DType.BFLOAT16.numpy,
-    **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
-    **{f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
+_TYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
 _TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
 _OTHER_FILES = {
@@ -37,10 +38,10 @@ def write_tensors(file: BinaryIO, tensors: Mapping[str, Weight], metadata: Mappi
     end = 0
     for name in names:
         dtype, shape = tensors[name].dtype, tensors[name].shape
-        if dtype not in _TYPE_NAMES:
+        if dtype.name not in _TYPE_NAMES:
             raise UnsupportedError(f"{name} is of the type {dtype}, which safetensors cannot hold")
         start, end = end, end + math.prod(shape) * dtype.itemsize
-        header[name] = {"dtype": _TYPE_NAMES[dtype], "shape": shape, "data_offsets": [start, end]}
+        header[name] = {"dtype": _TYPE_NAMES[dtype.name], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > MOST_HEADER_BYTES:
@@ -67,7 +68,10 @@ class TensorFile:
         found, spans = {}, []
         for name, entry in self._header.items():
             with fields.reading(f"the tensor {name[:80]!r}"):
-                dtype, shape = fields.choice(_TYPES, entry["dtype"]), fields.dimensions(entry["shape"])
+                dtype, shape = (
+                    numpy_type(fields.choice(_TYPES, entry["dtype"])),
+                    fields.dimensions(entry["shape"]),
+                )
                 start, end = fields.integers(entry["data_offsets"])
                 if end - start != math.prod(shape) * dtype.itemsize:
                     raise ValueError("its shape does not fit its bytes")

@@ -60,4 +60,4 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
 
 def _for_numpy(array: Array) -> Array:
     """NumPy's files have no bfloat16."""
-    return array.astype(np.float32) if array.dtype == DType.BFLOAT16.numpy else array
+    return array.astype(np.float32) if DType.of(array.dtype) is DType.BFLOAT16 else array

@@ -11,6 +11,7 @@ from pumice.errors import InputError
 from pumice.ir import Array
 from pumice.ir.signature import Container, FixedLeaf, InputLeaf, Signature, SizeLeaf, Tree, leaves_of
 from pumice.ir.symbolic import hint
+from pumice.ir.types import numpy_type
 
 Given = InputLeaf | SizeLeaf
 
@@ -90,7 +91,7 @@ def _read(names: list[str], files: Sequence[str]) -> dict[str, Array]:
 
 def _converted(name: str, leaf: Given, array: Array) -> Any:
     """Floats may be rounded. No other conversion may change a number."""
-    dtype = np.dtype(leaf.dtype if isinstance(leaf, InputLeaf) else np.int64)
+    dtype = numpy_type(leaf.dtype if isinstance(leaf, InputLeaf) else "int64")
     if (array.dtype.kind in "cOSUMm" and dtype.kind != "c") or array.dtype.name.startswith("void"):
         raise InputError(f"input {name}: got {array.dtype}, expected {dtype}")
     with np.errstate(all="ignore"):

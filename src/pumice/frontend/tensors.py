@@ -29,7 +29,7 @@ def from_array(array: Array) -> torch.Tensor:
     """A contiguous tensor, which shares the array's memory if it can."""
     if not (array.flags.carray and array.dtype.isnative):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
-    if array.dtype == DType.BFLOAT16.numpy:
+    if DType.of(array.dtype) is DType.BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 

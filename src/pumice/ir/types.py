@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -15,6 +15,14 @@ from pumice.ir.symbolic import Size, product
 
 Array: TypeAlias = npt.NDArray[Any]
 Number: TypeAlias = bool | int | float
+
+
+def numpy_type(name: str) -> np.dtype[Any]:
+    if name != "bfloat16":
+        return np.dtype(name)
+    import ml_dtypes  # only now, because it can take over a second
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 class DType(Enum):
@@ -30,10 +38,13 @@ class DType(Enum):
     FLOAT64 = "float64"
 
     def __init__(self, name: str) -> None:
-        self.numpy: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
-        self.itemsize = self.numpy.itemsize
+        self.itemsize = 2 if name == "bfloat16" else np.dtype(name).itemsize
         self.is_float = "float" in name
         self.is_integer = "int" in name
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        return numpy_type(self.value)
 
     def __str__(self) -> str:
         return self.value
@@ -41,6 +52,8 @@ class DType(Enum):
     @staticmethod
     def of(dtype: np.dtype[Any]) -> DType | None:
         """The type that matches a NumPy type of either byte order, if there is one."""
+        if dtype.kind == "V":
+            return DType.BFLOAT16 if dtype.name == "bfloat16" else None
         return _BY_NUMPY.get(dtype if dtype.isnative else dtype.newbyteorder())
 
     @property
@@ -66,7 +79,7 @@ class DType(Enum):
             return float(np.array(float(number)).astype(self.numpy))
 
 
-_BY_NUMPY = {dtype.numpy: dtype for dtype in DType}
+_BY_NUMPY = {dtype.numpy: dtype for dtype in DType if dtype is not DType.BFLOAT16}
 
 
 @dataclass(frozen=True)
