@@ -116,13 +116,12 @@ class ComputeGraph:
             for value, array in zip(self.inputs, inputs, strict=True):
                 if value not in memory and not isinstance(array, Allocation):
                     send(array, recording.host_views[value], recording.uploads.get(value))
-            awaited = waits or bool(arrays) or not all(on_device)
-            ticket = recording.submit(memory, awaited, timings)
+            ticket = recording.submit(memory, timings)
             if recording.host_views:
                 self._host_ticket = ticket
             for value, shipment in recording.downloads.items():
                 arrays[value] = shipment.receive(recording.host_views[value])
-            if awaited:
+            if waits or arrays or not all(on_device):
                 faults.wait(self.device, ticket, self.faults)
             elif recording.may_fault:
                 self.faults.defer(ticket)

@@ -73,9 +73,7 @@ class Recording:
         self._bound: list[int] | None = None
         self._keep = (list(graph.weights.values()), graph.faults)
 
-    def submit(
-        self, memory: Mapping[GraphValue, Allocation], awaited: bool, timings: list[Timing] | None = None
-    ) -> int:
+    def submit(self, memory: Mapping[GraphValue, Allocation], timings: list[Timing] | None = None) -> int:
         """Queue a replay on the caller's `memory`. New addresses only change the parameter block.
 
         With `timings`, wait for it, and add each node's time to them.
@@ -90,7 +88,7 @@ class Recording:
         if timings is None:
             # Later commands wait for these, so the caller's memory may be reused at once, just not freed.
             blocks = [allocation.block for allocation in memory.values()]
-            ticket = device.queue.submit([*first, self._buffer], (self, blocks), awaited)
+            ticket = device.queue.submit([*first, self._buffer], keep=(self, blocks))
         else:
             timings += self._timings(device.measure(self.commands, first))
             ticket = device.queue.submitted

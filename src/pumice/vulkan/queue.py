@@ -10,8 +10,6 @@ from pumice.vulkan.context import Context
 
 _MOST_IN_FLIGHT = 16
 """Bounds the memory that a loop of calls can tie up by running ahead of the device."""
-_SIGNAL_EVERY = 8
-"""A signal stalls the device for microseconds, so submits that nobody waits for share one."""
 _POLL_SECONDS = 0.01
 """A short wait polls, because waking from sleep can take as long as a small model does."""
 _WAIT_NANOSECONDS = 100_000_000
@@ -36,15 +34,17 @@ class Queue:
         chain(self._submit, self._values)
         self._polls = not context.physical.capabilities.software  # which needs the core for its own work
         self._in_flight: deque[tuple[int, object]] = deque()
-        self.submitted = self._signalled = self._finished = 0
+        self.submitted = self._finished = 0
 
-    def submit(self, buffers: Sequence[CommandBuffer], keep: object = None, awaited: bool = True) -> int:
+    def submit(self, buffers: Sequence[CommandBuffer], keep: object = None) -> int:
         """Queue `buffers`. They and `keep`, which holds the memory they use, live until they have run."""
+        handles = vk.ffi.new("VkCommandBuffer[]", [buffer.handle for buffer in buffers])
         with self._context.lock:
             if len(self._in_flight) >= _MOST_IN_FLIGHT:
                 self.wait(self._in_flight[0][0])
-            ticket = self.submitted + 1
-            self._send(buffers, ticket if awaited or ticket >= self._signalled + _SIGNAL_EVERY else None)
+            self._signal[0] = ticket = self.submitted + 1
+            self._submit.commandBufferCount, self._submit.pCommandBuffers = len(buffers), handles
+            check(vk.lib.vkQueueSubmit(self._queue[0], 1, ref(self._submit), vk.ffi.NULL), "queue commands")
             self.submitted = ticket
             self._in_flight.append((ticket, (buffers, keep)))
         return ticket
@@ -52,10 +52,6 @@ class Queue:
     def wait(self, ticket: int) -> None:
         if ticket <= self._finished:
             return
-        if ticket > self._signalled:
-            with self._context.lock:
-                if self.submitted > self._signalled:
-                    self._send((), self.submitted)
         lib, device, value = vk.lib, self._context.handle, vk.ffi.new("uint64_t*")
         deadline, result = time.perf_counter() + _POLL_SECONDS, 0
         while value[0] < ticket and result == 0 and time.perf_counter() < deadline and self._polls:
@@ -72,14 +68,6 @@ class Queue:
             self._finished = max(self._finished, ticket)
             while self._in_flight and self._in_flight[0][0] <= ticket:
                 self._in_flight.popleft()
-
-    def _send(self, buffers: Sequence[CommandBuffer], signal: int | None) -> None:
-        handles = vk.ffi.new("VkCommandBuffer[]", [buffer.handle for buffer in buffers])
-        self._submit.commandBufferCount, self._submit.pCommandBuffers = len(buffers), handles
-        self._submit.signalSemaphoreCount = self._values.signalSemaphoreValueCount = signal is not None
-        self._signal[0] = signal or 0
-        check(vk.lib.vkQueueSubmit(self._queue[0], 1, ref(self._submit), vk.ffi.NULL), "queue commands")
-        self._signalled = signal or self._signalled
 
     def drain(self) -> None:
         self.wait(self.submitted)
