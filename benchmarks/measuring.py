@@ -43,3 +43,16 @@ def resident_call(program: pumice.Program, *inputs: torch.Tensor, repeats: int =
 def relative_error(got: Any, want: Any) -> float:
     got, want = torch.as_tensor(got).float(), torch.as_tensor(want).float()
     return float((got - want).norm() / want.norm())
+
+
+@torch.no_grad()
+def simulate_quantization(model: torch.nn.Module, quantize: str | None) -> None:
+    """Round the weights of the model's linear layers in place, as docs/language-models.md describes."""
+    for layer in model.modules():
+        if quantize and isinstance(layer, torch.nn.Linear):
+            middle, width = {"int8": 128, "int4": 8}[quantize], layer.in_features
+            groups = torch.nn.functional.pad(layer.weight.float(), (0, -width % 32)).view(-1, 32)
+            mantissas, exponents = (groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -middle).frexp()
+            scales = mantissas.half().float().ldexp(exponents)
+            steps = (groups / scales).nan_to_num().round().clamp(-middle, middle - 1)
+            layer.weight.copy_((steps * scales).view(layer.out_features, -1)[:, :width])

@@ -14,6 +14,16 @@ from torch import Tensor, nn
 
 Workload = tuple[nn.Module, tuple[Tensor, ...]]
 _IMAGENET: dict[str, Any] = {"num_labels": 1000}
+LLAMA_1B: dict[str, Any] = {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 4096,
+    "tie_word_embeddings": True,
+}
 
 
 class FirstOutput(nn.Module):
@@ -92,3 +102,10 @@ def build(name: str) -> Workload:
     torch.manual_seed(0)
     model, inputs = WORKLOADS[name]()
     return model.eval(), inputs
+
+
+def llama_1b(device: str = "cpu") -> Any:
+    """The shape of Llama 3.2 1B, for generation. A GPU draws its weights much sooner."""
+    torch.manual_seed(0)
+    with torch.device(device):
+        return hf.LlamaForCausalLM(hf.LlamaConfig(**LLAMA_1B)).eval()

@@ -13,9 +13,11 @@ from pumice.errors import (
 )
 
 if TYPE_CHECKING:
+    from pumice.llm.model import CausalLM
+    from pumice.loading import load
     from pumice.program.compiler import compile
     from pumice.program.program import Program
-    from pumice.program.saving import export, load
+    from pumice.program.saving import export
     from pumice.program.tensor import Tensor, tensor
     from pumice.program.verification import verify
     from pumice.vulkan import devices
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "CausalLM",
     "DeviceError",
     "FormatError",
     "InputError",
@@ -39,12 +42,13 @@ __all__ = [
     "verify",
 ]
 _HOMES = {
+    "CausalLM": "llm.model",
     "Program": "program.program",
     "Tensor": "program.tensor",
     "compile": "program.compiler",
     "devices": "vulkan",
     "export": "program.saving",
-    "load": "program.saving",
+    "load": "loading",
     "tensor": "program.tensor",
     "verify": "program.verification",
 }

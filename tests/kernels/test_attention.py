@@ -58,3 +58,17 @@ def test_attention_written_out_is_recognised_and_keeps_its_nan():
     hidden[3] = True
     program = check(attend, *tensors(torch.float16), torch.randn(4, 40, 70).half(), hidden, atol=4e-3)
     assert [name for name in kernels(program) if name != "pointwise"] == ["attention"]
+
+
+@pytest.mark.parametrize("software", [True, False])
+@pytest.mark.parametrize(("keys", "width", "value_width"), [(700, 64, 64), (5, 20, 12), (33, 264, 8)])
+def test_a_single_query(restrict, dtype, software, keys, width, value_width):
+    restrict(software=software)
+    visible = torch.rand(2, 4, 1, keys) > 0.3
+    visible[1, 2] = False
+
+    def attend(*args):
+        return F.scaled_dot_product_attention(*args, enable_gqa=True)
+
+    program = check(attend, *tensors(dtype, 1, keys, width, shared=2, value_width=value_width), visible)
+    assert kernels(program) == ["attention"]

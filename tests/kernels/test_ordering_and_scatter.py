@@ -48,3 +48,9 @@ def test_a_bad_position_writes_nothing():
         with pytest.raises(IndexError):
             program(x, torch.tensor([1, bad]), values)
     assert program(x, torch.tensor([2, 1]), values).tolist() == [0, 1, 1, 0]
+
+
+def test_long_rows_are_scanned_in_pieces(restrict):
+    restrict(cores=16)
+    x = torch.randint(-9, 9, (2, 20_001, 2))
+    check(lambda x: (x.cumsum(1), x.float().cummax(1), x.float().logcumsumexp(1)), x)

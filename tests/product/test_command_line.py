@@ -1,7 +1,4 @@
-import io
 import json
-import sys
-from contextlib import redirect_stdout
 from html.parser import HTMLParser
 
 import numpy as np
@@ -9,6 +6,7 @@ import pytest
 import safetensors.numpy
 import torch
 import transformers as hf
+from support.commands import command, fails, succeeds
 from support.files import VERSION_1, EveryPrimitive, python_without
 from torch import nn
 
@@ -16,27 +14,6 @@ import pumice
 from pumice import cli
 
 pytestmark = pytest.mark.filterwarnings("ignore:Pumice runs these operators")
-
-
-def command(*args):
-    """What it prints, and its exit status or complaint."""
-    with pytest.MonkeyPatch.context() as patch, redirect_stdout(io.StringIO()) as printed:
-        patch.setattr(sys, "argv", ["pumice", *map(str, args)])
-        patch.setattr(cli.warnings, "formatwarning", cli.warnings.formatwarning)
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-    return printed.getvalue(), stop.value.code
-
-
-def succeeds(*args):
-    printed, status = command(*args)
-    assert not status
-    return json.loads(printed) if "--json" in args else printed
-
-
-def fails(cause, *args):
-    complaint = command(*args)[1]
-    assert complaint.startswith("pumice: ") and cause in complaint and "\n" not in complaint
 
 
 class Scorer(nn.Module):

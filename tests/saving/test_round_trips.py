@@ -45,7 +45,8 @@ def test_a_version_1_file_still_loads():
         assert_same(program(*model.arguments(length)), model(*model.arguments(length)))
     with pytest.raises(pumice.InputError, match="from 0 to 40"):
         program(*model.arguments(41))
-    used = {value["op"] for value in graph_of(VERSION_1)["programs"]["main"]["values"]}
+    kept = [graph_of(path)["programs"]["main"] for path in VERSION_1.parent.glob("version_1*")]
+    used = {value["op"] for graph in kept for value in graph["values"]}
     assert primitives._PRIMITIVES.keys() - used == {"host_call"}
 
 

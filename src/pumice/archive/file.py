@@ -19,17 +19,37 @@ MAIN = "main"
 
 
 @dataclass(frozen=True)
+class LanguageModel:
+    """Says that the main program is a language model's step."""
+
+    generation: Mapping[str, Any]
+    """The defaults of `generate`."""
+    source: str
+    """The model's name on a hub, or empty."""
+    tokenizer: Weight | None = None
+
+
+@dataclass(frozen=True)
 class Contents:
     programs: Mapping[str, Entry]
-    """They share weights and state. An ordinary file has one, `MAIN`."""
+    """They share weights and state. A file has one, `MAIN`."""
     current: Mapping[Weight, Weight] = field(default_factory=dict)
     """What calls have made of each state, where that is not what it starts as."""
+    language_model: LanguageModel | None = None
 
 
 def write(file: BinaryIO, contents: Contents) -> None:
     weights = WeightWriter(contents.current)
     programs = {name: write_entry(entry, weights) for name, entry in contents.programs.items()}
-    text = json.dumps({"programs": programs, **weights.tables}, separators=(",", ":"), allow_nan=False)
+    document: dict[str, Any] = {"programs": programs}
+    if (about := contents.language_model) is not None:
+        tokenizer = None if about.tokenizer is None else weights.constant(about.tokenizer)
+        document["language_model"] = {
+            "generation": about.generation,
+            "source": about.source,
+            "tokenizer": tokenizer,
+        }
+    text = json.dumps(document | weights.tables, separators=(",", ":"), allow_nan=False)
     try:  # better to refuse now than to write what cannot be loaded
         _read_document(text, {name: weight.elsewhere() for name, weight in weights.tensors.items()})
     except FormatError as error:
@@ -77,7 +97,15 @@ def _read_document(text: str, tensors: Any) -> tuple[Contents, WeightReader]:
         document = fields.of(dict, fields.parse(text))
         weights = WeightReader(document, tensors)
         programs = {name: read_entry(x, weights) for name, x in fields.of(dict, document["programs"]).items()}
-    return Contents(programs, weights.current), weights
+        about = document.get("language_model")
+        return Contents(
+            programs, weights.current, None if about is None else _language_model(about, weights)
+        ), weights
+
+
+def _language_model(entry: Any, weights: WeightReader) -> LanguageModel:
+    tokenizer = None if entry["tokenizer"] is None else fields.numbered(weights.constants, entry["tokenizer"])
+    return LanguageModel(fields.of(dict, entry["generation"]), fields.of(str, entry["source"]), tokenizer)
 
 
 def _checksum(text: str) -> str:

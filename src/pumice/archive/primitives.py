@@ -85,7 +85,11 @@ _PRIMITIVES: dict[str, tuple[type[ops.Op], dict[str, _Kind]]] = {
     "window_reduce": (ops.WindowReduce, {"kind": _SCALAR, "window": _WINDOW}),
     "matmul": (ops.Matmul, {}),
     "conv": (ops.Conv, {"window": _WINDOW, "groups": _INTEGER}),
-    "attention": (ops.Attention, {"scale": _FLOAT, "causal": _FLAG, "zeros_when_blind": _FLAG}),
+    "attention": (
+        ops.Attention,
+        {"scale": _FLOAT, "causal": _FLAG, "zeros_when_blind": _FLAG, "cap": _FLOAT, "shifted": _FLAG},
+    ),
+    "dequantize": (ops.Dequantize, {"bits": _INTEGER, "group": _INTEGER, "unit": _FLOAT}),
 }
 _NAMES = {kind: name for name, (kind, _) in _PRIMITIVES.items()}
 

@@ -1,10 +1,8 @@
 """The table of weights and states, and the tensors behind it."""
 
-import math
 import zlib
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +10,7 @@ import numpy as np
 from pumice.archive import fields
 from pumice.errors import FormatError
 from pumice.ir import Array, DType
-from pumice.ir.weight import PIECE_BYTES, Elsewhere, Weight
+from pumice.ir.weight import Elsewhere, Weight, zeros
 
 _CHECKING_THREADS = 4
 DTYPES = {dtype.value: dtype for dtype in DType}
@@ -110,15 +108,6 @@ class WeightReader:
         if (tensor.dtype, tensor.shape) != (dtype, shape):
             raise ValueError("a state's tensor is not of the state's type")
         return Weight(fields.of(str, entry["name"]), tensor)
-
-
-def zeros(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Elsewhere:
-    return Elsewhere(dtype, shape, partial(_zero_pieces, math.prod(shape) * dtype.itemsize))
-
-
-def _zero_pieces(count: int) -> Iterator[Array]:
-    piece = np.zeros(min(count, PIECE_BYTES), np.uint8)
-    return (piece[: count - done] for done in range(0, count, PIECE_BYTES))
 
 
 def _checksum(tensor: Elsewhere) -> int:

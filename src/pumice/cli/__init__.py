@@ -6,6 +6,7 @@ import warnings
 import typer
 
 from pumice.cli.caching import show_cache
+from pumice.cli.chatting import chat
 from pumice.cli.converting import export, verify
 from pumice.cli.devices import list_devices
 from pumice.cli.inspecting import inspect
@@ -15,7 +16,7 @@ from pumice.errors import PumiceError
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in export, inspect, run, bench, profile, verify:
+for command in export, inspect, run, bench, profile, verify, chat:
     app.command()(command)
 app.command("devices")(list_devices)
 app.command("cache")(show_cache)

@@ -20,6 +20,7 @@ def export(
         Path | None, typer.Option("--output", "-o", help="By default MODEL.pumice, beside the archive.")
     ] = None,
     precision: options.PrecisionName = None,
+    quantize: options.Quantize = None,
     fallback: options.Fallback = True,
 ) -> None:
     """Turn a torch.export archive into a file that runs without PyTorch.
@@ -33,7 +34,7 @@ def export(
     output = output or model.with_suffix(".pumice")
     if output.exists() and output.samefile(model):
         raise InputError(f"{output} is the archive itself; choose another output")
-    settings: dict[str, Any] = {"precision": precision and precision.value, "fallback": fallback}
+    settings: dict[str, Any] = options.compiling(precision, quantize) | {"fallback": fallback}
     pumice.export(torch_frontend().load_exported(model), (), output, **settings)
     print(f"Wrote {output} ({readable_bytes(output.stat().st_size)})")
 
@@ -41,6 +42,7 @@ def export(
 def verify(
     model: options.ExportedFile,
     precision: options.PrecisionName = None,
+    quantize: options.Quantize = None,
     fallback: options.Fallback = True,
     tolerance: Annotated[
         float | None, typer.Option(help="For the relative error. By default 1e-4, or 1e-2 in half.")
@@ -57,7 +59,7 @@ def verify(
     Example:
       pumice verify model.pt2 --precision fp16
     """
-    settings: dict[str, Any] = {"precision": precision and precision.value, "fallback": fallback}
+    settings: dict[str, Any] = options.compiling(precision, quantize) | {"fallback": fallback}
     exported = torch_frontend().load_exported(model)
     found = pumice.verify(exported, device=device, tune=tune, tolerance=tolerance, **settings)
     if as_json:

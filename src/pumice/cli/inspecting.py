@@ -14,6 +14,7 @@ from pumice.cli.picture import page
 from pumice.ir import Graph, ops
 from pumice.ir.signature import FixedLeaf, InputLeaf, OutputLeaf, SizeLeaf, Tree
 from pumice.ir.types import OPAQUE
+from pumice.llm.steps import Shapes
 from pumice.program.report import readable_bytes
 from pumice.program.saving import main_entry, naming
 
@@ -38,6 +39,9 @@ def inspect(
         entry = main_entry(contents)
     outline = Outline(entry)
     facts = _facts(entry, outline) | {"file_bytes": model.stat().st_size}
+    if (about := contents.language_model) is not None:
+        with naming(model):
+            facts |= _of_language_model(about, Shapes.of(entry))
     if picture is not None:
         with archive.replacing(picture) as drawing:
             drawing.write(page(model.name, outline.boxes).encode(errors="replace"))
@@ -66,6 +70,22 @@ def _facts(entry: archive.Entry, outline: Outline) -> dict[str, Any]:
         "weight_bytes": _bytes(constants.union(*(call.constants for call in calls))),
         "state_bytes": _bytes(states),
         "activation_bytes": outline.activation_bytes,
+    }
+
+
+def _of_language_model(about: archive.LanguageModel, shapes: Shapes) -> dict[str, Any]:
+    """Its step's own arguments are of no use to a caller."""
+    settings = {
+        "max_length": shapes.capacity,
+        "has_tokenizer": about.tokenizer is not None,
+        "source": about.source,
+    }
+    return {
+        "language_model": settings | {f"default {name}": value for name, value in about.generation.items()},
+        "inputs": {"input_ids": "int64[batch, tokens]"},
+        "outputs": {"logits": f"float32[batch, tokens, {shapes.vocabulary}]"},
+        "sizes": {},
+        "state_bytes": shapes.cache_bytes,
     }
 
 
@@ -101,6 +121,7 @@ def _lines(facts: dict[str, Any]) -> list[str]:
 
     memory = {"File": "file", "Weights": "weight", "State": "state", "Activations": "activation"}
     sections = {
+        "Language model": facts.get("language_model", {}),
         "Inputs": facts["inputs"],
         "Outputs": facts["outputs"],
         "Dynamic sizes": {name: span(size) for name, size in facts["sizes"].items()},

@@ -13,6 +13,11 @@ class Precision(StrEnum):
     FP16 = "fp16"
 
 
+class Quantization(StrEnum):
+    INT8 = "int8"
+    INT4 = "int4"
+
+
 SavedFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A file that Pumice saved.")]
 ExportedFile = Annotated[
     Path,
@@ -37,7 +42,14 @@ Tune = Annotated[bool, typer.Option("--tune", help="Time kernels on this device,
 PrecisionName = Annotated[
     Precision | None, typer.Option("--precision", help="Store floats in half. By default types are kept.")
 ]
+Quantize = Annotated[
+    Quantization | None, typer.Option(help="Store the weights of matrix products as integers.")
+]
 Fallback = Annotated[bool, typer.Option(help="Run what the GPU cannot in PyTorch on the CPU, or else fail.")]
+
+
+def compiling(precision: Precision | None, quantize: Quantization | None) -> dict[str, Any]:
+    return {"precision": precision and precision.value, "quantize": quantize and quantize.value}
 
 
 def print_json(figures: dict[str, Any] | list[Any]) -> None:

@@ -13,6 +13,7 @@ import pumice
 from pumice.cli import options
 from pumice.cli.arrays import check_output, write_arrays
 from pumice.cli.calling import flat_results, keywords, named_outputs
+from pumice.errors import InputError
 
 _WARM_UP_SECONDS, _LEAST_CALLS = 0.2, 5
 
@@ -38,7 +39,7 @@ def run(
       pumice run model.pumice image.npy -o scores.npy
       pumice run bert.pumice input_ids=ids.npy attention_mask=mask.npy -o out.npz
     """
-    program = pumice.load(model, device=device, tune=tune)
+    program = _load(model, device, tune)
     signature = program._signature
     names = list(named_outputs(signature))
     if output is not None:
@@ -71,7 +72,7 @@ def bench(
       pumice bench model.pumice --json
     """
     start = time.perf_counter()
-    program = pumice.load(model, device=device, tune=tune)
+    program = _load(model, device, tune)
     loading, given = time.perf_counter() - start, keywords(program._signature, inputs, invent=True)
 
     def timed(duration: float, least: int) -> list[float]:
@@ -115,7 +116,7 @@ def profile(
     Example:
       pumice profile model.pumice --trace trace.json
     """
-    program = pumice.load(model, device=device, tune=tune)
+    program = _load(model, device, tune)
     found = program.profile(**keywords(program._signature, inputs, invent=True))
     if trace is not None:
         found.save_trace(trace)
@@ -123,3 +124,10 @@ def profile(
         options.print_json({"device": program.report.device, "seconds": found.seconds, **asdict(found)})
     else:
         print(found)
+
+
+def _load(path: Path, device: str | None, tune: bool) -> "pumice.Program":
+    program = pumice.load(path, device=device, tune=tune)
+    if not isinstance(program, pumice.Program):
+        raise InputError(f"{path} holds a language model; use `pumice chat`")
+    return program

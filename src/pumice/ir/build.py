@@ -8,7 +8,7 @@ from pumice.ir.indexing import Index, axes, broadcast_index, flatten, unflatten
 from pumice.ir.scalar import Scalar, identity
 from pumice.ir.symbolic import Size, product
 from pumice.ir.types import Array, DType, Number
-from pumice.ir.value import Operand, Value, as_value, broadcast_shapes, fill, where
+from pumice.ir.value import Operand, Value, as_value, broadcast_shapes, elementwise, fill, where
 
 
 def constant(name: str, array: Array) -> Value:
@@ -154,18 +154,23 @@ def window_reduce(kind: Scalar, x: Value, window: ops.Window, space: Sequence[Si
     return Value(ops.WindowReduce(kind, window), [x], x.dtype, (*x.shape[: -len(space)], *space))
 
 
-def attention(query: Value, key: Value, value: Value, mask: Value | None, op: ops.Attention) -> Value:
-    operands = [query, key, value] if mask is None else [query, key, value, mask]
+def attention(
+    query: Value, key: Value, value: Value, mask: Value | None, op: ops.Attention, start: Value | None = None
+) -> Value:
+    operands = [x for x in (query, key, value, mask, start) if x is not None]
     return _summed(op, operands, (*query.shape[:-1], value.shape[-1]))
 
 
-def attention_scores(query: Value, key: Value, mask: Value | None, op: ops.Attention) -> Value:
+def attention_scores(
+    query: Value, key: Value, mask: Value | None, op: ops.Attention, start: Value | None = None
+) -> Value:
     """What attention takes the softmax of."""
     scores = matmul(query, transpose(share_heads(key, query))) * op.scale
+    if op.cap:
+        scores = elementwise(Scalar.TANH, scores / op.cap) * op.cap
     if op.causal:
-        scores = where(
-            iota(scores.shape, scores.rank - 1) <= iota(scores.shape, scores.rank - 2), scores, -math.inf
-        )
+        keys, queries = (iota(scores.shape, scores.rank - back) for back in (1, 2))
+        scores = where(keys <= (queries if start is None else queries + start), scores, -math.inf)
     if mask is None:
         return scores
     return where(mask, scores, -math.inf) if mask.dtype is DType.BOOL else scores + mask.to(scores.dtype)

@@ -1,13 +1,16 @@
 """The primitives. Each says what a value is made of; its operands and type are on the `Value`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from pumice.ir.indexing import Index, Shape
 from pumice.ir.scalar import Scalar
 from pumice.ir.symbolic import Size
 from pumice.ir.types import Number
 from pumice.ir.weight import Weight as Weight
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -210,6 +213,31 @@ class Attention(Op):
     scale: float
     causal: bool
     zeros_when_blind: bool = True
+    cap: float = 0.0
+    """Unless it is zero, a scaled score becomes `cap * tanh(score / cap)`."""
+    shifted: bool = False
+    """A last operand, an int32 scalar, is the first query's position among the keys, for the causal rule.
+
+    The keys that no query sees cost nothing, so they may be the empty part of a cache.
+    """
+
+    def split(self, operands: Sequence[T]) -> tuple[T, T, T, T | None, T | None]:
+        """The query, key, value, mask and position."""
+        query, key, value, *rest = operands
+        start = rest.pop() if self.shifted else None
+        return query, key, value, rest[0] if rest else None, start
+
+
+@dataclass(frozen=True)
+class Dequantize(Op):
+    """A matrix from int32 words, whose fields of `bits` run along rows, lowest first, and float16 scales.
+
+    An element is its field less `2 ** (bits - 1)`, times the scale of its `group`, times `unit`.
+    """
+
+    bits: int
+    group: int
+    unit: float
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from pumice.ir import ops
 from pumice.ir.claims import Claim, broadcasts, claim, divides, fits, is_shape, same, slides, stays_inside
 from pumice.ir.indexing import Shape
 from pumice.ir.scalar import COMPARISONS, Scalar, accepts, arity, combines
+from pumice.ir.symbolic import ceil_div
 from pumice.ir.types import OPAQUE, DType
 from pumice.ir.value import Value, broadcast_shapes
 
@@ -31,14 +32,14 @@ def _operand_counts(op: ops.Op) -> range:
             least = most = 0
         case ops.Elementwise(function):
             least = most = arity(function)
-        case ops.Pad() | ops.Matmul() | ops.Conv():
+        case ops.Pad() | ops.Matmul() | ops.Conv() | ops.Dequantize():
             least = most = 2
         case ops.Gather(sources) | ops.Scatter(sources):
             least = most = sources.count(None) + (1 if isinstance(op, ops.Gather) else 3)
         case ops.Concat():
             least, most = 1, 2**31
         case ops.Attention():
-            least, most = 3, 4
+            least, most = 3 + op.shifted, 4 + op.shifted
         case _:
             least = most = 1
     return range(least, most + 1)
@@ -142,7 +143,18 @@ def _computing(value: Value) -> Rules:
             yield _same(x.shape[1:2], (weight.shape[1] * groups,)), "channels differ"
             yield _same((x.shape[0], weight.shape[0]), shape[:2]), "the shape is wrong"
         case ops.Attention():
-            yield from _attending(value)
+            yield from _attending(op, value)
+        case ops.Dequantize(bits, group):
+            words, scales = operands
+            yield bits in (4, 8) and group > 0 and group % 8 == 0, "the format is unknown"
+            yield (words.dtype, scales.dtype) == (DType.INT32, DType.FLOAT16), "an operand has the wrong type"
+            yield value.dtype.arithmetic is DType.FLOAT32 and value.rank == 2, "the result is no float matrix"
+            across = ceil_div(shape[1], group)
+            yield _same(scales.shape, (shape[0], across)), "the scales have the wrong shape"
+            yield (
+                _same(words.shape, (shape[0], across * (group * bits // 32))),
+                "the words have the wrong shape",
+            )
 
 
 def _sliding(window: ops.Window, source: Value, result: Value) -> Rules:
@@ -153,8 +165,13 @@ def _sliding(window: ops.Window, source: Value, result: Value) -> Rules:
     yield claim(slides, window, source.shape, result.shape), "the window has nothing to read, or goes too far"
 
 
-def _attending(result: Value) -> Rules:
-    query, key, value, *masks = result.operands
+def _attending(op: ops.Attention, result: Value) -> Rules:
+    query, key, value, mask, start = op.split(result.operands)
+    masks = [] if mask is None else [mask]
+    yield (
+        start is None or (op.causal and (start.dtype, start.shape) == (DType.INT32, ())),
+        "the position is wrong",
+    )
     yield query.rank == key.rank == value.rank, "ranks differ"
     yield result.dtype.is_float and not any(x.dtype.is_integer for x in masks), "a type is wrong"
     yield _same(query.shape[-1:], key.shape[-1:]), "query and key differ in width"

@@ -1,6 +1,7 @@
 """The elements of a constant, wherever they are."""
 
 import hashlib
+import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -55,6 +56,17 @@ class Weight:
 
     def __repr__(self) -> str:
         return self.name
+
+
+def zeros(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Elsewhere:
+    """They take no memory."""
+    count = math.prod(shape) * dtype.itemsize
+
+    def pieces() -> Iterator[Array]:
+        piece = np.zeros(min(count, PIECE_BYTES), np.uint8)
+        return (piece[: count - done] for done in range(0, count, PIECE_BYTES))
+
+    return Elsewhere(dtype, shape, pieces)
 
 
 def pieces_of(array: Array) -> Iterator[Array]:

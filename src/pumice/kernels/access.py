@@ -86,7 +86,11 @@ def spread(run: Run, count: int) -> Run:
 
 
 def load_run(k: TensorKernel, buffer: Buffer, address: Size) -> Run:
-    pieces = _pieces(address, lanes_in([address]), buffer.format)
+    count, first = lanes_in([address]), at_lane(address, 0)
+    for repeats in (2, 4, 8, 16):  # neighbours that share an element, as the fields of a packed word do
+        if repeats < count and address == first + lane(count) // repeats:
+            return [x for x in load_run(k, buffer, first + lane(count // repeats)) for _ in range(repeats)]
+    pieces = _pieces(address, count, buffer.format)
     return [x for position, count in pieces for x in buffer.load(k.integer(position), count)]
 
 

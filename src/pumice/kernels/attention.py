@@ -18,6 +18,7 @@ from pumice.kernels.gemm import Factor
 from pumice.kernels.gemm.tile import Tile
 from pumice.kernels.gemm.tiling import pitch
 from pumice.kernels.matmul import is_faster
+from pumice.kernels.scores import first_query, greater, masked, scaled
 from pumice.kernels.tensor_kernel import TensorKernel, all_of
 from pumice.spirv import (
     F32,
@@ -76,7 +77,7 @@ class _Workgroup:
         self, k: TensorKernel, op: Attention, blocking: Blocking, operands: Sequence[Loader]
     ) -> None:
         self.k, self.op, self.blocking, self.matrix = k, op, blocking, blocking.matrix
-        query, key, value, *self.masks = operands
+        query, key, value, self.mask, start = op.split(operands)
         *batches, self.queries, width = query.shape
         self.keys, self.width, size = key.shape[-2], value.shape[-1], k.device.subgroup_size
         assert isinstance(width, int) and isinstance(self.width, int) and size is not None
@@ -96,6 +97,7 @@ class _Workgroup:
         )
         self.row = self.first_row + self.subgroup * self.matrix.m + self.line
 
+        self.shift = first_query(k, start, self.keys)
         self.shared = Shared(k, QUAD, blocking.shared_quads(width, self.width))
         self.scratch = self.subgroup * blocking.scratch_quads
         self.key_start = blocking.subgroups * blocking.scratch_quads
@@ -124,7 +126,7 @@ class _Workgroup:
         k, block = self.k, self.blocking.keys
         blocks = ceil_div(self.keys, block)
         if self.op.causal:
-            visible = k.integer(ceil_div(self.first_row + self.rows, block)).call(
+            visible = ((self.shift + k.integer(self.first_row + self.rows + block - 1)) // block).call(
                 Glsl.UMin, k.integer(blocks)
             )
         else:
@@ -194,19 +196,15 @@ class _Workgroup:
 
     def _masked(self, scores: Run, first_key: Size) -> Run:
         k, start = self.k, first_key + self.member * len(scores)
-        scores = [score * self.op.scale for score in scores]
-        for mask in self.masks:
+        scores = [scaled(self.op, score) for score in scores]
+        if (mask := self.mask) is not None:
             count, row = math.gcd(8, content(self.keys)), k.clamp(self.row, self.queries)
             for at in range(0, len(scores), count):
                 run = k.clamp((start + at) // count, self.keys // count) * count + lane(count)
                 applied = mask(broadcast_index((*self.batch_index, row, run), mask.shape), count)
-                for position, entry in enumerate(applied, start=at):
-                    score = scores[position]
-                    scores[position] = (
-                        entry.select(score, -math.inf) if mask.type.dtype is DType.BOOL else score + entry
-                    )
+                scores[at : at + count] = map(masked, scores[at : at + count], applied)
         ragged = content(self.keys) % self.blocking.keys != 0
-        limits = [k.integer(self.keys)] * ragged + [k.integer(self.row + 1)] * self.op.causal
+        limits = [k.integer(self.keys)] * ragged + [self.shift + k.integer(self.row + 1)] * self.op.causal
         if not limits:
             return scores
         limit = limits[0] if len(limits) == 1 else limits[0].call(Glsl.UMin, limits[1])
@@ -216,8 +214,7 @@ class _Workgroup:
     def _weigh(self, scores: Run) -> None:
         """Leaves the block's weights in scratch memory, and shrinks the sums so far to match them."""
         k, earlier = self.k, self.peak.get()
-        # A NaN need not win here: it spoils its own weight, and so the row.
-        (peak,) = combine_across(k, [reduce(_greater, scores, earlier)], _greater, self.team, self.matrix.m)
+        (peak,) = combine_across(k, [reduce(greater, scores, earlier)], greater, self.team, self.matrix.m)
         base = peak.eq(-math.inf).select(0, peak)
         weights, factor = [(score - base).call(Glsl.Exp) for score in scores], (earlier - base).call(Glsl.Exp)
         self.peak.set(peak)
@@ -266,7 +263,3 @@ class _Workgroup:
                 with k.when(all_of(in_rows, inside)):
                     index = (*self.batch_index, row, run * count + lane(count))
                     store(index, [result * scale for result in results[at : at + count]])
-
-
-def _greater(a: Value, b: Value) -> Value:
-    return a.call(Glsl.NMax, b)

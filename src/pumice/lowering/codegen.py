@@ -15,9 +15,11 @@ from pumice.kernels.access import Storer, format_of
 from pumice.kernels.attention import attention
 from pumice.kernels.conv import conv
 from pumice.kernels.gemm import Problem, tiled_product
-from pumice.kernels.matmul import matmul
+from pumice.kernels.matmul import is_faster, matmul
+from pumice.kernels.matvec import matvec
 from pumice.kernels.pointwise import pointwise
 from pumice.kernels.reduce import Reduction, reduce_rows
+from pumice.kernels.row_attention import row_attention
 from pumice.kernels.scan import scan
 from pumice.kernels.scatter import scatter
 from pumice.kernels.sort import merge_runs
@@ -26,6 +28,7 @@ from pumice.kernels.window import direct_conv, window_reduce
 from pumice.lowering.fusion import Group
 from pumice.lowering.inline import Inliner
 from pumice.lowering.layout import is_thin
+from pumice.lowering.sharings import has_few_rows, sharings
 from pumice.lowering.tiles import blockings, tilings
 from pumice.runtime import ExecuteNode, GraphValue
 from pumice.spirv import Binary, Buffer, Capabilities
@@ -76,7 +79,7 @@ class Codegen:
                 built[1],
                 label=built[0].name,
                 module=module,
-                flops=_flops(first),
+                flops=sum(map(_flops, group.core)),
                 traffic=traffic,
             )
 
@@ -116,7 +119,11 @@ class Codegen:
             scatter(k, op, loaders, target, group.root.type, order)
         elif group.core:
             _emit_core(
-                k, group.core, inliner, inliner.storer(group.core[-1], group.epilogue, target, order), choice
+                k,
+                group.core,
+                inliner,
+                inliner.storer(group.core[-1], group.epilogue, target, order, group.core),
+                choice,
             )
         else:
             pointwise(k, inliner.loader(group.root), inliner.storer(group.root, (), target, order))
@@ -139,8 +146,10 @@ def _emit_core(
                 if isinstance(value.op, ops.Reduce)
             ]
             reduce_rows(k, axes, reductions, inliner.loader(core[-1]), store)
+        case ops.Attention() if found := blockings(first, k.device):
+            attention(k, first.op, found[: choice + 1][-1], loaders, store)
         case ops.Attention():
-            attention(k, first.op, blockings(first, k.device)[: choice + 1][-1], loaders, store)
+            row_attention(k, first.op, loaders, store)
         case ops.Scan(kind, axis):
             scan(k, kind, axis, loaders[0], store)
         case ops.Sort():
@@ -151,6 +160,12 @@ def _emit_core(
             direct_conv(k, window, groups, loaders[0], loaders[1], store)
         case ops.Conv(window, groups):
             tiled(conv(k, window, groups, loaders[0], loaders[1], store))
+        case ops.Matmul() if len(core) > 1 or (has_few_rows(first) and is_faster(loaders[1], -2, than=-1)):
+            matrices, sharing = (
+                [inliner.loader(x.operands[1]) for x in core],
+                sharings(first, k.device)[: choice + 1][-1],
+            )
+            matvec(k, sharing, loaders[0], matrices, partial(inliner.pin, first), store)
         case ops.Matmul():
             tiled(matmul(loaders[0], loaders[1], store))
         case _:

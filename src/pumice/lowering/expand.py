@@ -9,12 +9,14 @@ from pumice.ir.indexing import axes, flatten
 from pumice.ir.scalar import identity
 from pumice.ir.symbolic import bounds, hint, product
 from pumice.ir.value import broadcast_shapes
-from pumice.lowering.tiles import blockings
+from pumice.lowering.sharings import reads_weight_once
+from pumice.lowering.tiles import blockings, suits_rows
 from pumice.passes.simplify import simplify
 from pumice.spirv import Capabilities
 
 _LONG_ROW = 1 << 16
 _PIECE = 1 << 12
+_LONG_SCAN, _SCANNED = 1 << 14, 512
 _SMALL_TILE, _LEAST_STRETCH = 32 * 32, 2048
 _FIRST_MERGE, _LATER_MERGES = 128, 16
 
@@ -26,6 +28,8 @@ def expand(graph: Graph, device: Capabilities) -> Graph:
                 return _matmul(value, device)
             case ops.Reduce():
                 return _reduce(value, value.op, device)
+            case ops.Scan():
+                return _scan(value, value.op, device)
             case ops.Sort():
                 return _sort(value, value.op)
             case ops.Scatter(kind=None, distinct=False):
@@ -36,7 +40,7 @@ def expand(graph: Graph, device: Capabilities) -> Graph:
         return value
 
     def attention_rule(_: Value, value: Value) -> Value:
-        if isinstance(value.op, ops.Attention) and not blockings(value, device):
+        if isinstance(value.op, ops.Attention) and not (blockings(value, device) or suits_rows(value)):
             return _attention(value, value.op)
         return value
 
@@ -45,8 +49,8 @@ def expand(graph: Graph, device: Capabilities) -> Graph:
 
 
 def _attention(value: Value, op: ops.Attention) -> Value:
-    query, key, values, *mask = value.operands
-    scores = build.attention_scores(query, key, mask[0] if mask else None, op)
+    query, key, values, mask, start = op.split(value.operands)
+    scores = build.attention_scores(query, key, mask, op, start)
     keys = [scores.rank - 1]
     peak = build.reduce(Scalar.MAX, scores, keys)
     weights = elementwise(Scalar.EXP, scores - where(peak.eq(-math.inf), 0, peak))
@@ -59,6 +63,8 @@ def _matmul(value: Value, device: Capabilities) -> Value:
     """A tile would be nearly empty for a vector, and tiles hold nothing but float32 and half."""
     a, b = value.operands
     rows = product(a.shape[b.rank - 2 : -1])
+    if reads_weight_once(value):
+        return value
     if a.dtype.arithmetic is DType.FLOAT32 and rows != 1 and b.shape[-1] != 1:
         return _split_sum(value, device)
     wide = a.dtype.arithmetic
@@ -102,6 +108,26 @@ def _reduce(value: Value, op: ops.Reduce, device: Capabilities) -> Value:
         op.kind, build.reshape(padded, (value.numel, pieces, _PIECE)).to(x.dtype.arithmetic), [2]
     )
     return _retyped(build.reshape(build.reduce(op.kind, partial, [1]), value.shape), value.dtype)
+
+
+def _scan(value: Value, op: ops.Scan, device: Capabilities) -> Value:
+    """Likewise: scan pieces of a long row, and then give each what came before it."""
+    (x,), width = value.operands, value.shape[op.axis]
+    if hint(width) < _LONG_SCAN or hint(value.numel) >= hint(width) * device.cores:
+        return value
+    order = [*(axis for axis in range(x.rank) if axis != op.axis), op.axis]
+    rows, pieces = product(x.shape[axis] for axis in order[:-1]), (width + _SCANNED - 1) // _SCANNED
+    lines, nothing = (
+        build.reshape(build.permute(x, order), (rows, width)).to(x.dtype.arithmetic),
+        identity(op.kind, x.dtype),
+    )
+    padded = build.pad(lines, (0, 0), (0, pieces * _SCANNED - width), nothing)
+    within = build.scan(op.kind, build.reshape(padded, (rows, pieces, _SCANNED)), 2)
+    totals = build.pad(build.narrow(within, 2, _SCANNED - 1, 1), (0, 1, 0), (0, 0, 0), nothing)
+    whole = elementwise(op.kind, build.narrow(build.scan(op.kind, totals, 1), 1, 0, pieces), within)
+    trimmed = build.narrow(build.reshape(whole, padded.shape), 1, 0, width)
+    restored = build.reshape(trimmed, [x.shape[axis] for axis in order])
+    return build.permute(restored, [order.index(axis) for axis in range(x.rank)]).to(value.dtype)
 
 
 def _sort(value: Value, op: ops.Sort) -> Value:

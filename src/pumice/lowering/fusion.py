@@ -12,6 +12,7 @@ from pumice.ir import Graph, Index, Value, ops
 from pumice.ir.graph import behind_views
 from pumice.ir.indexing import axes, broadcast_index, invert
 from pumice.ir.symbolic import hint
+from pumice.lowering.sharings import reads_weight_once
 
 HEAVY = (ops.Matmul, ops.Conv, ops.Attention, ops.WindowReduce, ops.Reduce, ops.Scan, ops.Sort, ops.Scatter)
 _MOST_MEMBERS = 64
@@ -25,7 +26,7 @@ class Group:
     """What one kernel computes."""
 
     core: tuple[Value, ...]
-    """The heavy primitive, or reductions and the work between them. Empty for a pointwise kernel."""
+    """The heavy primitive, twin products, or reductions and the work between them. Empty if pointwise."""
     epilogue: tuple[Value, ...]
     """What the storer does to the core's last value: elementwise work and invertible views."""
 
@@ -71,7 +72,7 @@ def is_free(value: Value) -> bool:
     if isinstance(value.op, ops.Cast):
         source = value.operands[0].dtype
         return source.is_float and value.dtype.is_float and source.itemsize < value.dtype.itemsize
-    return isinstance(value.op, ops.View | ops.Fill | ops.Iota)
+    return isinstance(value.op, ops.View | ops.Fill | ops.Iota | ops.Dequantize)
 
 
 def inverse_of(view: Value) -> Index | None:
@@ -127,9 +128,37 @@ def _grow_heavy_groups(graph: Graph, needed: set[Value]) -> dict[Value, Group]:
         members = core if isinstance(start.op, ops.Scatter) else [*core, *grow(core[-1], _fits_storer)[1:]]
         while _is_loose_end(members) and members[-1] not in needed:
             members.pop()
-        group = Group(tuple(members[: len(core)]), tuple(members[len(core) :]))
-        owners.update(dict.fromkeys(members, group))
+        epilogue = members[len(core) :]
+        twin = _twin(graph, start, epilogue, lambda x: x not in owners and x not in needed)
+        group = Group((*twin[:1], *core), (*twin[1:], *epilogue))
+        owners.update(dict.fromkeys([*twin, *members], group))
     return owners
+
+
+def _twin(
+    graph: Graph, product: Value, epilogue: list[Value], is_open: Callable[[Value], bool]
+) -> list[Value]:
+    """Another product of the same rows that only `epilogue` needs, as in a gated layer, and its own work."""
+    if not (reads_weight_once(product) and epilogue) or any(isinstance(x.op, ops.View) for x in epilogue):
+        return []
+    for twin in graph.users[product.operands[0]]:
+        is_alike = reads_weight_once(twin) and (twin.operands[0], twin.shape) == (
+            product.operands[0],
+            product.shape,
+        )
+        if twin is product or not is_alike:
+            continue
+        found = [twin]
+        for value in found:
+            found += [x for x in graph.users[value] if x not in epilogue and x not in found]
+            is_plain = value is twin or isinstance(value.op, ops.Elementwise | ops.Cast)
+            if not (
+                is_plain and is_open(value) and value.shape == product.shape and len(found) < _MOST_MEMBERS
+            ):
+                break
+        else:
+            return sorted(found, key=lambda value: value.serial)
+    return []
 
 
 def _is_loose_end(members: list[Value]) -> bool:

@@ -8,6 +8,7 @@ from pumice.ir.indexing import broadcast_index, compose, flatten
 from pumice.ir.symbolic import bounds, content
 from pumice.kernels import scalar
 from pumice.kernels.access import Loader, Run, Storer, at_lane, lane, lanes_in, load_run, spread, store_run
+from pumice.kernels.dequantize import dequantize
 from pumice.kernels.scatter import look_up
 from pumice.kernels.tensor_kernel import Condition, TensorKernel, all_of
 from pumice.lowering.fusion import inverse_of
@@ -25,8 +26,13 @@ class Inliner:
     def loader(self, value: Value) -> Loader:
         return Loader(value.type, self._orders[value], partial(self.read, value))
 
-    def storer(self, head: Value, epilogue: Sequence[Value], target: Buffer, order: Order) -> Storer:
-        """Takes runs of `head`, carries them through `epilogue`, and stores its last value in `order`."""
+    def storer(
+        self, head: Value, epilogue: Sequence[Value], target: Buffer, order: Order, core: Sequence[Value] = ()
+    ) -> Storer:
+        """Takes runs of `head`, carries them through `epilogue`, and stores its last value in `order`.
+
+        The `core` is what the kernel computes itself.
+        """
         root = epilogue[-1] if epilogue else head
         inverses = {x: inverse_of(x) or () for x in epilogue if isinstance(x.op, ops.View)}
 
@@ -45,7 +51,7 @@ class Inliner:
                     if value in inverses:
                         index = compose(inverses[value], index)
                     for operand in value.operands:
-                        if operand is not head and operand not in epilogue:
+                        if operand not in core and operand not in epilogue:
                             self.read(operand, broadcast_index(index, operand.shape))
 
         return Storer(
@@ -86,6 +92,8 @@ class Inliner:
                 return self._placed(value, index, [(operands[0], before)], self.read(operands[1], ()))
             case ops.Concat(axis):
                 return self._placed(value, index, _parts(operands, axis), [scalar.literal(k, 0, value.dtype)])
+            case ops.Dequantize():
+                return dequantize(k, value.op, self.loader(operands[0]), self.loader(operands[1]), index)
             case ops.Gather():
                 return self._gather(value, value.op, index)
         raise AssertionError(f"{value} cannot be inlined")

@@ -53,6 +53,12 @@ def _channels_last(rank: int) -> Order:
 def _demands(graph: Graph, groups: Mapping[Value, Group]) -> dict[Value, Order]:
     wanted = {output: row_major(output.rank) for output in graph.outputs}
     for value in graph.values:
+        if (
+            isinstance(value.op, ops.Matmul)
+            and isinstance((b := value.operands[1]).op, ops.Constant)
+            and b.rank == 2
+        ):
+            wanted[b] = (1, 0)  # contiguous columns, which a matrix-vector product needs
         if isinstance(value.op, ops.Conv):
             last = _channels_last(value.rank)
             for operand, order in zip(

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
-from pumice.ir import DType, Value
-from pumice.ir.symbolic import hint
+from pumice.ir import DType, Value, ops
+from pumice.ir.symbolic import ceil_div, hint, product
 from pumice.kernels.attention import Blocking
 from pumice.kernels.gemm import Problem, Tiling
+from pumice.kernels.row_attention import MOST_WIDTH
 from pumice.spirv import Capabilities, MatrixShape
 
 # A subgroup's fragments (down, across, deep), the grid of subgroups, prefetch (0 overlaps) and buffers.
@@ -68,7 +70,17 @@ def tilings(problem: Problem, device: Capabilities) -> list[Tiling]:
     """Those that fit the device, the likeliest to be fastest first."""
     if device.software:
         return candidates(problem, device)[::-1]
-    return sorted(candidates(problem, device), key=lambda tiling: estimate(tiling, problem, device))
+    ranked = sorted(candidates(problem, device), key=lambda tiling: estimate(tiling, problem, device))
+    return [_in_turns(tiling, problem, device) for tiling in ranked]
+
+
+def _in_turns(tiling: Tiling, problem: Problem, device: Capabilities) -> Tiling:
+    """A core holds one such workgroup, and would idle while the next starts. So each takes a core's share."""
+    sizes = problem.batch, ceil_div(problem.rows, tiling.rows), ceil_div(problem.columns, tiling.columns)
+    tiles = product(sizes)
+    if not (tiling.overlapped and device.cores != Capabilities.cores and isinstance(tiles, int)):
+        return tiling
+    return replace(tiling, turns=math.ceil(tiles / device.cores))
 
 
 def candidates(problem: Problem, device: Capabilities) -> list[Tiling]:
@@ -118,10 +130,12 @@ def estimate(tiling: Tiling, problem: Problem, device: Capabilities) -> float:
 
 
 def blockings(attention: Value, device: Capabilities) -> list[Blocking]:
-    """Likewise for flash attention. Without any, attention is computed as products and a softmax."""
+    """Likewise for flash attention. Without any, attention goes by rows, or as products and a softmax."""
     query, _, value = attention.operands[:3]
     key_width, value_width, size = query.shape[-1], value.shape[-1], device.subgroup_size or 0
     if query.dtype is not DType.FLOAT16 or not (isinstance(key_width, int) and isinstance(value_width, int)):
+        return []
+    if query.shape[-2] == 1 and suits_rows(attention):
         return []
 
     def fits(blocking: Blocking) -> bool:
@@ -138,6 +152,18 @@ def blockings(attention: Value, device: Capabilities) -> list[Blocking]:
         Blocking(x, n, keys * math.lcm(x.n, x.k)) for x in _matrix_shapes(device)[:1] for n, keys in shapes
     ]
     return list(filter(fits, every))
+
+
+def suits_rows(attention: Value) -> bool:
+    """Whether to go query by query: there is only one, or products would read the empty part of a cache."""
+    query, _, value = attention.operands[:3]
+    assert isinstance(attention.op, ops.Attention)
+    is_narrow = all(isinstance(x.shape[-1], int) and x.shape[-1] <= MOST_WIDTH for x in (query, value))
+    return (
+        is_narrow
+        and query.dtype.arithmetic is DType.FLOAT32
+        and (attention.op.shifted or query.shape[-2] == 1)
+    )
 
 
 def _matrix_shapes(device: Capabilities) -> list[MatrixShape]:

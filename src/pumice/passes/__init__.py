@@ -1,5 +1,7 @@
 """Graph-to-graph rewrites that hold for any device."""
 
+from functools import partial
+
 from pumice.ir import Graph
 from pumice.ir.verify import verify
 from pumice.passes.find_attention import find_attention
@@ -8,12 +10,15 @@ from pumice.passes.fold_scales import fold_scales
 from pumice.passes.merge_projections import merge_projections
 from pumice.passes.pad_channels import pad_channels
 from pumice.passes.precision import store_in_half
+from pumice.passes.quantize import quantize
 from pumice.passes.simplify import simplify
 
 
-def optimize(graph: Graph, half: bool) -> Graph:
+def optimize(graph: Graph, half: bool, bits: int | None = None) -> Graph:
     steps = [simplify, fold_constants, simplify, find_attention, fold_scales, fold_constants]
     steps += [merge_projections, pad_channels, fold_constants]
+    if bits is not None:
+        steps.append(partial(quantize, bits=bits))
     if half:
         steps += [store_in_half, fold_constants]
     verify(graph)

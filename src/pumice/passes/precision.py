@@ -43,6 +43,8 @@ def store_in_half(graph: Graph) -> Graph:
             elif wanted and old not in results:
                 return value.to(DType.FLOAT16)
             return value
+        if isinstance(op, ops.Dequantize):
+            return Value(op, operands, DType.FLOAT16, value.shape)
         if isinstance(op, _PRODUCTS):
             operands[:3] = [x.to(DType.FLOAT16) for x in operands[:3]]
             activations.add(old)

@@ -4,7 +4,8 @@ from collections.abc import Hashable
 
 from pumice.ir import DType, Graph, Scalar, Value, build, fill, ops
 from pumice.ir.build import number_in
-from pumice.ir.indexing import affine_strides, compose, flatten
+from pumice.ir.indexing import affine_strides, axes, compose, flatten
+from pumice.ir.symbolic import bounds
 
 
 def simplify(graph: Graph) -> Graph:
@@ -33,8 +34,16 @@ def _simplified(value: Value) -> Value:
         case ops.Elementwise(function):
             kept = _kept_operand(function, operands)
             return value if kept is None or kept.dtype != value.dtype else build.broadcast(kept, value.shape)
-        case ops.Attention() if len(operands) == 4 and _hides_nothing(operands[3]):
-            return Value(value.op, operands[:3], value.dtype, value.shape)
+        case ops.Attention() if (mask := value.op.split(operands)[3]) is not None and _hides_nothing(mask):
+            return Value(value.op, operands[:3] + operands[4:], value.dtype, value.shape)
+        case ops.Matmul() if operands[0].shape[-1] == 1:
+            # No sum, so no tiles; and rotary embeddings, which are written so, keep their precision.
+            wide = value.dtype.arithmetic
+            return (operands[0].to(wide) * operands[1].to(wide)).to(value.dtype)
+        case ops.Gather(sources, _) if sources.count(None) == 1 and number_in(operands[1]) == 0:
+            index = tuple(0 if axis is None else axes(value.shape)[axis] for axis in sources)
+            is_plain = bounds(operands[0].numel)[0] > 0 and operands[0].dtype == value.dtype
+            return build.view(operands[0], value.shape, index) if is_plain else value
     return value
 
 

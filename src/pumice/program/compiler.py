@@ -6,9 +6,8 @@ from types import ModuleType
 from typing import Any, Literal
 
 from pumice.errors import InputError, PumiceError
-from pumice.ir import Array, DType, Graph
+from pumice.ir import Array, DType, Graph, ops
 from pumice.ir.signature import Signature
-from pumice.passes import optimize
 from pumice.program.executor import Executor
 from pumice.program.fallback import announce_host_calls
 from pumice.program.host import host_array, is_torch_tensor
@@ -31,6 +30,7 @@ def compile(
     precision: Literal["fp16"] | None = None,
     dynamic_shapes: Any = None,
     fallback: bool = True,
+    quantize: Literal["int8", "int4"] | None = None,
     tune: bool = False,
     device: int | str | DeviceInfo | None = None,
 ) -> Program:
@@ -45,11 +45,12 @@ def compile(
         dynamic_shapes: As in `torch.export`.
         fallback: Run what the GPU cannot in PyTorch on the CPU, with one warning that names it. If False,
             raise `UnsupportedError` instead.
+        quantize: Store the weights of matrix products as "int8" or "int4", scaled in groups of 32.
         tune: Time several kernels for each product on this device, and remember the winners on disk.
         device: An index, part of a name, or an entry of `pumice.devices()`. By default `PUMICE_DEVICE`,
             or else the best GPU.
     """
-    options = Options(precision, fallback, tune, device)
+    options = Options(precision, fallback, tune, device, quantize)
     opened = open_device(device)
     with show_progress() as progress:
         progress("Capturing the model", 0, 0)
@@ -82,28 +83,28 @@ def build_program(
     progress: Progress,
     shares_weights: bool = False,
 ) -> Program:
-    cpu_ops = announce_host_calls(graph, options.fallback)
+    announce_host_calls(graph, options.fallback)
     progress("Optimizing the graph", 0, 0)
-    graph = optimize(graph, options.half)
+    graph = options.optimized(graph)
     with ExitStack() as stack:
         residents = stack.enter_context(shared_residents(graph, device)) if shares_weights else {}
         executor = Executor(graph, device, progress, options.tune, residents)
-    return assemble(signature, executor, cpu_ops)
+    return Program(signature, executor, report_of(executor, signature.typical_sizes))
 
 
-def assemble(signature: Signature, executor: Executor, cpu_ops: list[str]) -> Program:
-    recordings = [compute.recording(signature.typical_sizes) for compute in executor.computes]
+def report_of(executor: Executor, sizes: Mapping[str, int]) -> Report:
+    calls = [x.op for x in executor.graph.values if isinstance(x.op, ops.HostCall)]
+    recordings = [compute.recording(sizes) for compute in executor.computes]
     nodes = [node for compute in executor.computes for node in compute.execute_nodes]
-    report = Report(
+    return Report(
         device=executor.device.info.name,
-        cpu_ops=cpu_ops,
+        cpu_ops=list(dict.fromkeys(call.operator for call in calls if call.reason)),
         partitions=len(executor.steps),
         dispatches=sum(len(recording.nodes) for recording in recordings),
         copies=sum(node.kind is NodeKind.COPY for node in nodes),
         weight_bytes=sum(resident.memory.size for resident in executor.residents.values()),
         activation_bytes=sum(recording.plan.arena_bytes for recording in recordings),
     )
-    return Program(signature, executor, report)
 
 
 def check_examples(args: Any, kwargs: Any) -> None:

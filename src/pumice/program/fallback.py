@@ -6,8 +6,8 @@ from pumice.errors import UnsupportedError
 from pumice.ir import Graph, ops
 
 
-def announce_host_calls(graph: Graph, allowed: bool, stacklevel: int = 4) -> list[str]:
-    """Warn once about them all, or raise if they are not `allowed`. Returns the operators' names."""
+def announce_host_calls(graph: Graph, allowed: bool, stacklevel: int = 4) -> None:
+    """Warn once about them all, or raise if they are not `allowed`."""
     lines: dict[str, dict[str, None]] = {}
     for value in graph.values:
         if isinstance(call := value.op, ops.HostCall) and call.reason:
@@ -18,4 +18,3 @@ def announce_host_calls(graph: Graph, allowed: bool, stacklevel: int = 4) -> lis
         raise UnsupportedError(f"These operators cannot run on the GPU, and fallback=False:\n{listing}")
     if lines:
         warnings.warn(f"Pumice runs these operators in PyTorch on the CPU:\n{listing}", stacklevel=stacklevel)
-    return list(lines)

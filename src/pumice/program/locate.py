@@ -10,7 +10,6 @@ import numpy as np
 from pumice.ir import Array, DType, Origin, ops
 from pumice.ir.graph import behind_views
 from pumice.lowering import grouped
-from pumice.passes import optimize
 from pumice.passes.partition import GpuPart, partition
 from pumice.program.arguments import Arguments
 from pumice.program.compiler import example_array, torch_frontend
@@ -53,7 +52,7 @@ class Search:
         graph, self._signature = self._frontend.capture(
             model, *examples(), dynamic_shapes, example_array, supported_dtypes(device), observe
         )
-        self._graph = optimize(graph, options.half)
+        self._graph = options.optimized(graph)
 
     def first_wrong(self) -> Culprit | None:
         seen = self._observe(self._stored())

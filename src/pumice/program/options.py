@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pumice.errors import InputError
-from pumice.ir import DType
+from pumice.ir import DType, Graph
+from pumice.passes import optimize
 from pumice.vulkan import Device, DeviceInfo
 
 
@@ -14,14 +15,20 @@ class Options:
     fallback: bool = True
     tune: bool = False
     device: int | str | DeviceInfo | None = None
+    quantize: Literal["int8", "int4"] | None = None
 
     def __post_init__(self) -> None:
         if self.precision not in (None, "fp16"):
             raise InputError(f'precision: got {self.precision!r}, expected None or "fp16"')
+        if self.quantize not in (None, "int8", "int4"):
+            raise InputError(f'quantize: got {self.quantize!r}, expected None, "int8" or "int4"')
 
     @property
     def half(self) -> bool:
         return self.precision == "fp16"
+
+    def optimized(self, graph: Graph) -> Graph:
+        return optimize(graph, self.half, {"int8": 8, "int4": 4}.get(self.quantize or ""))
 
 
 def supported_dtypes(device: Device) -> set[DType]:

@@ -5,20 +5,18 @@ import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 from pumice import archive
 from pumice.errors import FormatError, PumiceError, UnsupportedError
 from pumice.ir import DType, ops
-from pumice.passes import optimize
-from pumice.program.compiler import assemble, capture
+from pumice.program.compiler import capture, report_of
 from pumice.program.executor import Executor
 from pumice.program.fallback import announce_host_calls
 from pumice.program.options import Options
 from pumice.program.program import Program
 from pumice.program.progress import show_progress
-from pumice.vulkan import DeviceInfo, open_device
+from pumice.vulkan import Device, DeviceInfo, open_device
 
 FilePath = str | os.PathLike[str]
 
@@ -32,25 +30,16 @@ def export(
     precision: Literal["fp16"] | None = None,
     dynamic_shapes: Any = None,
     fallback: bool = True,
+    quantize: Literal["int8", "int4"] | None = None,
 ) -> None:
     """Write the file that `compile(...).save(path)` would, without a GPU or a Vulkan loader.
 
     The arguments are those of `compile`. For an `ExportedProgram`, `args` may be `()`.
     """
-    options = Options(precision, fallback)
+    options = Options(precision, fallback, quantize=quantize)
     graph, signature = capture(model, args, kwargs, dynamic_shapes, set(DType))
     announce_host_calls(graph, options.fallback, stacklevel=3)
-    save(path, archive.Contents({archive.MAIN: archive.Entry(optimize(graph, options.half), signature)}))
-
-
-def load(path: FilePath, *, device: int | str | DeviceInfo | None = None, tune: bool = False) -> Program:
-    """Load a saved program onto a device. `device` and `tune` are as in `compile`.
-
-    PyTorch is needed only if part of the program runs on the CPU. A file that is damaged, not Pumice's or
-    too new raises `FormatError`.
-    """
-    with Path(path).open("rb") as file, naming(path):
-        return _load(file, device, tune)
+    save(path, archive.Contents({archive.MAIN: archive.Entry(options.optimized(graph), signature)}))
 
 
 def save(path: FilePath, contents: archive.Contents) -> None:
@@ -67,8 +56,8 @@ def to_bytes(contents: archive.Contents) -> bytes:
 
 def from_bytes(saved: bytes, device: DeviceInfo | None = None) -> Program:
     """Pickles name this function, so it must stay where it is."""
-    with naming("the pickled program"):
-        return _load(io.BytesIO(saved), device, False)
+    with opened(io.BytesIO(saved), "the pickled program", device) as found:
+        return program_from(*found, tune=False)
 
 
 @contextmanager
@@ -85,21 +74,31 @@ def main_entry(contents: archive.Contents) -> archive.Entry:
     return contents.programs[archive.MAIN]
 
 
-def _load(file: BinaryIO, wanted: int | str | DeviceInfo | None, tune: bool) -> Program:
-    with ThreadPoolExecutor(1) as pool:
+@contextmanager
+def opened(
+    file: BinaryIO, name: FilePath, wanted: int | str | DeviceInfo | None
+) -> Iterator[tuple[archive.Contents, Device]]:
+    """The verified contents, for the block to put on the device."""
+    with naming(name), ThreadPoolExecutor(1) as pool:
         opening = pool.submit(open_device, wanted)  # drivers are slow to start, so they do it meanwhile
-        with archive.read(file) as contents, show_progress() as progress:
-            entry = main_entry(contents)
+        with archive.read(file) as contents:
             _check_host_calls(contents, loading=True)
-            device, cpu_ops = opening.result(), announce_host_calls(entry.graph, True, stacklevel=4)
+            announce_host_calls(main_entry(contents).graph, True, stacklevel=5)
+            device = opening.result()
             try:
-                executor = Executor(entry.graph, device, progress, tune, {}, entry.obligations)
-                executor.restore(contents.current)
-                return assemble(entry.signature, executor, cpu_ops)
+                yield contents, device
             except (PumiceError, OSError, MemoryError, Warning):
                 raise
             except Exception as error:
                 raise FormatError(f"its graph is not one that Pumice makes: {error!r}") from error
+
+
+def program_from(contents: archive.Contents, device: Device, tune: bool) -> Program:
+    entry = main_entry(contents)
+    with show_progress() as progress:
+        executor = Executor(entry.graph, device, progress, tune, {}, entry.obligations)
+    executor.restore(contents.current)
+    return Program(entry.signature, executor, report_of(executor, entry.signature.typical_sizes))
 
 
 def _check_host_calls(contents: archive.Contents, loading: bool = False) -> None:

@@ -55,6 +55,7 @@ def verify(
     precision: Literal["fp16"] | None = None,
     dynamic_shapes: Any = None,
     fallback: bool = True,
+    quantize: Literal["int8", "int4"] | None = None,
     tune: bool = False,
     device: int | str | DeviceInfo | None = None,
     tolerance: float | None = None,
@@ -67,7 +68,7 @@ def verify(
         tolerance: For the relative norm of each float result's error. By default 1e-4, or 1e-2 if the program
             holds float16 and 5e-2 if bfloat16. Integers must be equal.
     """
-    options, frontend = Options(precision, fallback, tune, device), torch_frontend()
+    options, frontend = Options(precision, fallback, tune, device, quantize), torch_frontend()
     check_examples(args, kwargs)
     if tolerance is not None and not (isinstance(tolerance, int | float) and 0 <= tolerance < math.inf):
         raise InputError(f"tolerance: got {tolerance!r}, expected a number that is not negative")

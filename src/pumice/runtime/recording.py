@@ -67,6 +67,7 @@ class Recording:
         self.nodes = nodes
         self.may_fault = any(node.kernel.may_fault for node in nodes)
         for_host = unified or self.may_fault or any(x in direct for x in graph.outputs)
+        for_host |= any(memory.block.on_host for memory in graph.weights.values())
         self.commands = with_barriers(self._encoder.dispatch(node, graph.pipelines[node]) for node in nodes)
         self._buffer = graph.device.recorder.record(self.commands, for_host=for_host)
         self._slots = [(plan.owners[value], places[value].start) for value in self._encoder.slotted]

@@ -112,6 +112,7 @@ class Glsl(IntEnum):
     InverseSqrt = 32
     UMin = 38
     SMin = 39
+    SMax = 42
     Fma = 50
     PackHalf2x16 = 58
     UnpackHalf2x16 = 62

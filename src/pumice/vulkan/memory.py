@@ -36,7 +36,7 @@ class Block:
         lib, ffi, device = vk.lib, vk.ffi, context.handle
         usage = vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT
         usage |= vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
-        self.size, self.free = size, [(0, size)]
+        self.size, self.free, self.on_host = size, [(0, size)], on_host
         description, pages = vk.VkBufferCreateInfo(size=size, usage=usage), _HOST_ALLOCATION
         if imported:
             chain(description, external := vk.VkExternalMemoryBufferCreateInfo(handleTypes=pages))

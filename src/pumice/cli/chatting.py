@@ -1,0 +1,167 @@
+"""`pumice chat`."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import pumice
+from pumice.cli import options
+from pumice.errors import InputError
+
+if TYPE_CHECKING:
+    from pumice.llm.model import CausalLM
+
+
+class ChatPrecision(StrEnum):
+    FP16 = "fp16"
+    FP32 = "fp32"
+
+
+def chat(
+    model: Annotated[
+        str, typer.Argument(help="A Hugging Face hub name, a folder, or a file from CausalLM.save.")
+    ],
+    prompt: Annotated[str | None, typer.Option("--prompt", "-p", help="Answer this, and exit.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 512,
+    temperature: Annotated[
+        float | None,
+        typer.Option(min=0, help="0 is greedy. By default the model's generation config decides."),
+    ] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="A hub name or folder. By default the model's own.")
+    ] = None,
+    max_length: Annotated[int | None, typer.Option(help="The most tokens that the chat remembers.")] = None,
+    precision: Annotated[ChatPrecision | None, typer.Option(help="By default fp16.")] = None,
+    quantize: options.Quantize = None,
+    device: options.DeviceName = None,
+) -> None:
+    """Talk to a language model. Each line is a message; Ctrl-C stops a reply, and Ctrl-D ends the chat.
+
+    A saved file needs no PyTorch, and keeps the length, precision and quantisation that it was saved with.
+
+    \b
+    Example:
+      pumice chat HuggingFaceTB/SmolLM2-135M-Instruct --quantize int8
+    """
+    from pumice.llm import tokenizing
+
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    if Path(model).is_file() or model.endswith(".pumice"):
+        if max_length or precision or quantize:
+            raise InputError("a saved file has its --max-length, --precision and --quantize already")
+        lm = pumice.load(model, device=device)
+        if not isinstance(lm, pumice.CausalLM):
+            raise InputError(f"{model} holds a program, not a language model; use `pumice run`")
+        words = tokenizing.published(tokenizer) if tokenizer else tokenizing.tokenizer_of(lm._about)
+    else:
+        words = tokenizing.published(tokenizer or model)
+        half = None if precision is ChatPrecision.FP32 else options.Precision.FP16
+        lm = pumice.CausalLM(
+            _pretrained(model), max_length, device=device, **options.compiling(half, quantize)
+        )
+    sampling: dict[str, Any] = (
+        {} if temperature is None else {"do_sample": temperature > 0, "temperature": temperature}
+    )
+    conversation = _Conversation(lm, words, system, max_new_tokens, sampling | {"seed": seed})
+    for message in _typed() if prompt is None else [prompt]:
+        try:
+            conversation.answer(message)
+        except InputError as error:
+            if prompt is not None or not sys.stdin.isatty():
+                raise
+            print(f"pumice: {error}", file=sys.stderr)
+
+
+def _pretrained(name: str) -> Any:
+    from pumice.llm.model import causal_frontend
+
+    frontend = causal_frontend()
+    try:
+        return frontend.load_pretrained(name)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot load a causal language model from {name}: {error}") from error
+
+
+def _typed() -> Iterator[str]:
+    with suppress(EOFError, KeyboardInterrupt):
+        while True:
+            if message := input("> " if sys.stdin.isatty() else "").strip():
+                yield message
+
+
+class _Conversation:
+    def __init__(
+        self, lm: "CausalLM", tokenizer: Any, system: str | None, most: int, settings: dict[str, Any]
+    ) -> None:
+        self._lm, self._tokenizer, self._most, self._settings = lm, tokenizer, most, settings
+        self._opening = [{"role": "system", "content": system}] if system else []
+        self._turns: list[dict[str, str]] = []
+        if not tokenizer.chat_template:
+            print("pumice: this model has no chat template, so it will continue your text", file=sys.stderr)
+
+    def answer(self, message: str) -> None:
+        turns, capacity = [*self._turns, {"role": "user", "content": message}], self._lm.max_length
+        while len(ids := self._encode(turns)) + min(self._most, capacity // 4) > capacity and len(turns) > 1:
+            turns = turns[2:]
+            print("pumice: the chat is too long, so its oldest turn is forgotten", file=sys.stderr)
+        printer, most = _Printer(self._tokenizer), max(min(self._most, capacity - len(ids)), 1)
+        with suppress(KeyboardInterrupt):
+            self._lm.generate(
+                [ids], [[1] * len(ids)], streamer=printer, max_new_tokens=most, **self._settings
+            )
+        print(printer.speed(), file=sys.stderr)
+        self._turns = [*turns, {"role": "assistant", "content": printer.text}]
+
+    def _encode(self, turns: list[dict[str, str]]) -> list[int]:
+        messages, tokenizer = [*self._opening, *turns], self._tokenizer
+        if not tokenizer.chat_template:
+            return list(tokenizer("".join(x["content"] for x in messages)).input_ids)
+        try:
+            text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        except Exception as error:
+            raise InputError(f"the model's chat template refuses these messages: {error}") from error
+        return list(tokenizer(text, add_special_tokens=False).input_ids)
+
+
+class _Printer:
+    """A streamer. Its first tokens are the prompt."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self.text = tokenizer, ""
+        self._tokens: list[int] = []
+        self._times: list[float] = []
+
+    def put(self, tokens: Any) -> None:
+        self._times.append(time.perf_counter())
+        if len(self._times) > 1:
+            self._tokens += tokens.tolist()
+            self._show(self._decoded().rstrip("\ufffd"))  # a character may be only half there
+
+    def end(self) -> None:
+        self._show(self._decoded())
+        print(flush=True)
+
+    def speed(self) -> str:
+        count, times = len(self._tokens), self._times
+        if count == 0:
+            return "[stopped]"
+        rate = (count - 1) / (times[-1] - times[1]) if count > 1 else 1 / (times[1] - times[0])
+        return f"[{rate:.1f} tokens/s; {count} in all, the first after {times[1] - times[0]:.2f} s]"
+
+    def _decoded(self) -> str:
+        return str(
+            self._tokenizer.decode(self._tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        )
+
+    def _show(self, text: str) -> None:
+        print(text[len(self.text) :], end="", flush=True)
+        self.text = text

@@ -1,0 +1,1 @@
+"""Language models: a KV cache, sampling and the loop that generates."""

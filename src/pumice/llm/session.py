@@ -1,0 +1,147 @@
+"""A KV cache for one batch size, and the programs that fill it."""
+
+from collections.abc import Callable, Generator, Hashable
+
+import numpy as np
+
+from pumice.archive import Entry
+from pumice.errors import PumiceError
+from pumice.ir import Array, Graph, Value, ops
+from pumice.ir.verify import Obligations
+from pumice.ir.weight import Weight
+from pumice.llm.sampling import NO_TOKEN
+from pumice.llm.settings import Settings
+from pumice.llm.steps import COUNT, Sampler, Shapes, Steps, weight_of
+from pumice.lowering import Resident
+from pumice.program.executor import Executor
+from pumice.program.progress import show_progress
+from pumice.runtime import faults
+from pumice.runtime.transfer import host_view, upload_pieces
+from pumice.vulkan import Device
+
+
+class Session:
+    def __init__(
+        self,
+        entry: Entry,
+        batch: int,
+        device: Device,
+        weights: dict[Weight, Resident],
+        tune: bool,
+        trusted: bool,
+    ) -> None:
+        """Sessions with the same `weights` hold them once. A graph from a file is not `trusted`."""
+        self._steps, self._shapes = Steps(entry, batch), Shapes.of(entry)
+        self._device, self._weights, self._tune, self._trusted = device, weights, tune, trusted
+        self._programs: dict[Hashable, Executor] = {}
+        # The host reads each token where the GPU writes it, so a step is one submit.
+        chosen = self._steps.chosen
+        memory = device.allocate(4 * batch * self._shapes.capacity, on_host=True)
+        self._chosen = host_view(memory.span(), chosen.type)
+        self._states = {weight_of(chosen): Resident(memory, (0, 1))}
+        self._cached = np.empty((batch, 0), np.int64)
+        """The tokens whose keys and values are in the cache; -1 for padding."""
+
+    def prefill(self) -> Executor:
+        return self._program("prefill", self._steps.prefill)
+
+    def decoders(self, sampler: Sampler) -> tuple[Executor, Executor]:
+        """For the token after a prompt, and for each later one."""
+        first = self._program(("first", sampler), lambda: self._steps.first_choice(sampler))
+        return first, self._program(("decode", sampler), lambda: self._steps.decode(sampler))
+
+    def score(self, ids: Array, valid: Array) -> Array:
+        program, logits = self._program("score", self._steps.score), []
+        self._begin(ids, valid, reused=0)
+        for count in self._chunks(ids.shape[1]):
+            logits.append(program.run([], {COUNT: count}, on_device=False)[0])
+        self._cached = np.where(valid, ids, -1)
+        return np.asarray(logits[0]) if len(logits) == 1 else np.concatenate(logits, 1)
+
+    def generate(
+        self, ids: Array, valid: Array, settings: Settings, random: np.random.Generator
+    ) -> Generator[Array, None, None]:
+        """Each step's tokens. The next step is queued already, so the GPU does not wait for the host."""
+        length, queue = ids.shape[1], self._device.queue
+        prefill = self.prefill()
+        first, decode = self.decoders(Sampler(settings.do_sample, settings.repetition_penalty != 1))
+        known = np.where(valid, ids, -1)
+        reused = min(_common_length(self._cached, known), length - 1)
+        self._begin(ids, valid, reused)
+        self._configure(settings, length, random)
+        for count in self._chunks(length - reused):
+            prefill.run([], {COUNT: count}, on_device=True)
+        first.run([], {}, on_device=True)
+        tickets, ahead = [queue.submitted], 0 if self._device.capabilities.software else 1
+        try:
+            for step in range(settings.new_tokens):
+                while len(tickets) < min(step + 1 + ahead, settings.new_tokens):
+                    decode.run([], {}, on_device=True)
+                    tickets.append(queue.submitted)
+                faults.wait(self._device, tickets[step])
+                tokens = self._chosen[:, length + step].astype(np.int64)
+                if NO_TOKEN in tokens:
+                    raise PumiceError(
+                        "the model's logits are NaN or infinite; in fp16, try its own precision"
+                    )
+                self._cached, known = known, np.column_stack([known, tokens])
+                yield tokens
+        except PumiceError:
+            self._forget()
+            raise
+        finally:
+            faults.wait(self._device, tickets[-1])
+
+    def _program(self, key: Hashable, make: Callable[[], Graph]) -> Executor:
+        if key not in self._programs:
+            graph, residents = make(), self._weights | self._states
+            obligations = None if self._trusted else Obligations(graph)
+            if obligations is not None:
+                obligations.check({COUNT: self._steps.most_at_once})
+            with show_progress() as progress:
+                self._programs[key] = Executor(
+                    graph, self._device, progress, self._tune, residents, obligations
+                )
+            constants = {x.op.weight for x in graph.values if isinstance(x.op, ops.Constant)}
+            for weight, resident in residents.items():
+                (self._weights if weight in constants or weight in self._weights else self._states)[
+                    weight
+                ] = resident
+        return self._programs[key]
+
+    def _begin(self, ids: Array, valid: Array, reused: int) -> None:
+        self._cached, steps = self._cached[:, :reused], self._steps
+        rest = (0, 0), (0, self._shapes.capacity - ids.shape[1])
+        valid = np.pad(valid, rest, constant_values=True)
+        self._set(steps.tokens, np.pad(ids, rest))
+        self._set(steps.valid, valid)
+        self._set(steps.positions, np.where(valid, valid.cumsum(1) - 1, 0))
+        self._set(steps.length, reused)
+
+    def _configure(self, settings: Settings, length: int, random: np.random.Generator) -> None:
+        steps, vocabulary = self._steps, self._shapes.vocabulary
+        self._set(steps.numbers, [settings.temperature, settings.top_p, settings.repetition_penalty])
+        if settings.do_sample:
+            uniforms = random.random((self._shapes.capacity - length, steps.batch), np.float32).T
+            self._set(steps.uniforms, np.pad(uniforms, ((0, 0), (length, 0))))
+            self._set(steps.top_k, min(settings.top_k or vocabulary, vocabulary))
+
+    def _set(self, state: Value, contents: object) -> None:
+        if resident := self._states.get(weight_of(state)):  # else no program reads it
+            elements = Weight("", np.asarray(contents, state.dtype.numpy))
+            upload_pieces(self._device, elements.pieces(), resident.memory)
+
+    def _forget(self) -> None:
+        """A NaN in the cache would spoil later results, even from a place that is masked."""
+        self._cached = self._cached[:, :0]
+        for weight in map(weight_of, self._steps.cache):
+            upload_pieces(self._device, weight.pieces(), self._states[weight].memory)
+
+    def _chunks(self, count: int) -> list[int]:
+        most = self._steps.most_at_once
+        return [min(most, count - done) for done in range(0, count, most)]
+
+
+def _common_length(a: Array, b: Array) -> int:
+    length = min(a.shape[1], b.shape[1])
+    return int((a[:, :length] == b[:, :length]).all(0).cumprod().sum())

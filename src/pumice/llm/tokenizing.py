@@ -1,0 +1,73 @@
+"""The tokenizer that a saved language model carries, so that the file is all that a chat needs."""
+
+import json
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pumice.archive import LanguageModel
+from pumice.errors import FormatError, InputError, PumiceError
+from pumice.ir.weight import Weight
+
+_SPECIAL = ("bos_token", "eos_token", "pad_token", "unk_token")
+
+
+def with_tokenizer(about: LanguageModel, tokenizer: Any) -> LanguageModel:
+    """Without one, it looks for the model's own, and downloads nothing."""
+    if tokenizer is None and about.tokenizer is None and about.source:
+        with suppress(PumiceError):
+            tokenizer = published(about.source, local_files_only=True)
+    if tokenizer is not None:
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise InputError(
+                f"tokenizer: got a {type(tokenizer).__name__}, expected a fast one of transformers"
+            )
+        parts = {name: getattr(tokenizer, name) for name in (*_SPECIAL, "chat_template")}
+        text = json.dumps(parts | {"tokenizer": tokenizer.backend_tokenizer.to_str()})
+        about = replace(about, tokenizer=Weight("tokenizer", np.frombuffer(text.encode(), np.uint8)))
+    return (
+        replace(about, source="") if Path(about.source).exists() else about
+    )  # a path means nothing elsewhere
+
+
+def tokenizer_of(about: LanguageModel) -> Any:
+    if about.tokenizer is None:
+        if not about.source:
+            raise InputError("this model has no tokenizer; name one with --tokenizer")
+        return published(about.source)
+    transformers = _transformers()
+    from tokenizers import Tokenizer
+
+    try:
+        parts = json.loads(about.tokenizer.array.tobytes())
+        settings = {name: parts[name] for name in (*_SPECIAL, "chat_template")}
+        return transformers.PreTrainedTokenizerFast(
+            tokenizer_object=Tokenizer.from_str(parts["tokenizer"]), **settings
+        )
+    except Exception as error:
+        raise FormatError(f"the saved tokenizer cannot be read: {error}") from error
+
+
+def published(name: str, **options: Any) -> Any:
+    """From a hub or a folder."""
+    transformers = _transformers()
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:
+        raise InputError(f"Cannot load a tokenizer from {name}: {error}") from error
+    if tokenizer.vocab_size <= len(
+        tokenizer.all_special_ids
+    ):  # what transformers makes of a folder without one
+        raise InputError(f"{name} has no tokenizer; name one with --tokenizer")
+    return tokenizer
+
+
+def _transformers() -> Any:
+    try:
+        import transformers
+    except ModuleNotFoundError as error:
+        raise PumiceError('Tokenizers need transformers: install Pumice with its "llm" extra') from error
+    return transformers

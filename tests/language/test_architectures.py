@@ -1,0 +1,68 @@
+import copy
+
+import pytest
+import torch
+import transformers as hf
+from measuring import simulate_quantization
+from support.language import COMMON, CONFIGS, SIZES, prompt, small
+from support.oracle import assert_same, relative_error
+
+import pumice
+from pumice.llm import steps
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_eagers_tokens_and_logits(name):
+    model, ids, settings = small(name), prompt(11), {"max_new_tokens": 64, "eos_token_id": None}
+    lm = pumice.CausalLM(model, max_length=75, fallback=False)
+    text = lm.generate(ids, **settings)
+    assert torch.equal(text, model.generate(ids, **settings))
+    assert_same(lm.logits(text), model(text).logits)
+
+
+@pytest.mark.parametrize(("name", "quantize"), [("llama", None), ("gemma2", "int8"), ("qwen3", "int4")])
+def test_half_precision_in_several_chunks(monkeypatch, restrict, name, quantize):
+    monkeypatch.setattr(steps, "_MOST_AT_ONCE", 24)
+    model, ids, mask = (
+        small(name),
+        prompt(60, batch=2),
+        (torch.arange(60) >= torch.tensor([[0], [27]])).long(),
+    )
+    lm = pumice.CausalLM(model, max_length=70, precision="fp16", quantize=quantize, fallback=False)
+    simulate_quantization(model, quantize)
+    text = lm.generate(ids, mask, max_new_tokens=6, eos_token_id=None)
+    mask = torch.cat([mask, torch.ones(2, 6, dtype=torch.long)], 1)
+    expected = model(text, mask, (mask.cumsum(1) - 1).clamp(min=0)).logits
+    assert relative_error(lm.logits(text, mask)[mask.bool()], expected[mask.bool()]) < 1e-2
+    chosen = expected[:, 59:-1].gather(-1, text[:, 60:, None])[..., 0]
+    assert (expected[:, 59:-1].amax(-1) - chosen).max() < 2e-2
+
+
+def test_rotary_positions_keep_their_precision_in_half():
+    model, ids = small("llama"), prompt(9)
+    position = torch.arange(3001, 3010)[None]
+    program = pumice.compile(
+        lambda ids, at: model(ids, position_ids=at, use_cache=False).logits, (ids, position), precision="fp16"
+    )
+    assert relative_error(program(ids, position), model(ids, position_ids=position).logits) < 5e-3
+
+
+def test_a_bfloat16_model_in_training_mode_is_left_as_it_was():
+    model, ids = small("gpt2").bfloat16().train(), prompt(5)
+    before = copy.deepcopy(model.state_dict()), model.config._attn_implementation
+    results = [pumice.CausalLM(model, 8, precision=precision).logits(ids) for precision in (None, "fp16")]
+    assert model.training and model.config._attn_implementation == before[1]
+    assert_same(model.state_dict(), before[0], rtol=0, atol=0)
+    assert all(relative_error(logits, model.eval()(ids).logits) < 2e-2 for logits in results)
+
+
+def test_what_is_no_plain_language_model_is_refused():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+    changing = hf.Phi3Config(**COMMON, original_max_position_embeddings=16, rope_parameters=rope)
+    for config, cause in (hf.MambaConfig(**SIZES), "just keys and values"), (changing, "beyond 16 tokens"):
+        with pytest.raises(pumice.UnsupportedError, match=cause):
+            pumice.CausalLM(hf.AutoModelForCausalLM.from_config(config), 32)
+    with pytest.raises(pumice.InputError, match="causal language model of transformers, got a LlamaModel"):
+        pumice.CausalLM(small("llama").model)
+    with pytest.raises(pumice.InputError, match="max_length: got 0"):
+        pumice.CausalLM(small("llama"), 0)

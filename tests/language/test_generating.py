@@ -1,0 +1,271 @@
+import io
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tokenizers
+import torch
+import transformers as hf
+from support.commands import fails, succeeds
+from support.files import python_without
+from support.language import Recorder, prompt, small
+from support.oracle import assert_same
+
+import pumice
+from pumice.ir import DType, Graph, Value, ops
+from pumice.llm import sampling
+from pumice.program.executor import Executor
+
+SAVED = Path(__file__).parents[1] / "saving" / "version_1_language_model.pumice"
+
+
+@pytest.fixture(scope="module")
+def model():
+    model = small("llama")
+    model.generation_config.update(eos_token_id=None, max_new_tokens=9)
+    return model
+
+
+@pytest.fixture(scope="module")
+def lm(model):
+    return pumice.CausalLM(model, max_length=40)
+
+
+@pytest.fixture
+def prefilled(lm, monkeypatch):
+    """How many tokens each step of several took."""
+    counts, run = [], Executor.run
+
+    def counting(executor, inputs, sizes, **named):
+        counts.extend(sizes.values())
+        return run(executor, inputs, sizes, **named)
+
+    monkeypatch.setattr(Executor, "run", counting)
+    return counts
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"max_new_tokens": 1},
+        {"max_length": 12, "max_new_tokens": None},
+        {"repetition_penalty": 1.8, "num_beams": 1},
+    ],
+    ids=str,
+)
+def test_settings_and_the_models_defaults(lm, model, settings):
+    ids = prompt(7)
+    assert torch.equal(lm.generate(ids, **settings), model.generate(ids, **settings))
+
+
+def test_a_left_padded_batch_whose_rows_end_apart(lm, model):
+    ids = prompt(8, batch=3).masked_fill(torch.arange(8) < torch.tensor([[0], [5], [2]]), 0)
+    inputs = {"input_ids": ids, "attention_mask": (ids != 0).long()}
+    free = model.generate(**inputs)
+    assert torch.equal(lm.generate(ids), free), "padding is inferred, as in transformers"
+    settings = {"eos_token_id": [int(free[row, 9 + 2 * row]) for row in range(3)], "pad_token_id": 7}
+    assert torch.equal(ended := lm.generate(**inputs, **settings), model.generate(**inputs, **settings))
+    assert ended.shape[1] < free.shape[1]
+
+
+def test_the_streamer_sees_what_transformers_gives_it(lm, model):
+    ours, theirs, ids = Recorder(), Recorder(), prompt(4)
+    lm.generate(ids, streamer=ours)
+    model.generate(ids, streamer=theirs)
+    assert ours.seen == theirs.seen
+
+
+def test_an_error_in_the_streamer_leaves_the_model_usable(lm, model):
+    ids, streamer = prompt(4), Recorder()
+    streamer.put = lambda tokens: streamer.seen.append(1 / (3 - len(streamer.seen)))
+    with pytest.raises(ZeroDivisionError):
+        lm.generate(ids, streamer=streamer)
+    assert streamer.seen[-1] == "end" and torch.equal(lm.generate(ids), model.generate(ids))
+
+
+def test_earlier_turns_are_not_computed_again(lm, model, prefilled):
+    lm.generate([[2]], max_new_tokens=1)
+    first = lm.generate(prompt(10))
+    second = torch.cat([first, prompt(5)], 1)
+    edited = torch.cat([second[:, :6], second[:, 6:] % 97 + 3], 1)
+    for ids in second, second, edited:
+        assert torch.equal(lm.generate(ids), model.generate(ids))
+    assert prefilled == [1, 10, 1 + 5, 1, 24 - 6]
+
+
+def test_a_new_length_builds_nothing_and_a_token_is_one_submit(lm, device):
+    lm.generate(prompt(2))
+    built, submits = device.pipelines.built, []
+    for length, count in (1, 3), (17, 3), (30, 10):
+        before = device.queue.submitted
+        lm.generate(prompt(length), max_new_tokens=count)
+        submits.append(device.queue.submitted - before)
+    assert device.pipelines.built == built and submits[2] - submits[1] == 7
+
+
+def test_steps_share_the_weights_and_write_the_cache_in_place(lm, model):
+    lm.logits(prompt(3, batch=2))
+    assert sum(x.memory.size for x in lm._weights.values()) < 1.02 * 4 * model.num_parameters()
+    programs = [program for session in lm._sessions.values() for program in session._programs.values()]
+    for compute in (compute for program in programs for compute in program.computes):
+        for node in compute.recording({"s0": 2}).nodes:
+            assert node.label in ("scatter", "attention") or all(
+                x.type.shape[2:] != (40, 8) for x in node.arguments
+            )
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_attention_reads_no_further_than_the_text(model, precision):
+    lm, ids = pumice.CausalLM(model, max_length=300, precision=precision), prompt(20)
+    expected, session = lm.generate(ids), lm._session(1)
+    for state in session._steps.cache:
+        session._set(state, np.where(np.arange(300)[:, None] < 128, 0, np.full(state.shape, np.nan)))
+    lm.generate([[2]], max_new_tokens=1)  # so that nothing is reused
+    assert torch.equal(lm.generate(ids), expected)
+
+
+def test_sampling_follows_the_seed(lm):
+    ids, settings = (
+        prompt(4),
+        {"do_sample": True, "temperature": 1.5, "top_p": 0.95, "repetition_penalty": 1.1},
+    )
+    texts = [lm.generate(ids, seed=seed, **settings).tolist() for seed in (1, 1, 2)]
+    assert texts[0] == texts[1] != texts[2]
+    again = [(torch.manual_seed(seed), lm.generate(ids, **settings).tolist())[1] for seed in (1, 1, 2)]
+    assert again[0] == again[1] != again[2]
+    for narrow in {"top_k": 1}, {"top_p": 0.0}, {"temperature": 1e-5}:
+        assert torch.equal(lm.generate(ids, do_sample=True, **narrow), lm.generate(ids))
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p"), [(1, 200, 1), (0.6, 12, 1), (1.7, 200, 0.5), (2, 30, 0.8)]
+)
+def test_tokens_are_drawn_with_transformers_probabilities(device, temperature, top_k, top_p):
+    draws, scores = 2000, (torch.randn(1, 200) * 2).round(decimals=1) + torch.arange(200) * 1e-4
+    given = [
+        np.repeat(scores.numpy(), draws, 0),
+        *map(np.array, (np.float32(temperature), np.int32(top_k), np.float32(top_p))),
+    ]
+    given.append((np.arange(draws, dtype=np.float32)[:, None] + 0.5) / draws)
+    inputs = [Value(ops.Input(str(at)), [], DType.of(x.dtype), x.shape) for at, x in enumerate(given)]
+    graph = Graph(tuple(inputs), (sampling.sampled(*inputs),))
+    (tokens,) = Executor(graph, device, lambda *_: None, False, {}).run(given, {}, on_device=False)
+    for warp in (
+        hf.TemperatureLogitsWarper(float(temperature)),
+        hf.TopKLogitsWarper(top_k),
+        hf.TopPLogitsWarper(top_p),
+    ):
+        scores = warp(None, scores)
+    shares, expected = np.bincount(tokens[:, 0], minlength=200) / draws, scores.softmax(1)[0].numpy()
+    assert np.abs(shares - expected).max() <= 1.01 / draws and not shares[expected == 0].any()
+
+
+@pytest.mark.parametrize(
+    ("ids", "settings", "cause"),
+    [
+        (prompt(41), {}, "the prompt has 41 tokens, and max_length=40"),
+        (prompt(35), {"max_new_tokens": 6}, "35 tokens of prompt and 6 new ones do not fit"),
+        (prompt(3), {"num_beams": 4}, "does not implement num_beams"),
+        (prompt(3), {"logits_processor": []}, "does not implement logits_processor"),
+        (prompt(3), {"do_sample": True, "temperature": 0}, "temperature: got 0.*do_sample=False"),
+        (prompt(3), {"do_sample": True, "top_p": 2}, "top_p: got 2"),
+        (prompt(3), {"max_new_tokens": 0}, "max_new_tokens: got 0"),
+        (prompt(3), {"seed": "a"}, "seed"),
+        (prompt(3), {"attention_mask": [[1]]}, r"attention_mask: got the shape \[1, 1\]"),
+        (prompt(3)[0], {}, r"got int64\[3\], expected integers as \[batch, tokens\]"),
+        (prompt(0), {}, r"got int64\[1, 0\]"),
+        ([[1, 2], [3]], {}, "rows differ in length"),
+    ],
+)
+def test_bad_arguments(lm, ids, settings, cause):
+    with pytest.raises(pumice.InputError, match=cause):
+        lm.generate(ids, **settings)
+
+
+def test_limits_and_bad_tokens(lm, model):
+    assert lm.generate(prompt(35)).shape == (1, 40), "a default gives way"
+    with pytest.raises(pumice.InputError, match="41 tokens"):
+        lm.logits(prompt(41))
+    for call in lm.generate, lm.logits:
+        with pytest.raises(IndexError):
+            call([[5, 100]])
+    assert lm.generate([[5, 9]]).tolist() == model.generate(torch.tensor([[5, 9]])).tolist()
+
+
+def test_a_config_that_asks_for_more_is_refused_until_overridden():
+    model = small("llama")
+    model.generation_config.update(no_repeat_ngram_size=2, min_p=0.1, do_sample=True)
+    lm = pumice.CausalLM(model, 8)
+    with pytest.raises(pumice.InputError, match="pass no_repeat_ngram_size=None"):
+        lm.generate([[3]], do_sample=False)
+    assert lm.generate([[3]], no_repeat_ngram_size=None, do_sample=False, eos_token_id=None).shape == (1, 8)
+
+
+def test_an_overflow_is_an_error_and_spoils_no_later_call():
+    model = small("llama")
+    model.model.embed_tokens.weight.data[50] = torch.nan
+    lm, ids = pumice.CausalLM(model, 24, precision="fp16"), torch.tensor([[4, 5]])
+    expected = lm.generate(ids, max_new_tokens=3)
+    with pytest.raises(pumice.PumiceError, match="logits are NaN"):
+        lm.generate([[9] * 8 + [50]])
+    assert torch.equal(lm.generate(ids, max_new_tokens=3), expected)
+
+
+def test_a_saved_model_generates_without_torch(lm, tmp_path):
+    lm.save(path := tmp_path / "lm.pumice")
+    ids, settings = [[5, 6, 7], [0, 8, 9]], {"do_sample": True, "seed": 3}
+    code = f"import pumice; print(pumice.load(sys.argv[1]).generate({ids}, **{settings}).tolist())"
+    assert (
+        python_without(["torch", "transformers"], code, path).stdout
+        == f"{lm.generate(ids, **settings).tolist()}\n"
+    )
+    assert_same(pickle.loads(pickle.dumps(lm)).logits(ids := prompt(6)), lm.logits(ids))
+    fails("use `pumice chat`", "bench", path)
+    fails("--tokenizer", "chat", path, "-p", "hello")
+    assert succeeds("inspect", path, "--json")["language_model"]["max_length"] == 40
+
+
+def test_a_version_1_language_model_still_loads():
+    assert pumice.load(SAVED).generate([[5, 6, 7]], max_new_tokens=8).tolist() == [
+        [5, 6, 7, 92, 92, 71, 71, 79, 79, 76, 70]
+    ]  # eager's
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, model):
+    words = ["<pad>", "<user>", "<bot>", *(f"w{number}" for number in range(3, 100))]
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: at for at, word in enumerate(words)}, "<pad>")
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    template = "{% for m in messages %}{{ '<user>' if m.role == 'user' else '<bot>' }} "
+    template += "{{ m.content }} {% endfor %}<bot>"
+    path = tmp_path_factory.mktemp("a modèl")
+    hf.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template).save_pretrained(path)
+    model.save_pretrained(path)
+    return path
+
+
+def test_chat_with_a_folder_and_with_a_saved_file(folder, model, monkeypatch, capsys, tmp_path):
+    tokenizer, messages = hf.AutoTokenizer.from_pretrained(folder), []
+    for text in "w5 w6", "w7":
+        messages.append({"role": "user", "content": text})
+        ids = tokenizer.apply_chat_template(messages, return_tensors="pt")["input_ids"]
+        reply = model.generate(ids, max_new_tokens=5)[0, ids.shape[1] :]
+        messages.append({"role": "assistant", "content": tokenizer.decode(reply, skip_special_tokens=True)})
+    expected = f"{messages[1]['content']}\n{messages[3]['content']}\n"
+    monkeypatch.setattr("sys.stdin", io.StringIO("w5 w6\n\nw7\nw8 w9 w10\n"))
+    printed = succeeds("chat", folder, "--max-new-tokens", 5, "--max-length", 24, "--precision", "fp32")
+    said = capsys.readouterr().err
+    assert printed.startswith(expected) and said.count("tokens/s") == 3 and "oldest turn is forgotten" in said
+    pumice.CausalLM(hf.AutoModelForCausalLM.from_pretrained(folder), 24).save(path := tmp_path / "lm.pumice")
+    assert str(folder.parent).encode() not in path.read_bytes()
+    given = "chat", path, "-p", "w5 w6", "--max-new-tokens", 5
+    assert (
+        python_without(["torch"], "from pumice.cli import main; main()", *given).stdout
+        == expected.splitlines(True)[0]
+    )
+    fails("already", "chat", path, "--quantize", "int4")
+    fails("No such file", "chat", tmp_path / "gone.pumice")

@@ -1,0 +1,50 @@
+"""Small language models, whose weights are large enough for attention to matter."""
+
+import torch
+import transformers as hf
+
+SIZES = {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+COMMON = SIZES | {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "pad_token_id": 0,
+    "initializer_range": 0.2,
+}
+SLIDING = COMMON | {
+    "head_dim": 16,
+    "sliding_window": 8,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+CONFIGS = {
+    "llama": lambda: hf.LlamaConfig(**COMMON),
+    "qwen2": lambda: hf.Qwen2Config(**COMMON),
+    "qwen3": lambda: hf.Qwen3Config(**COMMON, head_dim=16),
+    "gemma2": lambda: hf.Gemma2Config(**SLIDING, attn_logit_softcapping=0.5, attn_implementation="eager"),
+    "gemma3": lambda: hf.Gemma3TextConfig(**SLIDING),
+    "phi": lambda: hf.PhiConfig(**COMMON),
+    "phi3": lambda: hf.Phi3Config(**COMMON, eos_token_id=2),
+    "gpt2": lambda: hf.GPT2Config(
+        vocab_size=100, n_embd=32, n_layer=2, n_head=2, bos_token_id=1, eos_token_id=2
+    ),
+    "bloom": lambda: hf.BloomConfig(vocab_size=100, hidden_size=32, initializer_range=0.2),
+}
+
+
+def small(name):
+    torch.manual_seed(0)
+    return hf.AutoModelForCausalLM.from_config(CONFIGS[name]()).eval()
+
+
+def prompt(length, batch=1):
+    return torch.randint(3, 100, (batch, length))
+
+
+class Recorder:
+    def __init__(self):
+        self.seen = []
+
+    def put(self, tokens):
+        self.seen.append(tokens.tolist())
+
+    def end(self):
+        self.seen.append("end")
