@@ -158,13 +158,3 @@ def test_a_long_sum_is_split_across_workgroups(restrict, left, right):
     restrict(cores=16)
     program = check(lambda a, b: (a @ b).relu(), torch.randn(left), torch.randn(right), atol=1e-3)
     assert kernels(program)[-2:] == ["matmul", "reduce"]
-
-
-@pytest.mark.parametrize("inner", [16, 200])
-def test_a_workgroup_takes_several_tiles_in_turn(restrict, inner):
-    restrict(software=False, cores=3)
-    a, b, c = (
-        whole_numbers(*shape, dtype=torch.half) for shape in ((2, 250, inner), (2, inner, 200), (250, 200))
-    )
-    program = check(lambda a, b, c: a @ b + c, a, b, c, rtol=0, atol=0)
-    assert [node.groups for node in compute_of(program).execute_nodes if node.label == "matmul"] == [3]

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 from pumice.ir import DType, Value, ops
-from pumice.ir.symbolic import ceil_div, hint, product
+from pumice.ir.symbolic import hint
 from pumice.kernels.attention import Blocking
 from pumice.kernels.gemm import Problem, Tiling
 from pumice.kernels.row_attention import MOST_WIDTH
@@ -70,17 +69,7 @@ def tilings(problem: Problem, device: Capabilities) -> list[Tiling]:
     """Those that fit the device, the likeliest to be fastest first."""
     if device.software:
         return candidates(problem, device)[::-1]
-    ranked = sorted(candidates(problem, device), key=lambda tiling: estimate(tiling, problem, device))
-    return [_in_turns(tiling, problem, device) for tiling in ranked]
-
-
-def _in_turns(tiling: Tiling, problem: Problem, device: Capabilities) -> Tiling:
-    """A core holds one such workgroup, and would idle while the next starts. So each takes a core's share."""
-    sizes = problem.batch, ceil_div(problem.rows, tiling.rows), ceil_div(problem.columns, tiling.columns)
-    tiles = product(sizes)
-    if not (tiling.overlapped and device.cores != Capabilities.cores and isinstance(tiles, int)):
-        return tiling
-    return replace(tiling, turns=math.ceil(tiles / device.cores))
+    return sorted(candidates(problem, device), key=lambda tiling: estimate(tiling, problem, device))
 
 
 def candidates(problem: Problem, device: Capabilities) -> list[Tiling]:

@@ -2,49 +2,38 @@
 
 from pumice.ir import Size
 from pumice.ir.indexing import unflatten
-from pumice.ir.symbolic import at_most, ceil_div, product
+from pumice.ir.symbolic import at_most, ceil_div
 from pumice.kernels.gemm.problem import Problem
 from pumice.kernels.gemm.results import Results
 from pumice.kernels.gemm.tile import Tile
 from pumice.kernels.gemm.tiling import Tiling
 from pumice.kernels.gemm.workers import SubgroupWorker, ThreadWorker
-from pumice.kernels.tensor_kernel import Condition, TensorKernel
+from pumice.kernels.tensor_kernel import TensorKernel
 from pumice.spirv import QUAD, Shared
 
 
 def tiled_product(k: TensorKernel, problem: Problem, tiling: Tiling) -> None:
-    """A workgroup with several tiles starts to fetch each before it stores the results of the one before."""
     workgroup = _Workgroup(k, problem, tiling)
-    workgroup.start(0)
-    for turn in k.each(tiling.turns, unroll=1):
-        exists = workgroup.move_to(turn)
-        results = Results(k, problem, workgroup.worker, workgroup.shared, workgroup.corner)
-        results.prefetch_if_few()
-        with k.when(exists):
-            if tiling.overlapped and not at_most(workgroup.steps, 1):
-                workgroup.accumulate_overlapped()
-            else:
-                workgroup.accumulate()
-            if tiling.turns > 1:
-                workgroup.start(turn + 1)
-            results.store()
-            if tiling.turns > 1:
-                workgroup.worker.clear()
+    results = Results(
+        k, problem, workgroup.worker, workgroup.shared, (workgroup.batch, workgroup.row, workgroup.column)
+    )
+    results.prefetch_if_few()
+    if tiling.overlapped and not at_most(workgroup.steps, 1):
+        workgroup.accumulate_overlapped()
+    else:
+        workgroup.accumulate()
+    results.store()
 
 
 class _Workgroup:
     def __init__(self, k: TensorKernel, problem: Problem, tiling: Tiling) -> None:
         self.k, self.problem, self.tiling = k, problem, tiling
-        self.grid = (
-            problem.batch,
-            ceil_div(problem.rows, tiling.rows),
-            ceil_div(problem.columns, tiling.columns),
-        )
+        grid = (problem.batch, ceil_div(problem.rows, tiling.rows), ceil_div(problem.columns, tiling.columns))
         cooperative = tiling.matrix is not None
-        self.group, _ = k.launch(
-            ceil_div(product(self.grid), tiling.turns), tiling.threads(k.device), cooperative
-        )
+        group, self.thread = k.launch(grid[0] * grid[1] * grid[2], tiling.threads(k.device), cooperative)
         self.worker = SubgroupWorker(k, tiling) if cooperative else ThreadWorker(k, tiling)
+        self.batch, down, across = unflatten(group, grid)
+        self.row, self.column = down * tiling.rows, across * tiling.columns
         self.shared = Shared(k, QUAD, tiling.shared_quads(problem))
         self.tiles = [
             Tile(
@@ -68,17 +57,7 @@ class _Workgroup:
         self.held = [
             [[k.variable(x) for x in tile.zeros] for tile in self.tiles] for _ in range(tiling.prefetch)
         ]
-
-    def move_to(self, turn: Size) -> Condition:
-        """Take up this workgroup's tile for `turn`, and say whether there is one."""
-        wanted, count = turn * self.k.groups + self.group, product(self.grid)
-        batch, down, across = unflatten(self.k.clamp(wanted, count), self.grid)
-        self.corner = batch, down * self.tiling.rows, across * self.tiling.columns
-        return self.k.guard(wanted, count)[0]
-
-    def start(self, turn: Size) -> None:
-        self.move_to(turn)
-        for slot in range(self.tiling.prefetch):
+        for slot in range(tiling.prefetch):
             self._fetch(slot, slot)
 
     def accumulate(self) -> None:
@@ -113,8 +92,10 @@ class _Workgroup:
             return
         exists, step = self.k.guard(wanted, self.steps)
         with self.k.when(exists):
-            for tile, first, variables in zip(self.tiles, self.corner[1:], self.held[slot], strict=True):
-                words = tile.fetch(self.corner[0], first, step * self.tiling.inner)
+            for tile, first, variables in zip(
+                self.tiles, (self.row, self.column), self.held[slot], strict=True
+            ):
+                words = tile.fetch(self.batch, first, step * self.tiling.inner)
                 for variable, word in zip(variables, words, strict=True):
                     variable.set(word)
 

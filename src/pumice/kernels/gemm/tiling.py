@@ -28,8 +28,6 @@ class Tiling:
     """Copies of the tiles in shared memory. A second one saves a barrier at each step."""
     overlapped: bool = False
     """Subgroups keep multiplying while the tiles are replaced. For large tiles, with one to a core."""
-    turns: int = 1
-    """Tiles that a workgroup computes one after another."""
 
     @property
     def fragment(self) -> MatrixShape:

@@ -1,6 +1,6 @@
 """The two ways to multiply tiles that lie in shared memory."""
 
-from itertools import chain, product
+from itertools import product
 
 from pumice.ir import Size
 from pumice.ir.indexing import unflatten
@@ -33,9 +33,6 @@ class Worker:
         """Write one row of fragments as float32, row-major, into the strip at `start`."""
         raise NotImplementedError
 
-    def clear(self) -> None:
-        raise NotImplementedError
-
     def _result_offset(self, start: Size, row: int, column: Size) -> Value:
         line = self.row * self.tiling.fragment.m + row
         return self.k.integer(start + line * self.result_pitch + column // 4)
@@ -64,10 +61,6 @@ class SubgroupWorker(Worker):
             *(matrices.load_left(shared, offset, left.pitch, left.along_inner) for offset in lefts),
             *(matrices.load_right(shared, offset, right.pitch, not right.along_inner) for offset in rights),
         ]
-
-    def clear(self) -> None:
-        for sums in chain(*self.sums):
-            sums.set(self.matrices.zeros())
 
     def add_products(self, fragments: list[Handle]) -> None:
         for left, line in zip(fragments, self.sums, strict=False):
