@@ -57,7 +57,14 @@ class PhysicalDevice:
         computing = [at for at, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT]
         self.usable = bool(computing) and self.properties.apiVersion >= version(1, 2)
         if self.usable:
-            self.queue_family = computing[0]
+            # A queue that cannot draw starts each submit sooner, and leaves the desktop's own alone.
+            self.queue_family = min(
+                computing,
+                key=lambda at: (
+                    not families[at].timestampValidBits,
+                    families[at].queueFlags & vk.VK_QUEUE_GRAPHICS_BIT,
+                ),
+            )
             self._query()
             self.usable = bool(self.features12.bufferDeviceAddress and self.features12.timelineSemaphore)
 
