@@ -6,6 +6,7 @@ import re
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field
+from unittest.mock import patch
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
@@ -174,3 +175,58 @@ def _assert_close(ours, theirs):
     )
     scale = max(float(finite.double().mean()), 1) if finite.numel() else 1
     torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
+
+
+def run_on_vk(name, dtype, most):
+    """What is wrong with the entry's results on the "vk" device, if anything."""
+    from pumice.eager import seeds
+
+    entry = ENTRIES[name]
+    torch.manual_seed(0)
+    samples = [x for x in entry.sample_inputs("cpu", dtype) if _runs_in_eager(entry, x)]
+    for sample in random.Random(name).sample(samples, min(most, len(samples))):
+        model = Calls(entry, [sample])
+        theirs = model.inputs()
+        if UNDEFINED.match(entry.name) or any(x.layout != torch.strided for x in theirs):
+            continue
+        ours, want = [x.to("vk") for x in theirs], model(*theirs)
+        if any(getattr(x, "layout", torch.strided) != torch.strided for x in want):
+            continue
+        with patch.object(seeds, "next_seed", wraps=seeds.next_seed) as draws:
+            results = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, (model(*ours), ours))
+        if draws.called:  # not deterministic
+            continue
+        wide = [x.float() if x.dtype in HALVES else x for x in model.inputs()]
+        references = [(want, theirs)]
+        with suppress(RuntimeError):
+            references.append((model(*wide), wide))
+        errors = [
+            _difference(entry, sample, results[0][0], want[0], result[0])
+            or _difference(entry, None, results[1], theirs, changed)
+            for result, changed in references
+        ]
+        if all(errors):
+            return f"{errors[0]} in {sample.summary()}"
+    return None
+
+
+_SHARES = {
+    "float32": 36,
+    "float16": 10,
+    "bfloat16": 6,
+    "float64": 4,
+    "int64": 8,
+    "int32": 4,
+    "int8": 4,
+    "uint8": 4,
+    "bool": 6,
+}
+
+
+def _share(dtype, count):
+    names = [name for name, x in ENTRIES.items() if getattr(torch, dtype) in x.supported_dtypes("cpu")]
+    return [(name, dtype) for name in random.Random(dtype).sample(sorted(names), count)]
+
+
+SHARE = [pair for item in _SHARES.items() for pair in _share(*item)]
+"""A seeded choice of entries and types."""

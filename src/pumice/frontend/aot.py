@@ -10,13 +10,14 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
-from pumice.frontend.boundary import Boundary
+from pumice.frontend.boundary import Boundary, is_on_vk
 from pumice.frontend.decompose import core_decompositions
 from pumice.frontend.sizes import Symbols
 from pumice.ir import DType, Graph
-from pumice.ir.signature import Container, Signature
+from pumice.ir.signature import Container, InputLeaf, Signature
 from pumice.ir.symbolic import hint
 
+SEED = "(seed)"
 Runner = Callable[[Sequence[Any]], list[Any]]
 
 
@@ -29,6 +30,8 @@ class Traced:
     lasting: frozenset[int]
     """The arguments that are a module's own tensors, and that the graph does not change."""
     trains: bool
+    on_vk: bool
+    """Whether it works on "vk" tensors. If it draws random numbers there, its last argument is a seed."""
 
 
 def compile_graph(
@@ -43,10 +46,21 @@ def compile_graph(
             returned = list(functional.graph.output_node().args[0])  # type: ignore[arg-type]
             graph, signature = _translate(functional, symbols, dtypes)
             orders = [_stride_order(node, symbols) for node in returned]
-            run = make_runner(Traced(graph, signature, _lasting(stage), trains=stage != "inference"))
+            run = make_runner(
+                Traced(
+                    graph,
+                    signature,
+                    _lasting(stage),
+                    stage != "inference",
+                    any(map(is_on_vk, functional.graph.nodes)),
+                )
+            )
 
             def call(args: list[Any]) -> list[Any]:
-                return [_with_strides(*pair) for pair in zip(run(args), orders, strict=True)]
+                return [
+                    _with_strides(_placed(x, node), order)
+                    for x, node, order in zip(run(args), returned, orders, strict=True)
+                ]
 
             call._boxed_call = True  # type: ignore[attr-defined]
             return call
@@ -68,6 +82,8 @@ def compile_graph(
 def _translate(module: GraphModule, symbols: Symbols, dtypes: Collection[DType]) -> tuple[Graph, Signature]:
     boundary = Boundary(module, symbols, dtypes)
     parameters = {node.name: boundary.add_argument(node) for node in boundary.placeholders}
+    if boundary.add_seed():
+        parameters[SEED] = InputLeaf("int32", (2,))
     boundary.translator.run()
     results = [boundary.add_result(*pair) for pair in boundary.translator.results()]
     result = Container(list, dict(enumerate(results)), lambda items: dict(enumerate(items)), list)
@@ -94,7 +110,12 @@ def _stride_order(node: Any, symbols: Symbols) -> list[int] | None:
     return None if order == sorted(order) or 0 in strides else order
 
 
+def _placed(result: Any, node: Any) -> Any:
+    is_misplaced = isinstance(result, torch.Tensor) and result.device.type == "vk" and not is_on_vk(node)
+    return result.cpu() if is_misplaced else result
+
+
 def _with_strides(result: Any, order: list[int] | None) -> Any:
     if order is None:
         return result
-    return torch.empty_permuted(result.shape, order, dtype=result.dtype).copy_(result)
+    return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device).copy_(result)

@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
 from pumice.errors import UnsupportedError
 from pumice.frontend.clones import drop_clones
+from pumice.frontend.operators.drawing import DRAWS, Drawer
 from pumice.frontend.origin import origin_of
 from pumice.frontend.sizes import Symbols
 from pumice.frontend.translate import Translator
-from pumice.ir import DType, Expr, Graph, Value, ops
+from pumice.ir import DType, Expr, Graph, Origin, Value, ops
 from pumice.ir.signature import FixedLeaf, InputLeaf, OutputLeaf, SizeLeaf, Tree
 
 
@@ -21,7 +23,8 @@ class Boundary:
         drop_clones(module.graph)
         self.symbols, self.translator = symbols, Translator(module, symbols, dtypes)
         self.placeholders: list[Node] = list(module.graph.find_nodes(op="placeholder"))
-        self.inputs: dict[Node, Value] = {}
+        self.graph_nodes = module.graph.nodes
+        self.inputs: dict[Any, Value] = {}
         self.outputs: dict[object, Value] = {}
 
     def add_argument(self, node: Node, contiguous: bool = False) -> Tree:
@@ -41,6 +44,14 @@ class Boundary:
         shape = tuple(map(self.symbols.size, example.shape))
         return InputLeaf(str(example.dtype).removeprefix("torch."), shape, contiguous)
 
+    def add_seed(self, anywhere: bool = False) -> bool:
+        """If the graph draws numbers for "vk" tensors, or `anywhere`, it gets a seed as its last input."""
+        nodes = [x for x in self.graph_nodes if x.target in DRAWS and (anywhere or is_on_vk(x))]
+        if nodes:
+            seed = self.inputs[None] = Value(ops.Input("seed"), [], DType.INT32, [2])
+            seed.origin, self.translator.draws = Origin("seed"), dict.fromkeys(nodes, Drawer(seed))
+        return bool(nodes)
+
     def add_result(self, node: Any, result: Any) -> Tree:
         """A node that is returned twice is one output, as it is one tensor in PyTorch."""
         if not isinstance(result, Value):
@@ -50,6 +61,12 @@ class Boundary:
 
     def graph(self) -> Graph:
         return Graph(tuple(self.inputs.values()), (*self.outputs.values(), *self.translator.effects))
+
+
+def is_on_vk(node: Node) -> bool:
+    return any(
+        getattr(getattr(x, "device", None), "type", "") == "vk" for x in tree_leaves(node.meta.get("val"))
+    )
 
 
 def _unwrap_effects(module: GraphModule) -> None:

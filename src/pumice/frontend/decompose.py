@@ -44,6 +44,12 @@ def core_decompositions() -> Table:
     return _worthwhile(table | {aten.grid_sampler_2d.default: _grid_sample_in_float32})
 
 
+@cache
+def cached_core_decompositions() -> Table:
+    """Not to be changed, as `run_decompositions` does with its table."""
+    return core_decompositions()
+
+
 def _if_float(rule: Callable[..., Any], x: torch.Tensor, *settings: Any, **named: Any) -> Any:
     return rule(x, *settings, **named) if x.is_floating_point() else NotImplemented
 

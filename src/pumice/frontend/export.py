@@ -64,6 +64,10 @@ def export(
         raise InputError(f"the example inputs do not fit the model: {error}") from error
     register_caches(module)
     args, kwargs = copy_examples((tuple(args), dict(kwargs)), as_array)
+    if not any(x.device.type == "vk" for x in (*module.parameters(), *module.buffers())):
+        args, kwargs = pytree.tree_map_only(
+            torch.Tensor, lambda x: x.cpu() if x.device.type == "vk" else x, (args, kwargs)
+        )
     try:
         with torch.no_grad(), recording_all_frames(), warnings.catch_warnings():
             warnings.filterwarnings(

@@ -16,6 +16,7 @@ from pumice.errors import UnsupportedError
 from pumice.frontend.decompose import can_decompose, decompose_node, is_random
 from pumice.frontend.host_calls import attribute_of
 from pumice.frontend.host_side import ON_HOST_ONLY, HostSide
+from pumice.frontend.operators.drawing import DRAWS, Draw
 from pumice.frontend.origin import origin_of
 from pumice.frontend.registry import TRANSLATIONS, aten
 from pumice.frontend.sizes import Symbols
@@ -44,6 +45,8 @@ class Translator:
         """What must be computed although nothing reads it."""
         self._host = HostSide(self.known, self.type_or_opaque)
         self._fixed = self._host.fixed
+        self.draws: dict[Node, Draw] = {}
+        """The random operators that run on the GPU."""
         self._weights: dict[object, Any] = {}
         self._origin: Origin | None = None  # of the node that this graph decomposes
 
@@ -149,7 +152,9 @@ class Translator:
         types = [None if x is None else self.type_of(x) for x in examples]
         is_empty = bool(types) and all(type is not None and 0 in type.shape for type in types)
         # Only an operator that is understood is skipped: tracing gets some others' types wrong.
-        if is_empty and (node.target in TRANSLATIONS or node.target in STRIDED or can_decompose(node)):
+        if is_empty and (
+            node.target in TRANSLATIONS or node.target in STRIDED or node in self.draws or can_decompose(node)
+        ):
             results: list[Any] = [None] * len(types)
         else:
             result = self._apply(node, next(filter(None, types), None))
@@ -169,6 +174,10 @@ class Translator:
         if node.target in TRANSLATIONS:
             args, kwargs = map_arg((node.args, dict(node.kwargs)), self.known.__getitem__)
             return TRANSLATIONS[node.target](args, dict(kwargs), result_type)
+        if node in self.draws and node.kwargs.get("generator") is None:
+            return DRAWS[node.target](
+                self.draws[node], result_type, *map_arg(node.args, self.known.__getitem__)
+            )
         if is_random(node.target):
             raise UnsupportedError("it draws random numbers; is the model in training mode?")
         if self._depth >= _DEEPEST_DECOMPOSITION:

@@ -41,9 +41,14 @@ class Codegen:
     """Groups that differ only in which tensors they touch, like a model's layers, share one kernel."""
 
     def __init__(
-        self, device: Capabilities, orders: Mapping[Value, Order], tuner: Tuner | None = None
+        self,
+        device: Capabilities,
+        orders: Mapping[Value, Order],
+        tuner: Tuner | None = None,
+        direct: bool = False,
     ) -> None:
         self._device, self._orders, self._tuner = device, orders, tuner
+        self._direct = direct
         self._chosen: dict[Hashable, tuple[Binary, Size]] = {}
 
     def with_order(self, value: Value, order: Order) -> Self:
@@ -64,7 +69,7 @@ class Codegen:
         key = (
             tuple((value.type, self._orders[value]) for value in numbers),
             tuple((value.op, *(numbers[x] for x in value.operands)) for value in inlined),
-            tuple(argument.indirect for argument in arguments),
+            tuple(argument.indirect and not self._direct for argument in arguments),
             tuple(numbers[value] for value in group.core),
             order,
         )
@@ -110,7 +115,7 @@ class Codegen:
         name = type(group.core[0].op).__name__.lower() if group.core else "pointwise"
         k = TensorKernel(name, self._device)
         *buffers, target = (
-            Buffer(k, number, format_of(argument.type.dtype), argument.indirect)
+            Buffer(k, number, format_of(argument.type.dtype), argument.indirect and not self._direct)
             for number, argument in enumerate(arguments)
         )
         inliner = Inliner(k, dict(zip(sources, buffers, strict=True)), self._orders)

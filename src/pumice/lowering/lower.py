@@ -27,9 +27,13 @@ def lower(
     progress: Progress = lambda *_: None,
     residents: dict[ops.Weight, Resident] | None = None,
     tune: bool = False,
+    direct: bool = False,
 ) -> ComputeGraph:
-    """Graphs that are given the same `residents` share their weights and state, each held once."""
-    lowering = _Lowering(graph, device, {} if residents is None else residents, tune)
+    """Graphs that are given the same `residents` share their weights and state, each held once.
+
+    With `direct`, even the caller's addresses are kernel arguments, for a graph that is encoded on each call.
+    """
+    lowering = _Lowering(graph, device, {} if residents is None else residents, tune, direct)
     lowering.add_nodes(progress)
     lowering.compute.prepare(progress)
     for value in lowering.graph.values:
@@ -46,7 +50,7 @@ def grouped(graph: Graph, device: Capabilities) -> tuple[Graph, dict[Value, Grou
 
 class _Lowering:
     def __init__(
-        self, graph: Graph, device: Device, residents: dict[ops.Weight, Resident], tune: bool
+        self, graph: Graph, device: Device, residents: dict[ops.Weight, Resident], tune: bool, direct: bool
     ) -> None:
         graph, self.groups = grouped(graph, device.capabilities)
         self.graph, self.residents = graph, residents
@@ -57,7 +61,9 @@ class _Lowering:
         fixed |= {x: row_major(x.rank) for x in lasting if not isinstance(x.op, ops.Constant)}
         self.orders = choose_orders(graph, self.groups, fixed)
         self.compute = ComputeGraph(device)
-        self.codegen = Codegen(device.capabilities, self.orders, partial(fastest, device) if tune else None)
+        self.codegen = Codegen(
+            device.capabilities, self.orders, partial(fastest, device) if tune else None, direct
+        )
         self.held: dict[ops.Weight, GraphValue] = {}
         new = {weight: x for x, weight in lasting.items() if weight not in residents}
         memories = device.allocate_together([addressable_bytes(x.type) for x in new.values()])

@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 
 from pumice.errors import InputError
-from pumice.ir import Array, Expr
+from pumice.ir import Array, DType, Expr
 from pumice.ir.signature import Container, FixedLeaf, InputLeaf, Signature, SizeLeaf, Tree
+from pumice.program import bridge
 from pumice.program.host import dtype_name, host_array, is_torch_tensor
 from pumice.program.sizes import Claim, solve_sizes
 from pumice.program.tensor import Tensor
 from pumice.vulkan import Allocation, Device
+
+_ON_DEVICE = {dtype.value: dtype for dtype in DType}
 
 
 class Kind(IntEnum):
@@ -21,6 +24,7 @@ class Kind(IntEnum):
 
     NUMPY = auto()
     TORCH = auto()
+    VK = auto()
     DEVICE = auto()
 
 
@@ -34,6 +38,7 @@ class Arguments:
         self.tensors: list[Any] = []
         self.inputs: list[Array | Allocation] = []
         self.kind = Kind.NUMPY
+        self._owners: list[object] = []
         self._paths: list[str] = []
         self._claims: list[Claim] = []
         given = _by_name(signature, args, kwargs)
@@ -84,6 +89,22 @@ class Arguments:
                 )
             self.kind, dtype, shape = Kind.DEVICE, value.dtype, value.shape
             self.inputs.append(value._memory)
+        elif (
+            bridge.is_vk_tensor(value)
+            and bridge.connected().device() is self._device
+            and leaf.dtype in _ON_DEVICE
+        ):
+            if leaf.contiguous and not value.is_contiguous():
+                raise _not_contiguous(path)
+            held, owner = bridge.connected().memory_of(value)
+            self._owners.append(owner)
+            self.kind, shape = max(self.kind, Kind.VK), tuple(value.shape)
+            dtype = (
+                _ON_DEVICE[leaf.dtype].numpy
+                if str(value.dtype) == f"torch.{leaf.dtype}"
+                else np.dtype(object)
+            )
+            self.inputs.append(held)
         else:
             try:
                 array = host_array(value)
@@ -92,9 +113,7 @@ class Arguments:
             if array is None:
                 raise InputError(f"argument {path}: got {_describe(value)}, expected a tensor of {leaf}")
             if leaf.contiguous and not array.flags.c_contiguous:
-                raise InputError(
-                    f"argument {path}: must be contiguous, because the model uses as_strided on it"
-                )
+                raise _not_contiguous(path)
             if self.kind is Kind.NUMPY and is_torch_tensor(value):
                 self.kind = Kind.TORCH
             dtype, shape = array.dtype, array.shape
@@ -115,12 +134,21 @@ class Arguments:
         if isinstance(written, np.ndarray) and not written.flags.writeable:
             raise InputError(f"argument {path}: the model changes it in place, but it is read-only")
         for at, other in enumerate(self.inputs):
-            are_arrays = isinstance(written, np.ndarray) and isinstance(other, np.ndarray)
-            if at != position and (np.shares_memory(written, other) if are_arrays else written is other):
+            if at != position and _overlap(written, other):
                 raise InputError(
                     f"argument {path}: the model changes it in place, "
                     f"so it must not share memory with {self._paths[at]}"
                 )
+
+
+def _overlap(a: Array | Allocation, b: Array | Allocation) -> bool:
+    if isinstance(a, Allocation) and isinstance(b, Allocation):
+        return a.address < b.address + b.size and b.address < a.address + a.size
+    return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.shares_memory(a, b)
+
+
+def _not_contiguous(path: str) -> InputError:
+    return InputError(f"argument {path}: must be contiguous, because the model uses as_strided on it")
 
 
 def _by_name(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,10 +10,11 @@ from typing import Any
 
 from pumice.errors import InputError
 from pumice.frontend import changes, to_array
-from pumice.frontend.aot import Traced, compile_graph
+from pumice.frontend.aot import SEED, Traced, compile_graph
 from pumice.ir import Value, build
 from pumice.ir.signature import InputLeaf
 from pumice.ir.types import OPAQUE
+from pumice.program import bridge
 from pumice.program.arguments import Arguments, Kind
 from pumice.program.compiler import build_program
 from pumice.program.options import Options, supported_dtypes
@@ -54,12 +55,14 @@ class _Runner:
         ]
         self._inputs = {at: x for at, x in zip(tensors, traced.graph.inputs, strict=True) if x.type != OPAQUE}
         static = {at for at, x in self._inputs.items() if all(isinstance(size, int) for size in x.shape)}
-        self._lasting = sorted(traced.lasting & static)
+        self._lasting = [] if traced.on_vk else sorted(traced.lasting & static)  # those are there already
         self._frozen: list[tuple[weakref.ref[Any], Hashable]] | None = None
         self._program: Program | None = None
         self._lock = threading.Lock()
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
+        if SEED in self._traced.signature.parameters:
+            args = [*args, bridge.connected().next_seed()]
         with self._lock:
             if self._program is None and self._should_freeze(args):
                 self._program = self._compile({at: args[at] for at in self._lasting})
@@ -74,7 +77,7 @@ class _Runner:
         else:
             given = [self._resident(x) if self._lasts(at, x) else x for at, x in enumerate(args)]
         call = Arguments(program._signature, self._device, given, {})
-        results: list[Any] = program._call(call, Kind.TORCH)
+        results: list[Any] = program._call(call, Kind.VK if self._traced.on_vk else Kind.TORCH)
         return results
 
     def _should_freeze(self, args: Sequence[Any]) -> bool:
@@ -86,8 +89,10 @@ class _Runner:
         return all(held() is args[at] and stamp == changes.stamp(args[at]) for at, (held, stamp) in pairs)
 
     def _lasts(self, position: int, argument: Any) -> bool:
-        return position in self._inputs and (
-            position in self._traced.lasting or changes.is_parameter(argument)
+        return (
+            position in self._inputs
+            and not bridge.is_vk_tensor(argument)
+            and (position in self._traced.lasting or changes.is_parameter(argument))
         )
 
     def _resident(self, weight: Any) -> Tensor:

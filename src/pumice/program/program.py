@@ -11,6 +11,7 @@ from pumice import archive
 from pumice.ir import Value, ops
 from pumice.ir.signature import Container, FixedLeaf, OutputLeaf, Signature, SizeLeaf, Tree
 from pumice.ir.symbolic import evaluate
+from pumice.program import bridge
 from pumice.program.arguments import Arguments, Kind
 from pumice.program.executor import Executor
 from pumice.program.host import host_array, is_torch_tensor
@@ -56,7 +57,7 @@ class Program:
         call, runs = Arguments(self._signature, self._executor.device, args, kwargs), []
         for _ in range(1 if self._executor.states else _PROFILED_RUNS):
             timings: list[Timing] = []
-            self._executor.run(call.inputs, call.sizes, call.kind is Kind.DEVICE, timings)
+            self._executor.run(call.inputs, call.sizes, call.kind >= Kind.VK, timings)
             runs.append(timings)
         return summarize(runs)
 
@@ -89,7 +90,7 @@ class Program:
         return archive.Contents({archive.MAIN: entry}, self._executor.snapshot())
 
     def _call(self, call: Arguments, kind: Kind) -> Any:
-        outputs = self._executor.run(call.inputs, call.sizes, kind is Kind.DEVICE)
+        outputs = self._executor.run(call.inputs, call.sizes, kind >= Kind.VK)
         described = zip(outputs, self._executor.graph.outputs, self._shared, strict=True)
         results = [self._for_caller(*output, call.sizes, kind) for output in described]
         for position, output in self._signature.written.items():
@@ -102,8 +103,16 @@ class Program:
     ) -> Any:
         device = self._executor.device
         if isinstance(result, Allocation):
-            result = Tensor(device, value.dtype, tuple(evaluate(size, sizes) for size in value.shape), result)
+            shape = tuple(evaluate(size, sizes) for size in value.shape)
+            is_vk = kind is Kind.VK
+            result = (
+                bridge.connected().tensor_over(result, value.dtype, shape)
+                if is_vk
+                else Tensor(device, value.dtype, shape, result)
+            )
             return result.clone() if shared else result
+        if kind is Kind.VK:
+            return _as_torch(result).to("vk") if host_array(result) is not None else result
         if kind is Kind.TORCH and is_torch_tensor(result):
             return result.clone()  # from a host call, and perhaps of a kind that NumPy cannot hold
         array = host_array(result)
@@ -113,15 +122,22 @@ class Program:
             return tensor(array, device=device.info)
         array = copy.copy(array) if shared else array
         if kind is Kind.TORCH:
-            from pumice import frontend
-
-            return frontend.from_array(array)
+            return _as_torch(array)
         return array
+
+
+def _as_torch(result: Any) -> Any:
+    from pumice import frontend
+
+    return result if is_torch_tensor(result) else frontend.from_array(result)
 
 
 def _write_back(target: Any, result: Any) -> None:
     if isinstance(target, Tensor):
         target.copy_(result)
+        return
+    if bridge.is_vk_tensor(target) and bridge.is_vk_tensor(result):
+        target.detach().copy_(result)
         return
     array = result.numpy() if isinstance(result, Tensor) else host_array(result)
     assert array is not None

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import cast
 
 from pumice.ir import Size
-from pumice.ir.symbolic import ceil_div, evaluate
+from pumice.ir.symbolic import evaluate
 from pumice.runtime.faults import Faults
 from pumice.runtime.nodes import ExecuteNode, GraphValue, Sizes
 from pumice.spirv import Parameter, Source
@@ -38,11 +38,14 @@ class Encoder:
             pushed = struct.pack("<Q", address) + pushed
             self.spilled += self._pack(node, kernel.spilled)
             self.spilled += bytes(-len(self.spilled) % 8)
-        groups = evaluate(node.groups, self._sizes)
-        rows = max(cast(int, ceil_div(groups, self._device.capabilities.max_groups)), 1)
         reads, writes = (tuple(self._places[x] for x in values) for values in (node.reads, node.writes))
         return Dispatch(
-            pipeline, pushed, (-(-groups // rows), rows), reads, writes, node.label or kernel.name
+            pipeline,
+            pushed,
+            grid_of(node, self._sizes, self._device),
+            reads,
+            writes,
+            node.label or kernel.name,
         )
 
     def contents(self, addresses: Sequence[int]) -> bytes:
@@ -62,3 +65,9 @@ class Encoder:
             return self.block.address + self.slotted.index(value) * _SLOT_BYTES
         place = self._places[value]
         return place.start if parameter.source is Source.ADDRESS else min(place.stop - place.start, 2**32 - 1)
+
+
+def grid_of(node: ExecuteNode, sizes: Sizes, device: Device) -> tuple[int, int]:
+    groups = evaluate(node.groups, sizes)
+    rows = max(-(-groups // device.capabilities.max_groups), 1)
+    return -(-groups // rows), rows

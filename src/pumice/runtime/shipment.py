@@ -7,10 +7,12 @@ from functools import cache
 import numpy as np
 
 from pumice.ir import Array
-from pumice.vulkan import Device, Span, Transfer
+from pumice.runtime import faults
+from pumice.vulkan import Device, Span, Transfer, Update
 
 _LEAST_PIECE, _MOST_PIECES = 1 << 20, 8
 _PAGE = 4096
+_AMONG_COMMANDS = 4096
 
 
 class Shipment:
@@ -29,8 +31,11 @@ class Shipment:
         if lent := self._device.host_pages.lend(staging.nbytes):
             self.queue.wait(self._device.run([Transfer(self._source, lent[0].span(0, staging.nbytes))]))
             return lent[1].view(staging.dtype).reshape(staging.shape)
-        result = np.empty_like(staging)
-        source, target = _bytes(staging), _bytes(result)
+        self.copy_out(_bytes(staging), _bytes(result := np.empty_like(staging)))
+        return result
+
+    def copy_out(self, source: Array, target: Array) -> None:
+        """Queue the transfers into `source`, and copy each piece on to `target` as it arrives."""
         # Touching fresh memory is the slow part of filling it, and can be done while the device still works.
         touched = [_threads().submit(target[piece][::_PAGE].fill, 0) for piece in self.pieces]
         tickets = [self.queue.submit([buffer]) for buffer in self.buffers]
@@ -41,7 +46,6 @@ class Shipment:
             copies.append(_threads().submit(np.copyto, target[piece], source[piece]))
         for copy in copies:
             copy.result()
-        return result
 
 
 def send(array: Array, staging: Array, shipment: Shipment | None) -> None:
@@ -56,6 +60,33 @@ def send(array: Array, staging: Array, shipment: Shipment | None) -> None:
     for copy, buffer in zip(copies, shipment.buffers, strict=True):
         copy.result()
         shipment.queue.submit([buffer])
+
+
+def put(device: Device, contents: Array, target: Span) -> None:
+    """Queue a copy of some bytes, which may be changed as soon as this returns."""
+    if 0 < target.size <= _AMONG_COMMANDS and target.size % 4 == target.address % 4 == 0:
+        with device.stream.lock:
+            device.stream.update(Update(contents.tobytes(), target))
+            device.stream.added(1, None)
+    elif target.size:
+        staging = device.allocate(target.size, on_host=True).span()
+        if target.size > _LEAST_PIECE:
+            send(contents, staging.mapped, Shipment(device, staging, target))
+        else:
+            staging.mapped[:] = contents
+            device.run([Transfer(staging, target)])
+
+
+def fetch(device: Device, source: Span, contents: Array) -> None:
+    """Wait for some bytes, and raise what earlier kernels found."""
+    if source.size:
+        staging = device.allocate(source.size, on_host=True).span()
+        if source.size > _LEAST_PIECE:
+            Shipment(device, source, staging).copy_out(staging.mapped, contents)
+            faults.wait(device, device.queue.submitted)
+        else:
+            faults.wait(device, device.run([Transfer(source, staging)]))
+            contents[:] = staging.mapped
 
 
 @cache

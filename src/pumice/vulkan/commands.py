@@ -86,24 +86,34 @@ class Recorder:
         """
         lib, end = vk.lib, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
         with self._context.lock:
-            buffer = CommandBuffer(self._new_handle(), commands, self._spare)
+            buffer = self.begin(commands)
             handle = buffer.handle
-            check(lib.vkBeginCommandBuffer(handle, ref(self._begin)), "record commands")
-            self._wait(handle, self._between)
             if timestamps is not None:
                 lib.vkCmdResetQueryPool(handle, timestamps, 0, len(commands) + 1)
                 lib.vkCmdWriteTimestamp(handle, end, timestamps, 0)
             for position, command in enumerate(commands):
                 if isinstance(command, Barrier):
-                    self._wait(handle, self._between)
+                    self.barrier(buffer)
                 else:
-                    _encode(handle, command)
+                    encode(handle, command)
                 if timestamps is not None:
                     lib.vkCmdWriteTimestamp(handle, end, timestamps, position + 1)
-            if for_host:
-                self._wait(handle, self._before_host)
-            check(lib.vkEndCommandBuffer(handle), "record commands")
+            self.end(buffer, for_host)
         return buffer
+
+    def begin(self, commands: Sequence[Command]) -> CommandBuffer:
+        buffer = CommandBuffer(self._new_handle(), commands, self._spare)
+        check(vk.lib.vkBeginCommandBuffer(buffer.handle, ref(self._begin)), "record commands")
+        self.barrier(buffer)
+        return buffer
+
+    def barrier(self, buffer: CommandBuffer) -> None:
+        vk.lib.vkCmdPipelineBarrier(buffer.handle, *self._between)
+
+    def end(self, buffer: CommandBuffer, for_host: bool) -> None:
+        if for_host:
+            vk.lib.vkCmdPipelineBarrier(buffer.handle, *self._before_host)
+        check(vk.lib.vkEndCommandBuffer(buffer.handle), "record commands")
 
     def _new_handle(self) -> Any:
         if self._spare:
@@ -115,17 +125,16 @@ class Recorder:
         )
         return handle[0]
 
-    @staticmethod
-    def _wait(handle: Any, barrier: tuple[int, int, Any]) -> None:
-        before, after, memory = barrier
-        vk.lib.vkCmdPipelineBarrier(handle, before, after, 0, 1, ref(memory), 0, vk.ffi.NULL, 0, vk.ffi.NULL)
+
+def _barrier(before: int, written: int, after: int, accessed: int) -> tuple[Any, ...]:
+    """The arguments of `vkCmdPipelineBarrier`."""
+    memory = vk.ffi.new(
+        "VkMemoryBarrier*", (vk.VK_STRUCTURE_TYPE_MEMORY_BARRIER, vk.ffi.NULL, written, accessed)
+    )
+    return before, after, 0, 1, memory, 0, vk.ffi.NULL, 0, vk.ffi.NULL
 
 
-def _barrier(before: int, written: int, after: int, accessed: int) -> tuple[int, int, Any]:
-    return before, after, vk.VkMemoryBarrier(srcAccessMask=written, dstAccessMask=accessed)
-
-
-def _encode(handle: Any, command: Dispatch | Transfer | Update) -> None:
+def encode(handle: Any, command: Dispatch | Transfer | Update) -> None:
     lib = vk.lib
     if isinstance(command, Dispatch):
         pipeline, pushed = command.pipeline, command.pushed.ljust(PUSH_BYTES, b"\0")

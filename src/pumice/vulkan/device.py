@@ -15,6 +15,7 @@ from pumice.vulkan.memory import Allocation, Heap
 from pumice.vulkan.physical import DeviceInfo, PhysicalDevice, select
 from pumice.vulkan.pipeline import Pipelines
 from pumice.vulkan.queue import Queue
+from pumice.vulkan.stream import Stream
 
 T = TypeVar("T")
 _opened: dict[DeviceInfo, "Device"] = {}
@@ -30,6 +31,7 @@ class Device:
         self.queue, self.recorder, self.pipelines = Queue(context), Recorder(context), Pipelines(context)
         self.local_heap = Heap(context, on_host=False, spare_bytes=info.memory_bytes // 8)
         self.host_heap = Heap(context, on_host=True, spare_bytes=256 << 20)
+        self.stream = Stream(context, self.recorder, self.queue)
         self.host_pages = HostPages(context)
         atexit.register(context.close)
 

@@ -151,7 +151,11 @@ class Heap:
                 self.trim(self._spare_bytes)
             for block in self._blocks:
                 # A small tenant would keep a large block from being freed.
-                if block.size <= max(_BLOCK_BYTES, 2 * padded) and (offset := block.take(padded)) is not None:
+                if (
+                    block.free
+                    and padded <= block.size <= max(_BLOCK_BYTES, 2 * padded)
+                    and (offset := block.take(padded)) is not None
+                ):
                     return Allocation(block, offset, size, self)
             block = Block(self._context, max(padded, _BLOCK_BYTES), self._on_host)
             self._blocks.append(block)
@@ -176,6 +180,11 @@ class Heap:
                     Allocation(block, block.take(aligned(size)) or 0, size, self) for size in batch
                 ]
         return allocations
+
+    def find(self, address: int, size: int) -> Allocation | None:
+        """Part of what is allocated already. It does not keep that from being given back."""
+        holders = (x for x in self._blocks if x.address <= address <= x.address + x.size - size)
+        return next((Allocation(block, address - block.address, size) for block in holders), None)
 
     def trim(self, spare: int) -> None:
         """Take back what was returned, and free the empty blocks beyond `spare` bytes."""

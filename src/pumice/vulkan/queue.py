@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pumice.vulkan.binding import chain, check, create, ref, vk
 from pumice.vulkan.commands import CommandBuffer
@@ -35,11 +35,13 @@ class Queue:
         self._polls = not context.physical.capabilities.software  # which needs the core for its own work
         self._in_flight: deque[tuple[int, object]] = deque()
         self.submitted = self._finished = 0
+        self.before_submit: Callable[[], None] = lambda: None
 
     def submit(self, buffers: Sequence[CommandBuffer], keep: object = None) -> int:
         """Queue `buffers`. They and `keep`, which holds the memory they use, live until they have run."""
         handles = vk.ffi.new("VkCommandBuffer[]", [buffer.handle for buffer in buffers])
         with self._context.lock:
+            self.before_submit()
             if len(self._in_flight) >= _MOST_IN_FLIGHT:
                 self.wait(self._in_flight[0][0])
             self._signal[0] = ticket = self.submitted + 1
@@ -70,4 +72,5 @@ class Queue:
                 self._in_flight.popleft()
 
     def drain(self) -> None:
+        self.before_submit()
         self.wait(self.submitted)

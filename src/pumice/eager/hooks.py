@@ -1,0 +1,133 @@
+"""Every use of PyTorch's private hooks for a device that is written in Python."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import backend_registration
+
+from pumice.errors import DeviceError
+
+NAME = "vk"
+_C: Any = torch._C
+_CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)
+_set = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
+_libraries: list[torch.library.Library] = []
+_place: list[torch.device] = []
+
+
+def claim(module: object) -> None:
+    """PyTorch has one slot for such a device."""
+    holder = _C._get_privateuse1_backend_name()
+    if holder != "privateuseone" or hasattr(torch, holder):
+        raise DeviceError(
+            f'PyTorch has one slot for an outside device, and "{holder}" holds it, so there can be no "vk"'
+        )
+    backend_registration._setup_privateuseone_for_python_backend(rename=NAME, backend_module=module)
+    _place.append(torch.device(NAME, 0))
+    _libraries.extend((torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")))
+
+
+def storage_over(buffer: Any, nbytes: int) -> torch.UntypedStorage:
+    storage = _C._construct_storage_from_data_pointer(buffer.memory.address, _place[0], nbytes)
+    storage._buffer = buffer
+    return storage  # type: ignore[no-any-return]
+
+
+def tensor_over(
+    storage: torch.UntypedStorage,
+    offset: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: torch.dtype,
+) -> Tensor:
+    tensor: Tensor = _C._acc.create_empty_tensor((0,), dtype)
+    _set(_CPU, tensor, storage, offset, shape, strides)
+    return tensor
+
+
+def on_metadata(operator: Any) -> Callable[..., Any]:
+    """The CPU's kernel, for an operator that touches no elements."""
+    return lambda *args, **kwargs: operator.redispatch(_CPU, *args, **kwargs)
+
+
+def implement(operator: Any, function: Callable[..., Any], key: str = "PrivateUse1") -> None:
+    _libraries[0].impl(operator, _hidden(function), key)
+
+
+def implement_the_rest(function: Callable[..., Any]) -> None:
+    _libraries[1].fallback(_hidden(function), "PrivateUse1")
+
+
+def _hidden(function: Any) -> Any:
+    """From Dynamo, which would compile a kernel at a graph break. `compiler.disable` would cost each call."""
+    frames, code = _C._dynamo.eval_frame, getattr(function, "__code__", None) or function.__call__.__code__
+    frames.set_code_exec_strategy(
+        code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    )
+    return function
+
+
+def computing_operators() -> Iterator[Any]:
+    """Those of ATen with kernels of their own. The rest are written in terms of these, or only make views."""
+    for name in _C._dispatch_get_registrations_for_dispatch_key("CPU"):
+        space, _, full = name.partition("::")
+        packet, _, overload = full.partition(".")
+        if space == "aten" and not _C._dispatch_has_kernel_for_dispatch_key(
+            name, "CompositeImplicitAutograd"
+        ):
+            yield getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+def mend(new_storage: Callable[[int], torch.UntypedStorage], synchronize: Callable[[], None]) -> None:
+    """What would crash or raise, because PyTorch expects such a device to have an allocator in C++."""
+    make = torch.UntypedStorage.__new__
+
+    def storage(kind: type, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("device") is None or torch.device(kwargs["device"]).type != NAME:
+            return make(kind, *args, **kwargs)
+        if args and not isinstance(args[0], int):
+            contents: Any = make(kind, *args)
+            return new_storage(contents.nbytes()).copy_(contents)
+        return new_storage(args[0] if args else 0)
+
+    def renew(original: Callable[..., Any], old: Any) -> Any:
+        return new_storage(0) if old.device.type == NAME else original(old)
+
+    def print_from_host(original: Callable[..., Any], tensor: Tensor, indent: int) -> Any:
+        return original(tensor.detach().cpu() if tensor.device.type == NAME else tensor, indent)
+
+    def run_in_this_thread(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # The engine makes its threads at the first backward pass, which may have come before the device.
+        with torch.autograd.set_multithreading_enabled(False):
+            return original(*args, **kwargs)
+
+    torch.UntypedStorage.__new__ = staticmethod(storage)  # type: ignore[assignment,method-assign]
+    _wrap(torch.UntypedStorage, "new", renew)
+    _wrap(torch._tensor_str, "_tensor_str", print_from_host)
+    _wrap(torch.autograd, "_engine_run_backward", run_in_this_thread)
+    _wrap(torch.accelerator, "synchronize", lambda *_, **__: synchronize())
+    # Else `Module.to` would replace parameters, and so untie them.
+    for key in "PrivateUse1", "AutogradPrivateUse1":
+        implement("_has_compatible_shallow_copy_type", _are_plain, key)
+    # Pinning is asked of the current accelerator, which is now this. Its copies need none.
+    implement("_pin_memory", lambda tensor, _device=None: tensor.clone(), "CPU")
+    implement("is_pinned", lambda *_: False, "CPU")
+
+
+def _are_plain(*tensors: Tensor) -> bool:
+    return all(
+        x.layout == torch.strided and x.device.type in ("cpu", NAME) and not x.is_quantized for x in tensors
+    )
+
+
+def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    setattr(owner, name, wrapped)

@@ -1,0 +1,76 @@
+"""This module is `torch.vk`. There is one device: the one that `PUMICE_DEVICE` names, or else the best."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from pumice.eager import memory, seeds
+from pumice.errors import DeviceError
+from pumice.runtime import faults
+from pumice.vulkan import devices
+
+
+def is_available() -> bool:
+    try:
+        return bool(devices())
+    except DeviceError:
+        return False
+
+
+def device_count() -> int:
+    return int(is_available())
+
+
+def current_device() -> int:
+    return 0
+
+
+def synchronize(device: Any = None) -> None:
+    """Wait for all queued work, and raise what its kernels found, such as an index out of range."""
+    opened = memory.device()
+    opened.stream.flush()
+    faults.wait(opened, opened.queue.submitted)
+
+
+def manual_seed(seed: int) -> None:
+    """`torch.manual_seed` does this too."""
+    seeds.restart(int(seed))
+
+
+def get_rng_state(device: Any = None) -> torch.Tensor:
+    return torch.frombuffer(bytearray(seeds.state()), dtype=torch.uint8)
+
+
+def set_rng_state(state: torch.Tensor, device: Any = None) -> None:
+    seeds.restore(state.numpy().tobytes())
+
+
+def memory_allocated(device: Any = None) -> int:
+    """The bytes that tensors hold."""
+    return memory.allocated_bytes()
+
+
+def empty_cache() -> None:
+    """Give the driver back the memory that no tensor holds."""
+    memory.empty_cache()
+
+
+# What PyTorch asks of every device's module.
+manual_seed_all = manual_seed
+
+
+def is_initialized() -> bool:
+    return True
+
+
+def _is_in_bad_fork() -> bool:
+    return False
+
+
+def device(_which: Any) -> AbstractContextManager[None]:
+    return nullcontext()
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, torch.bfloat16]

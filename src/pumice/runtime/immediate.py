@@ -1,0 +1,105 @@
+"""A small compute graph that is written into the stream on each call, with that call's addresses."""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+from pumice.ir import Size
+from pumice.ir.symbolic import evaluate
+from pumice.runtime.compute_graph import ComputeGraph
+from pumice.runtime.encoder import grid_of
+from pumice.runtime.memory_plan import plan_memory
+from pumice.runtime.nodes import ExecuteNode, GraphValue
+from pumice.runtime.transfer import addressable_bytes
+from pumice.spirv import PUSH_BYTES, Parameter, Source
+from pumice.vulkan import Allocation, Pipeline, Update
+from pumice.vulkan.memory import aligned
+
+_SMALL_BYTES = 1 << 20
+_NOWHERE = -1
+
+
+class _Arguments(NamedTuple):
+    """Each is a number plus one of the call's addresses; the last of those is zero."""
+
+    layout: struct.Struct
+    terms: list[tuple[int, int]]
+
+    def pack(self, addresses: Sequence[int]) -> bytes:
+        return self.layout.pack(*[addresses[slot] + number for slot, number in self.terms])
+
+
+class _Step(NamedTuple):
+    pipeline: Pipeline
+    pushed: _Arguments
+    grid: tuple[int, int]
+    spilled: tuple[int, _Arguments] | None
+
+
+class Immediate:
+    """The graph must be static, and lowered with `direct`. `given` are the values that each call brings."""
+
+    def __init__(
+        self, graph: ComputeGraph, given: Sequence[GraphValue], inlined: Sequence[GraphValue]
+    ) -> None:
+        """The `inlined` inputs are a few bytes each, and travel among the commands."""
+        self._graph, self._stream = graph, graph.device.stream
+        self._sizes = {value: addressable_bytes(value.type) for value in graph.values}
+        brought = [value for value in (*given, *inlined) if value not in graph.weights]
+        self._plan = plan = plan_memory(graph.execute_nodes, self._sizes, (), brought)
+        self._scratch, self._inlined = len(given), plan.arena_bytes
+        self._places = {value: (_NOWHERE, memory.address) for value, memory in graph.weights.items()}
+        self._places |= {value: (self._scratch, offset) for value, offset in plan.offsets.items()}
+        self._places |= {value: (slot, 0) for slot, value in enumerate(given)}
+        self._places |= {value: (self._scratch, self._inlined + 16 * at) for at, value in enumerate(inlined)}
+        self.scratch_bytes = self._inlined + (aligned(16 * len(inlined)) if inlined else 0)
+        nodes = [node for node in plan.nodes if evaluate(node.groups, {}) > 0]
+        self._steps = [self._step(node) for node in nodes]
+        self._may_fault = any(node.kernel.may_fault for node in nodes)
+        self._work = len(nodes) + sum(self._sizes.values()) // _SMALL_BYTES
+
+    def __call__(
+        self, addresses: list[int], scratch: Allocation | None, inlined: bytes, keep: object
+    ) -> None:
+        """`inlined` has 16 bytes for each such input. `keep` holds the memory at `addresses`."""
+        addresses += (scratch.address if scratch else 0, 0)
+        stream = self._stream
+        with stream.lock:
+            if inlined and scratch:
+                stream.update(Update(inlined, scratch.span(self._inlined, len(inlined))))
+            for pipeline, pushed, grid, spilled in self._steps:
+                if spilled and scratch:
+                    stream.update(Update(spilled[1].pack(addresses), scratch.span(spilled[0])))
+                stream.dispatch(pipeline, pushed.pack(addresses), grid)
+            ticket = stream.added(self._work, (self, keep, scratch))
+            if self._may_fault:
+                self._graph.faults.defer(ticket)
+
+    def _step(self, node: ExecuteNode) -> _Step:
+        kernel, spilled, first = node.kernel, None, []
+        if kernel.spilled:
+            spilled, first = (self.scratch_bytes, self._arguments(node, kernel.spilled)), [self.scratch_bytes]
+            self.scratch_bytes += aligned(spilled[1].layout.size)
+        pushed = self._arguments(node, kernel.pushed, first, PUSH_BYTES)
+        return _Step(self._graph.pipelines[node], pushed, grid_of(node, {}, self._graph.device), spilled)
+
+    def _arguments(
+        self,
+        node: ExecuteNode,
+        parameters: Sequence[Parameter],
+        in_scratch: Sequence[int] = (),
+        size: int = 0,
+    ) -> _Arguments:
+        layout = "<" + "Q" * len(in_scratch) + "".join("Q" if x.size == 8 else "I" for x in parameters)
+        terms = [*((self._scratch, x) for x in in_scratch), *(self._term(node, x) for x in parameters)]
+        return _Arguments(struct.Struct(f"{layout}{max(size - struct.calcsize(layout), 0)}x"), terms)
+
+    def _term(self, node: ExecuteNode, parameter: Parameter) -> tuple[int, int]:
+        if parameter.source is Source.INTEGER:
+            return _NOWHERE, evaluate(cast(Size, parameter.key), {}) % 2**32
+        if parameter.source is Source.FAULTS:
+            return _NOWHERE, self._graph.faults.memory.address
+        value = node.arguments[cast(int, parameter.key)]
+        if parameter.source is Source.BYTES:
+            return _NOWHERE, min(self._sizes[value], 2**32 - 1)
+        return self._places[self._plan.owners[value]]

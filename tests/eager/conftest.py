@@ -1,0 +1,28 @@
+import warnings
+
+import pytest
+import torch
+
+import pumice.eager  # noqa: F401
+from pumice.eager import on_cpu
+
+
+@pytest.fixture(autouse=True)
+def stays_on_the_gpu(monkeypatch):
+    """Running on the CPU is an error, unless a test expects its warning."""
+    monkeypatch.setattr(on_cpu, "_announced", set())
+    torch.compiler.reset()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", '"vk" runs|Pumice runs')
+        yield
+    torch.vk.synchronize()
+
+
+@pytest.fixture
+def waits(device, monkeypatch):
+    """Grows whenever the host waits for a result."""
+    from pumice.runtime import faults
+
+    seen, wait = [], faults.wait
+    monkeypatch.setattr(faults, "wait", lambda *args: seen.append(args) or wait(*args))
+    return seen
