@@ -11,6 +11,7 @@ from torch.utils import backend_registration
 from pumice.errors import DeviceError
 
 NAME = "vk"
+_ONE_ACCELERATOR = 'PyTorch has one accelerator, now "vk": train on another in a process without pumice.eager'
 _C: Any = torch._C
 _CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)
 _set = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
@@ -102,7 +103,12 @@ def mend(new_storage: Callable[[int], torch.UntypedStorage], synchronize: Callab
     def run_in_this_thread(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # The engine makes its threads at the first backward pass, which may have come before the device.
         with torch.autograd.set_multithreading_enabled(False):
-            return original(*args, **kwargs)
+            try:
+                return original(*args, **kwargs)
+            except RuntimeError as error:
+                if "opt_ready_stream" in str(error):
+                    raise RuntimeError(_ONE_ACCELERATOR) from error
+                raise
 
     torch.UntypedStorage.__new__ = staticmethod(storage)  # type: ignore[assignment,method-assign]
     _wrap(torch.UntypedStorage, "new", renew)
