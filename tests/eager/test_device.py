@@ -140,7 +140,7 @@ def test_random_numbers_follow_the_seed_and_their_distributions():
         ]
 
     torch.vk.manual_seed(3)
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(device_type="vk"):
         first = draws()
     assert_same(draws(), first)
     uniform, normal, dropped, coins = later = draws()

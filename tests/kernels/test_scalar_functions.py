@@ -124,6 +124,7 @@ def test_integers_wrap_and_divide_as_in_pytorch(dtype):
         return (a + b) // 2, a * b > 0, a - b, a // b, a % b, a.fmod(b), a & b, a | b, a ^ b, ~a, -a, a**3
 
     check(arithmetic, x[:, None], x)
+    check(lambda a: [(a % b, a // b, a.fmod(b)) for b in (2, 3, 7)], x)
 
 
 def test_integer_division_by_zero_raises():

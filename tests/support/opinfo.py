@@ -193,7 +193,9 @@ def run_on_vk(name, dtype, most):
         if any(getattr(x, "layout", torch.strided) != torch.strided for x in want):
             continue
         with patch.object(seeds, "next_seed", wraps=seeds.next_seed) as draws:
-            results = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, (model(*ours), ours))
+            results = pytree.tree_map_only(
+                torch.Tensor, lambda x: x.cpu() if x.is_vk else x, (model(*ours), ours)
+            )
         if draws.called:  # not deterministic
             continue
         wide = [x.float() if x.dtype in HALVES else x for x in model.inputs()]

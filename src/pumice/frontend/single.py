@@ -1,6 +1,5 @@
 """One call of one operator as a graph, for the "vk" device."""
 
-import threading
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -21,7 +20,8 @@ from pumice.frontend.workarounds import mended_tracing
 from pumice.ir import DType, Graph, Value, ops
 from pumice.ir.signature import OutputLeaf
 
-_tracing = threading.Lock()
+_tracer = ThreadPoolExecutor(1, "pumice-trace")
+"""It must last: in a CUDA build without a GPU, fake mode keeps a pointer into the thread that enters it."""
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 """A tensor's shape, strides and type."""
 
@@ -40,8 +40,7 @@ def trace_call(
 ) -> TracedCall:
     """Raises UnsupportedError, with the reason, unless all of `function` can run on the GPU."""
     # Within a kernel, the calling thread's dispatch keys and modes are set in ways that mislead tracing.
-    with _tracing, ThreadPoolExecutor(1) as clean:
-        return clean.submit(_trace, function, layouts, dtypes).result()
+    return _tracer.submit(_trace, function, layouts, dtypes).result()
 
 
 @mended_tracing()

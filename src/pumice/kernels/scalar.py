@@ -34,7 +34,9 @@ def _divide(a: Value, b: Value) -> Value:
         if not b.literal:
             k.report(Fault.ZERO_DIVISION, b.eq(0))
         # The most negative number over -1 is undefined, and traps on CPUs.
-        quotient = k.compute(Op.SDiv, a.type, a, (b.eq(0) | b.eq(-1)).select(1, b))
+        divisor = (b.eq(0) | b.eq(-1)).select(1, b)
+        # A driver that knows the divisor may turn `a - a / b * b` into a remainder, which ignores signs.
+        quotient = k.compute(Op.SDiv, a.type, a, divisor + k.unknown_zero.bitcast(I32).to(a.type))
         return b.eq(-1).select(-a, quotient)
     if b.literal and abs(math.frexp(b.literal)[0]) == 0.5 and 2.0**-126 < abs(b.literal) < 2.0**126:
         return a * (1 / b.literal)
