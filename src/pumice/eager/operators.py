@@ -1,6 +1,5 @@
 """Runs an operator on "vk" tensors: compiled at the first call with each signature, and then only queued."""
 
-import struct
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -9,62 +8,24 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from pumice.eager import hooks, memory, seeds
+from pumice.eager.calls import Call, MixedDevicesError, aliasing, is_same_view, may_be_refused
 from pumice.eager.numbers import form_of
 from pumice.eager.on_cpu import run_on_cpu, taking_numbers, written_arguments
 from pumice.eager.plans import Operand, Plan, ResizeNeededError, make_plan
 from pumice.errors import UnsupportedError
-from pumice.vulkan import Allocation
 
 _MOST_PLANS = 512
 """For each operator."""
-_FLOAT = struct.Struct("<f12x")
 _AS_INDICES = ("index", "index_put", "_index_put_impl", "_unsafe_index", "_unsafe_index_put")
-
-
-class _Call:
-    """One call's arguments, sorted into its signature and what differs from call to call."""
-
-    __slots__ = ("addresses", "key", "memories", "numbers", "takes_floats", "tensors")
-
-    def __init__(self, takes_floats: bool) -> None:
-        self.key: list[Any] = []
-        self.tensors: list[Tensor] = []
-        self.memories: list[Allocation] = []
-        self.addresses: list[int] = []
-        self.numbers, self.takes_floats = b"", takes_floats
-
-    def scan(self, items: Sequence[Any]) -> None:
-        key = self.key
-        for item in items:
-            if isinstance(item, Tensor):
-                if item.is_cpu:
-                    self._scan_from_host(item)
-                    continue
-                address, dtype = item.data_ptr(), item.dtype
-                key.append((item.shape, item.stride(), dtype, address & 15))
-                self.tensors.append(item)
-                self.memories.append(memory.memory_of(item))
-                self.addresses.append(address & -16)
-                self.takes_floats &= dtype is torch.float32
-            elif type(item) is float:
-                is_passed = self.takes_floats and self.tensors and abs(item) < 3e38
-                key.append(float if is_passed else item.hex())
-                self.numbers += _FLOAT.pack(item) if is_passed else b""
-            elif isinstance(item, list | tuple):
-                key.append((list, len(item)))
-                self.scan(item)
-            else:
-                key.append((type(item), item))
-
-    def _scan_from_host(self, tensor: Tensor) -> None:
-        if tensor.dim():
-            raise _MixedDevicesError
-        self.key.append(tensor.dtype)
-        self.numbers += tensor.detach().reshape(1).view(torch.uint8).numpy().tobytes().ljust(16, b"\0")
-
-
-class _MixedDevicesError(Exception):
-    pass
+_OVERWRITES = (
+    "aten::copy_",
+    "aten::fill_",
+    "aten::zero_",
+    "aten::uniform_",
+    "aten::normal_",
+    "aten::bernoulli_",
+)
+"""Like pointwise operators, these compute each element from no other of the tensor that they write."""
 
 
 class Operator:
@@ -74,16 +35,16 @@ class Operator:
         self._mutates = operator._schema.is_mutable
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = _Call(self._form is not None)
+        call = Call(self._form is not None)
         try:
             call.scan(args)
             if kwargs:
                 call.key.append(tuple(kwargs))
                 call.scan(tuple(kwargs.values()))
-        except _MixedDevicesError:
+        except MixedDevicesError:
             return self._with_indices_moved(args, kwargs)
         if self._mutates:
-            call.key.append(_aliasing(call.tensors, call.memories))
+            call.key.append(aliasing(call.tensors, call.memories))
         key = tuple(call.key)
         plan = self._plans.get(key)
         if plan is None:
@@ -109,7 +70,7 @@ class Operator:
     def _returns_arguments(self) -> bool:
         return any(result.alias_info is not None for result in self._operator._schema.returns)
 
-    def _plan(self, call: _Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Plan | str:
+    def _plan(self, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Plan | str:
         """Or why the CPU must run it; nothing, where the CPU is only to raise its error."""
         operands = [
             Operand(tuple(x.shape), x.stride(), x.dtype, (x.data_ptr() & 15) // x.itemsize)
@@ -120,12 +81,12 @@ class Operator:
         ]
         if any(x.is_cpu for x in targets):
             raise _device_error(self._operator)
-        if any(x.is_conj() or x.is_neg() or _may_be_refused(x, call.tensors) for x in targets):
+        if any(x.is_conj() or x.is_neg() or may_be_refused(x, call.tensors) for x in targets):
             return ""
         written = [next(at for at, other in enumerate(call.tensors) if other is x) for x in targets]
         in_step = torch.Tag.pointwise in self._operator.tags or self._operator._schema.name in _OVERWRITES
         is_safe = all(
-            call.memories[at] is not held or (in_step and _is_same_view(call.tensors[at], other))
+            call.memories[at] is not held or (in_step and is_same_view(call.tensors[at], other))
             for at in written
             for other, held in zip(call.tensors, call.memories, strict=True)
         )
@@ -136,7 +97,7 @@ class Operator:
             return str(error)
 
     def _function(
-        self, call: _Call, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Callable[..., Any], list[torch.dtype]]:
         """The call as a pure function of its tensors and then its numbers, and the types of those."""
         leaves, structure = pytree.tree_flatten((tuple(args), dict(kwargs)))
@@ -180,18 +141,7 @@ class Operator:
         return self(args[0], [None if x is None else x.to(hooks.NAME) for x in args[1]], *args[2:], **kwargs)
 
 
-_OVERWRITES = (
-    "aten::copy_",
-    "aten::fill_",
-    "aten::zero_",
-    "aten::uniform_",
-    "aten::normal_",
-    "aten::bernoulli_",
-)
-"""Like pointwise operators, these compute each element from no other of the tensor that they write."""
-
-
-def _queue(plan: Plan, call: _Call) -> list[Tensor]:
+def _queue(plan: Plan, call: Call) -> list[Tensor]:
     addresses, memories, results = call.addresses, call.memories, []
     for at in plan.written:
         addresses.append(addresses[at])
@@ -204,31 +154,6 @@ def _queue(plan: Plan, call: _Call) -> list[Tensor]:
     scratch = memory.take(plan.scratch_class) if plan.scratch_class else None
     plan.run(addresses, scratch.memory if scratch else None, numbers, memories)
     return results
-
-
-def _aliasing(tensors: list[Tensor], memories: list[Allocation]) -> Hashable:
-    """For each tensor, the first that shares its storage, and how far apart they begin."""
-    if len(set(memories)) == len(memories):
-        return None
-    firsts = [memories.index(held) for held in memories]
-    return tuple(
-        (first, x.data_ptr() - tensors[first].data_ptr()) for first, x in zip(firsts, tensors, strict=True)
-    )
-
-
-def _is_same_view(a: Tensor, b: Tensor) -> bool:
-    return (a.data_ptr(), a.shape, a.stride(), a.dtype) == (b.data_ptr(), b.shape, b.stride(), b.dtype)
-
-
-def _may_be_refused(target: Tensor, tensors: list[Tensor]) -> bool:
-    """Most operators refuse to write where elements overlap. The CPU knows which."""
-    if any(stride == 0 and size > 1 for size, stride in zip(target.shape, target.stride(), strict=True)):
-        return target.numel() > 0
-    dense = [x for x in tensors if x.numel() and memory.dense_order(x.shape, x.stride()) is not None]
-    start, end = target.data_ptr(), target.data_ptr() + target.nbytes
-    return any(x is target for x in dense) and any(
-        x.data_ptr() < end and start < x.data_ptr() + x.nbytes and not _is_same_view(x, target) for x in dense
-    )
 
 
 def _device_error(operator: Any) -> RuntimeError:

@@ -128,7 +128,7 @@ def _grow_heavy_groups(graph: Graph, needed: set[Value]) -> dict[Value, Group]:
         members = core if isinstance(start.op, ops.Scatter) else [*core, *grow(core[-1], _fits_storer)[1:]]
         while _is_loose_end(members) and members[-1] not in needed:
             members.pop()
-        epilogue = members[len(core) :]
+        core, epilogue = members[: len(core)], members[len(core) :]
         twin = _twin(graph, start, epilogue, lambda x: x not in owners and x not in needed)
         group = Group((*twin[:1], *core), (*twin[1:], *epilogue))
         owners.update(dict.fromkeys([*twin, *members], group))

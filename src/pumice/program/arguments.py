@@ -44,7 +44,7 @@ class Arguments:
         given = _by_name(signature, args, kwargs)
         for name, tree in signature.parameters.items():
             self._take(name, tree, given[name])
-        if not self.inputs and "torch" in sys.modules:
+        if not self.inputs and sys.modules.get("torch"):
             self.kind = Kind.TORCH
         self.sizes = solve_sizes(self._claims, signature.guards) if self._claims else {}
         for position in signature.written:
