@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pumice.errors import DeviceError, OutOfMemoryError
-from pumice.vulkan.advice import installation_advice
+from pumice.vulkan.loader import import_binding
 
 _OUT_OF_MEMORY = ("VK_ERROR_OUT_OF_HOST_MEMORY", "VK_ERROR_OUT_OF_DEVICE_MEMORY")
 
@@ -13,10 +13,7 @@ class _Binding:
     """Constants, structure constructors, `ffi`, and the raw functions in `lib`."""
 
     def __getattr__(self, name: str) -> Any:
-        try:
-            import vulkan
-        except OSError as error:
-            raise DeviceError(f"The Vulkan loader is not installed. {installation_advice()}") from error
+        vulkan = import_binding()
         # The package's own constants stop at Vulkan 1.1; its header has them all.
         found = getattr(vulkan if hasattr(vulkan, name) else vulkan.lib, name)
         setattr(self, name, found)

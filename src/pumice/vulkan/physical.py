@@ -70,7 +70,8 @@ class PhysicalDevice:
 
     def describe(self, index: int) -> DeviceInfo:
         heaps = self.memory.memoryHeaps[0 : self.memory.memoryHeapCount]
-        memory = max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
+        local = [heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT]
+        memory = max(local, default=0)
         driver = f"{text(self.properties12.driverName)} {text(self.properties12.driverInfo)}".strip()
         return DeviceInfo(index, self.name, self.kind, driver, memory, bool(self.capabilities.matrix_shapes))
 
