@@ -31,6 +31,7 @@ class Options:
         return optimize(graph, self.half, {"int8": 8, "int4": 4}.get(self.quantize or ""))
 
 
-def supported_dtypes(device: Device) -> set[DType]:
-    offered = {DType.INT64: device.capabilities.int64, DType.FLOAT64: device.capabilities.float64}
-    return {dtype for dtype in DType if offered.get(dtype, True)}
+def supported_dtypes(*devices: Device) -> set[DType]:
+    """Kernels make up for every missing type but float64."""
+    has_float64 = all(device.capabilities.float64 for device in devices)
+    return {dtype for dtype in DType if has_float64 or dtype is not DType.FLOAT64}
