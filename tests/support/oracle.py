@@ -1,11 +1,14 @@
 """Compares Pumice with eager PyTorch on the CPU."""
 
 import copy
+import warnings
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 import pumice
+from pumice.ir import ops
+from pumice.vulkan import open_device
 
 TOLERANCES = {
     torch.float64: 1e-10,
@@ -27,11 +30,28 @@ def assert_same(got, want, **tolerances):
 
 
 def check(model, *args, rtol=None, atol=None, **options):
-    """Compile wholly for the GPU, run once and compare. Returns the program."""
-    program = pumice.compile(model, args, **{"fallback": False} | options)
+    """Compile wholly for the GPU, run once and compare. Returns the program.
+
+    On a device without float64, a model that takes or gives one may use the CPU for that alone.
+    """
+    with warnings.catch_warnings():
+        if may_use_cpu := "fallback" not in options and _needs_missing_float64(model, args):
+            warnings.filterwarnings("ignore", "Pumice runs these operators")
+        program = pumice.compile(model, args, **{"fallback": may_use_cpu} | options)
+    if may_use_cpu:
+        calls = [x.op for x in program._executor.graph.values if isinstance(x.op, ops.HostCall)]
+        assert {call.reason for call in calls if call.reason} == {"this device cannot compute with float64"}
     tolerances = {name: value for name, value in (("rtol", rtol), ("atol", atol)) if value is not None}
     assert_same(program(*copy.deepcopy(args)), model(*copy.deepcopy(args)), **tolerances)
     return program
+
+
+def _needs_missing_float64(model, args):
+    if open_device().capabilities.float64:
+        return False
+    with torch.random.fork_rng():
+        leaves = tree_leaves([args, copy.deepcopy(model)(*copy.deepcopy(args))])
+    return any(getattr(x, "dtype", None) == torch.float64 for x in leaves)
 
 
 def relative_error(got, want):

@@ -1,9 +1,10 @@
 """Writing at positions that tensors hold, and the check on such positions that reading shares."""
 
 from collections.abc import Sequence
+from functools import partial
 
-from pumice.ir import Index, Order, Shape, TensorType
-from pumice.ir.indexing import broadcast_index, flatten
+from pumice.ir import DType, Index, Order, Scalar, Shape, TensorType
+from pumice.ir.indexing import broadcast_index, flatten, unflatten
 from pumice.ir.ops import Gather, Scatter
 from pumice.kernels import scalar
 from pumice.kernels.access import Loader, run_length, store_run
@@ -21,14 +22,30 @@ def scatter(
     uniform = all(len(x.shape) < -fastest or x.shape[fastest] == 1 for x in operands[1:] if x.shape)
     in_runs = op.kind is None and updates.shape and uniform
     count = run_length(updates.shape[fastest], type.dtype.itemsize) if in_runs else 1
-    with own_run(k, updates, count) as index:
+    adds_integers = op.kind is Scalar.ADD and type.dtype is DType.INT64
+
+    def write(index: Index) -> None:
         valid, place = look_up(k, op, lookups, index, type.shape)
         with k.when(all_of(valid, enabled(broadcast_index(index, enabled.shape), 1)[0])):
             run, address = updates(index, count), flatten(place, type.shape, order)
-            if (kind := op.kind) is None:
+            if op.kind is None:
                 store_run(k, target, address, run)
+            elif adds_integers and not target.atomic:
+                target.add_by_words(k.integer(address), run[0])
             else:
-                target.update(k.integer(address), lambda old: scalar.apply(kind, type.dtype, old, run[0]))
+                update, combine = (
+                    target.update if target.atomic else target.update_alone,
+                    partial(scalar.apply, op.kind, type.dtype),
+                )
+                update(k.integer(address), lambda old: combine(old, run[0]))
+
+    if op.kind is None or target.atomic or adds_integers:
+        with own_run(k, updates, count) as index:
+            write(index)
+    else:  # no thread could change an element safely beside others, so one makes every update
+        k.launch(groups=1, threads=1)
+        for number in k.each(updates.type.numel, unroll=1):
+            write(unflatten(number, updates.shape, updates.order))
 
 
 def look_up(

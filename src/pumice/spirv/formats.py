@@ -92,17 +92,28 @@ def _pack_word(format: Format, elements: list[Value]) -> Value:
         return cast(Value, original)
     sources = [function.recall(("before rounding", format, x)) for x in elements]
     elements = [x if source is None else source for x, source in zip(elements, sources, strict=True)]
-    if format is Format.FLOAT16:
-        pair = vector([*elements, elements[0].like(0)][:2])
-        if function.module.device.float16:
-            return pair.to(F16.vector(2)).bitcast(U32)
-        return pair.call(Glsl.PackHalf2x16, result=U32)
+    device = function.module.device
+    if format is Format.FLOAT16 and device.float16 and device.rounds_half_to_even:
+        return vector([*elements, elements[0].like(0)][:2]).to(F16.vector(2)).bitcast(U32)
     bits = 8 * format.size
-    fields = [_bfloat16(x) if format is Format.BFLOAT16 else x.to(U32) & (1 << bits) - 1 for x in elements]
+    narrow = {Format.FLOAT16: _float16, Format.BFLOAT16: _bfloat16}.get(format)
+    fields = [narrow(x) if narrow else x.to(U32) & (1 << bits) - 1 for x in elements]
     word = fields[0]
     for position, field in enumerate(fields[1:], start=1):
         word = word | field << position * bits
     return word
+
+
+def _float16(value: Value) -> Value:
+    """Round to nearest, ties to even. `PackHalf2x16` may round any way, and drop subnormals."""
+    bits = value.bitcast(U32)
+    size = bits & 0x7FFFFFFF
+    is_normal = size >= 0x38800000
+    # A subnormal has no exponent, and keeps fewer bits the smaller it is.
+    unrounded = is_normal.select(size - 0x38000000, size & 0x7FFFFF | 0x800000)
+    dropped = is_normal.select(13, (126 - (size >> 23)).call(Glsl.UMin, 25))
+    half = unrounded + (bits.like(1) << dropped - 1) - 1 + (unrounded >> dropped & 1) >> dropped
+    return (size > 0x7F800000).select(0x7E00, half.call(Glsl.UMin, 0x7C00)) | bits >> 16 & 0x8000
 
 
 def _bfloat16(value: Value) -> Value:

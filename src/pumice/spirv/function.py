@@ -10,8 +10,9 @@ from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from pumice.spirv.module import Module, Words, instruction
 from pumice.spirv.opcodes import Decoration, LoopControl, Op, StorageClass
-from pumice.spirv.types import F32, U32, Opaque, Type
+from pumice.spirv.types import F32, I64, U32, Opaque, Type
 from pumice.spirv.value import Handle, Operand, Value
+from pumice.spirv.word_pairs import emulate
 
 T = TypeVar("T")
 H = TypeVar("H", bound=Handle)
@@ -53,6 +54,7 @@ class Function:
         self._everywhere: dict[Hashable, Any] = {}
         self._exact = False
         self._depth = 0
+        self.has_loops = False
 
     def constant(self, type: Type, number: float) -> Value:
         if type == F32:
@@ -110,6 +112,11 @@ class Function:
         return result
 
     def compute(self, op: Op, type: Type, *operands: Handle | int) -> Value:
+        if not self.module.device.int64:
+            types = [x.type if isinstance(x, Handle) else None for x in operands]
+            if type == I64 or I64 in types:
+                key = ("emulated", op, type, *operands)
+                return self.remember(key, lambda: emulate(op, type, operands))
         return cast(Value, self.derive(op, type, *operands))
 
     def effect(self, op: Op, *operands: Handle | int) -> None:
@@ -188,6 +195,7 @@ class Function:
         self.effect(Op.Branch, header)
         self.effect(Op.Label, header)
         self._depth += 1
+        self.has_loops = True
         goes_on = condition()
         self.effect(Op.LoopMerge, merge, advance, LoopControl.DontUnroll)
         self.effect(Op.BranchConditional, goes_on, body, merge)

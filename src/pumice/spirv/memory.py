@@ -3,12 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import cast
 
-from pumice.errors import UnsupportedError
 from pumice.spirv.binary import Fault, Source
 from pumice.spirv.formats import Format, pack, unpack
 from pumice.spirv.kernel import ADDRESS, Kernel
 from pumice.spirv.opcodes import Capability, MemoryAccess, Op, Scope, StorageClass
-from pumice.spirv.types import BOOL, I64, U8, U16, U32, Opaque, Type
+from pumice.spirv.types import BOOL, I64, PAIR, U8, U16, U32, Opaque, Type
 from pumice.spirv.value import Handle, Operand, Value, vector
 
 
@@ -50,14 +49,13 @@ class Buffer:
                 self._store_atomically(position, size, words[0])
 
     def update(self, position: Value, change: Callable[[Value], Value]) -> None:
-        """Replace one element by `change` of it, atomically."""
+        """Replace one element by `change` of it, atomically. The buffer must be `atomic`."""
         k, format = self.k, self.format
+        assert self.atomic
         k.writes.add(self.number)
         word, shift = _locate(position, format.size) if format.size < 4 else (position, k.u32(0))
         unit, mask = I64 if format.size == 8 else U32, (1 << 8 * min(format.size, 4)) - 1
         if format.size == 8:
-            if not k.device.atomics64:
-                raise UnsupportedError("this device cannot accumulate into 64-bit elements")
             k.module.capabilities.add(Capability.Int64Atomics)
         with k.when(self._check(position, format.size)):
             pointer, relaxed = k.element(self._address, unit, word, read_only=False), k.u32(0)
@@ -73,6 +71,27 @@ class Buffer:
                 swap = (pointer, self._scope, relaxed, relaxed, new, old)
                 seen.set(cast(Value, k.fresh(Op.AtomicCompareExchange, unit, *swap)))
                 pending.set(seen.get().ne(old))
+
+    def update_alone(self, position: Value, change: Callable[[Value], Value]) -> None:
+        """Like `update`, for a 64-bit element that no other thread touches."""
+        k = self.k
+        k.writes.add(self.number)
+        with k.when(self._check(position, self.format.size)):
+            old = k.read(self._address, PAIR, position, read_only=False).bitcast(self.format.type)
+            k.write(self._address, position, change(old).bitcast(PAIR))
+
+    def add_by_words(self, position: Value, addend: Value) -> None:
+        """Add to an int64 element. Whoever overflows its low word carries, so the sum is right in the end."""
+        k, (low, high) = self.k, addend.bitcast(PAIR).scalars()
+        k.writes.add(self.number)
+        with k.when(self._check(position, self.format.size)):
+            before = self._atomically(Op.AtomicIAdd, position * 2, low)
+            self._atomically(Op.AtomicIAdd, position * 2 + 1, high + (before + low < low).to(U32))
+
+    @property
+    def atomic(self) -> bool:
+        """Whether the device can change a whole element at once."""
+        return self.format.size < 8 or self.k.device.atomics64
 
     @property
     def _scope(self) -> Value:
@@ -99,9 +118,16 @@ class Buffer:
         """Other threads own the rest of the word."""
         k, mask = self.k, (1 << 8 * size) - 1
         word, shift = _locate(position, size)
+        self._atomically(Op.AtomicAnd, word, ~(k.u32(mask) << shift))
+        self._atomically(Op.AtomicOr, word, (field & mask) << shift)
+
+    def _atomically(self, op: Op, word: Value, operand: Value) -> Value:
+        """Returns what the word held. The instruction stays even if nothing uses that."""
+        k = self.k
+        before = Value(k, k.module.new_id(), U32)
         pointer = k.element(self._address, U32, word, read_only=False)
-        for op, bits in (Op.AtomicAnd, ~(k.u32(mask) << shift)), (Op.AtomicOr, (field & mask) << shift):
-            k.effect(op, k.module.type_id(U32), k.module.new_id(), pointer, self._scope, k.u32(0), bits)
+        k.effect(op, k.module.type_id(U32), before.id, pointer, self._scope, k.u32(0), operand)
+        return before
 
 
 def _locate(position: Value, size: int) -> tuple[Value, Value]:

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from pumice.errors import UnsupportedError
 from pumice.spirv.capabilities import Capabilities
 from pumice.spirv.opcodes import AddressingModel, Capability, Decoration, MemoryModel, Op, StorageClass
-from pumice.spirv.types import F16, F64, I64, Opaque, Type
+from pumice.spirv.types import F16, F64, I64, PAIR, U32, Opaque, Type
 
 MAGIC, VERSION_1_5 = 0x07230203, 0x00010500
 Words: TypeAlias = list[int]
@@ -64,6 +64,9 @@ class Module:
         type_id = self.type_id(type)
         if type.kind == "bool":
             return self.declare(Op.ConstantTrue if number else Op.ConstantFalse, type_id=type_id)
+        if type == I64 and not self.device.int64:
+            words = (self.constant(U32, int(number) >> shift) for shift in (0, 32))
+            return self.declare(Op.ConstantComposite, *words, type_id=type_id)
         if type.kind == "float":
             data = struct.pack("<d" if type.bits == 64 else "<f", number)
         else:
@@ -118,6 +121,8 @@ class Module:
             return self.declare(Op.TypeVector, self.type_id(type.vector(1)), type.length)
         if type.kind == "bool":
             return self.declare(Op.TypeBool)
+        if type == I64 and not self.device.int64:
+            return self.type_id(PAIR)
         optional = {
             F16: (Capability.Float16, self.device.float16),
             F64: (Capability.Float64, self.device.float64),

@@ -24,6 +24,7 @@ class Op(IntEnum):
     ConstantTrue = 41
     ConstantFalse = 42
     Constant = 43
+    ConstantComposite = 44
     Function = 54
     FunctionEnd = 56
     Variable = 59
@@ -55,6 +56,7 @@ class Op(IntEnum):
     SDiv = 135
     FDiv = 136
     UMod = 137
+    UMulExtended = 151
     IsNan = 156
     LogicalEqual = 164
     LogicalNotEqual = 165
@@ -84,6 +86,7 @@ class Op(IntEnum):
     ControlBarrier = 224
     AtomicLoad = 227
     AtomicCompareExchange = 230
+    AtomicIAdd = 234
     AtomicAnd = 240
     AtomicOr = 241
     LoopMerge = 246
@@ -114,8 +117,8 @@ class Glsl(IntEnum):
     SMin = 39
     SMax = 42
     Fma = 50
-    PackHalf2x16 = 58
     UnpackHalf2x16 = 62
+    FindUMsb = 75
     NMax = 80
 
 
