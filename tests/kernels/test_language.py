@@ -6,7 +6,7 @@ from pumice.ir import DType, TensorType
 from pumice.kernels.tensor_kernel import TensorKernel
 from pumice.runtime import ExecuteNode, GraphValue, Role
 from pumice.runtime.transfer import run_once
-from pumice.spirv import F32, U32, Buffer, Format, Shared, combine_across
+from pumice.spirv import F32, I32, U32, Buffer, Format, Shared, combine_across
 
 
 def launch(device, k, *arrays):
@@ -48,3 +48,20 @@ def test_values_of_different_types_do_not_mix(device):
     k = TensorKernel("mixed", device.capabilities)
     with pytest.raises(TypeError, match="cannot compute"):
         k.constant(F32, 1) + k.u32(1)
+
+
+def test_loops_run_to_their_end_or_raise(device):
+    k = TensorKernel("count", device.capabilities)
+    k.launch(groups=1, threads=1)
+    source, target = Buffer(k, 0, Format.INT32), Buffer(k, 1, Format.INT32)
+    total = k.variable(k.constant(I32, 0))
+    for _ in range(2):
+        with k.loop(0, 40_000) as turn:
+            total.set(total.get() + source.load(turn & 1)[0])
+    target.store(k.u32(0), [total.get()])
+    arrays = np.ones(2, np.int32), np.zeros(1, np.int32)
+    if device.capabilities.loop_turns is None:
+        assert launch(device, k, *arrays).tolist() == [80_000]
+    else:
+        with pytest.raises(pumice.DeviceError, match="cut a long loop short"):
+            launch(device, k, *arrays)

@@ -34,7 +34,7 @@ def scan(k: TensorKernel, kind: Scalar, axis: int, load: Loader, store: Storer) 
     running = k.variable(nothing)
 
     def advance() -> Iterator[Index]:
-        with k.over(share) as step:
+        for step in k.each(share, unroll=0):
             inside, position = k.guard(thread % team * share + step, width)
             with k.when(all_of(has_row, inside)):
                 index = (*start[:axis], position, *start[axis + 1 :])

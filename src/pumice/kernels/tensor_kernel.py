@@ -14,7 +14,9 @@ from pumice.ir.symbolic import (
     Variable,
     at_most,
     bounds,
+    ceil_div,
     has_variables,
+    hint,
     minimum,
     polynomial,
     terms,
@@ -24,6 +26,7 @@ from pumice.spirv import I32, U32, Capabilities, Glsl, Kernel, Source, Value
 
 Condition = Value | None
 """None stands for a condition that is known to hold."""
+_MOST_COPIES = 256
 
 
 class TensorKernel(Kernel):
@@ -68,12 +71,20 @@ class TensorKernel(Kernel):
             yield self.bind(counter, extent)
 
     def each(self, extent: Size, unroll: int) -> Iterator[Size]:
-        """For a `for` statement: unrolled up to `unroll` turns, and a loop in the kernel beyond."""
+        """For a `for` statement: unrolled up to `unroll` turns, and a loop in the kernel beyond.
+
+        Where loops must be short, each turn of a long one holds several copies of the body.
+        """
         if isinstance(extent, int) and extent <= unroll:
             yield from range(extent)
-        else:
-            with self.over(extent) as index:
-                yield index
+            return
+        longest = self.device.longest_loop
+        copies = 1 if longest is None else min(hint(extent) // longest + 1, _MOST_COPIES)
+        with self.over(ceil_div(extent, copies)) as turn:
+            for copy in range(copies):
+                inside, index = self.guard(turn * copies + copy, extent) if copies > 1 else (None, turn)
+                with self.when(inside):
+                    yield index
 
     def integer(self, size: Size) -> Value:
         """The value of an expression, modulo 2³². Parts without variables are computed by the host."""

@@ -3,11 +3,11 @@
 import math
 from dataclasses import replace
 
-from pumice.ir import DType, Graph, Scalar, Value, build, elementwise, fill, ops, where
+from pumice.ir import DType, Graph, Scalar, Size, Value, build, elementwise, fill, ops, where
 from pumice.ir.graph import behind_views
 from pumice.ir.indexing import axes, flatten
 from pumice.ir.scalar import identity
-from pumice.ir.symbolic import bounds, hint, product
+from pumice.ir.symbolic import bounds, ceil_div, hint, minimum, product
 from pumice.ir.value import broadcast_shapes
 from pumice.lowering.sharings import reads_weight_once
 from pumice.lowering.tiles import blockings, suits_rows
@@ -19,6 +19,7 @@ _PIECE = 1 << 12
 _LONG_SCAN, _SCANNED = 1 << 14, 512
 _SMALL_TILE, _LEAST_STRETCH = 32 * 32, 2048
 _FIRST_MERGE, _LATER_MERGES = 128, 16
+_LEAST_KEYS_A_TURN = 8
 
 
 def expand(graph: Graph, device: Capabilities) -> Graph:
@@ -40,12 +41,45 @@ def expand(graph: Graph, device: Capabilities) -> Graph:
         return value
 
     def attention_rule(_: Value, value: Value) -> Value:
-        if isinstance(value.op, ops.Attention) and not (blockings(value, device) or suits_rows(value)):
-            return _attention(value, value.op)
-        return value
+        if not isinstance(value.op, ops.Attention):
+            return value
+        has_kernel = blockings(value, device) or suits_rows(value)
+        return (
+            value
+            if has_kernel and not _has_too_many_keys(value, value.op, device)
+            else _attention(value, value.op)
+        )
 
-    graph = graph.rewrite(attention_rule)
-    return simplify(graph.rewrite(rule))
+    graph = graph.rewrite(attention_rule).rewrite(rule)
+    if (longest := device.longest_loop) is not None:
+        graph = graph.rewrite(lambda _, value: _with_short_loops(value, longest))
+    return simplify(graph)
+
+
+def _with_short_loops(value: Value, longest: int) -> Value:
+    """A kernel can unroll only for a length that it knows, so a dynamic one is cut into pieces instead."""
+    match value.op:
+        case ops.Matmul():
+            length, split = value.operands[0].shape[-1], _matmul_in_pieces
+        case ops.Reduce(_, reduced):
+            length, split = product(value.operands[0].shape[axis] for axis in reduced), _reduce_in_pieces
+        case ops.Scan(_, axis):
+            length, split = value.shape[axis], _scan_in_pieces
+        case _:
+            return value
+    if isinstance(length, int) or bounds(length)[1] <= longest:
+        return value
+    return split(value, ceil_div(length, longest), minimum(length, longest))
+
+
+def _has_too_many_keys(value: Value, op: ops.Attention, device: Capabilities) -> bool:
+    """For its kernel's loop. Keys that only may grow so far count if the scores would still fit in memory."""
+    if device.loop_turns is None:
+        return False
+    query, key, *_ = value.operands
+    keys, most = key.shape[-2], device.loop_turns * _LEAST_KEYS_A_TURN // 2
+    has_few_scores = isinstance(query.shape[-2], int) and op.split(value.operands)[-1] is None
+    return (bounds(keys)[1] if has_few_scores else hint(keys)) > most
 
 
 def _attention(value: Value, op: ops.Attention) -> Value:
@@ -75,17 +109,21 @@ def _matmul(value: Value, device: Capabilities) -> Value:
 
 def _split_sum(value: Value, device: Capabilities) -> Value:
     """Few results of a long sum would leave most cores idle, so stretches of it become a batch."""
-    a, b = value.operands
-    inner, tiles = a.shape[-1], math.ceil(hint(value.numel) / _SMALL_TILE)
+    inner, tiles = value.operands[0].shape[-1], math.ceil(hint(value.numel) / _SMALL_TILE)
     most = min(device.cores // tiles, hint(inner) // _LEAST_STRETCH)
     if most < 4 or not isinstance(inner, int):
         return value
     parts = next((n for n in range(most, most // 2, -1) if inner % (8 * n) == 0), most)
-    stretch = -(-inner // (8 * parts)) * 8
+    return _matmul_in_pieces(value, parts, -(-inner // (8 * parts)) * 8)
+
+
+def _matmul_in_pieces(value: Value, pieces: Size, piece: Size) -> Value:
+    a, b = value.operands
+    inner = a.shape[-1]
 
     def cut(x: Value, axis: int) -> Value:
-        after = [parts * stretch - inner if at == axis else 0 for at in range(x.rank)]
-        shape = (*x.shape[:axis], parts, stretch, *x.shape[axis + 1 :])
+        after = [pieces * piece - inner if at == axis else 0 for at in range(x.rank)]
+        shape = (*x.shape[:axis], pieces, piece, *x.shape[axis + 1 :])
         x = build.reshape(build.pad(x, [0] * x.rank, after), shape)
         return build.permute(x, [axis, *(at for at in range(x.rank) if at != axis)])
 
@@ -96,34 +134,45 @@ def _split_sum(value: Value, device: Capabilities) -> Value:
 
 def _reduce(value: Value, op: ops.Reduce, device: Capabilities) -> Value:
     """A few very long rows would each occupy one workgroup, so reduce pieces of them first."""
-    (x,) = value.operands
-    width = product(x.shape[axis] for axis in op.axes)
+    width = product(value.operands[0].shape[axis] for axis in op.axes)
     if hint(width) < _LONG_ROW or hint(value.numel) >= device.cores:
         return value
+    return _reduce_in_pieces(value, ceil_div(width, _PIECE), _PIECE)
+
+
+def _reduce_in_pieces(value: Value, pieces: Size, piece: Size) -> Value:
+    (x,), op = value.operands, value.op
+    assert isinstance(op, ops.Reduce)
+    width = product(x.shape[axis] for axis in op.axes)
     kept = [axis for axis in range(x.rank) if axis not in op.axes]
     rows = build.reshape(build.permute(x, [*kept, *op.axes]), (value.numel, width))
-    pieces = (width + _PIECE - 1) // _PIECE
-    padded = build.pad(rows, (0, 0), (0, pieces * _PIECE - width), identity(op.kind, x.dtype))
+    padded = build.pad(rows, (0, 0), (0, pieces * piece - width), identity(op.kind, x.dtype))
     partial = build.reduce(
-        op.kind, build.reshape(padded, (value.numel, pieces, _PIECE)).to(x.dtype.arithmetic), [2]
+        op.kind, build.reshape(padded, (value.numel, pieces, piece)).to(x.dtype.arithmetic), [2]
     )
     return _retyped(build.reshape(build.reduce(op.kind, partial, [1]), value.shape), value.dtype)
 
 
 def _scan(value: Value, op: ops.Scan, device: Capabilities) -> Value:
     """Likewise: scan pieces of a long row, and then give each what came before it."""
-    (x,), width = value.operands, value.shape[op.axis]
+    width = value.shape[op.axis]
     if hint(width) < _LONG_SCAN or hint(value.numel) >= hint(width) * device.cores:
         return value
+    return _scan_in_pieces(value, ceil_div(width, _SCANNED), _SCANNED)
+
+
+def _scan_in_pieces(value: Value, pieces: Size, piece: Size) -> Value:
+    (x,), op = value.operands, value.op
+    assert isinstance(op, ops.Scan)
     order = [*(axis for axis in range(x.rank) if axis != op.axis), op.axis]
-    rows, pieces = product(x.shape[axis] for axis in order[:-1]), (width + _SCANNED - 1) // _SCANNED
+    rows, width = product(x.shape[axis] for axis in order[:-1]), x.shape[op.axis]
     lines, nothing = (
         build.reshape(build.permute(x, order), (rows, width)).to(x.dtype.arithmetic),
         identity(op.kind, x.dtype),
     )
-    padded = build.pad(lines, (0, 0), (0, pieces * _SCANNED - width), nothing)
-    within = build.scan(op.kind, build.reshape(padded, (rows, pieces, _SCANNED)), 2)
-    totals = build.pad(build.narrow(within, 2, _SCANNED - 1, 1), (0, 1, 0), (0, 0, 0), nothing)
+    padded = build.pad(lines, (0, 0), (0, pieces * piece - width), nothing)
+    within = build.scan(op.kind, build.reshape(padded, (rows, pieces, piece)), 2)
+    totals = build.pad(build.narrow(within, 2, piece - 1, 1), (0, 1, 0), (0, 0, 0), nothing)
     whole = elementwise(op.kind, build.narrow(build.scan(op.kind, totals, 1), 1, 0, pieces), within)
     trimmed = build.narrow(build.reshape(whole, padded.shape), 1, 0, width)
     restored = build.reshape(trimmed, [x.shape[axis] for axis in order])

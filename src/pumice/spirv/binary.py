@@ -25,6 +25,7 @@ class Fault(IntEnum):
     BOUNDS = 1
     ZERO_DIVISION = 2
     ASSERTION = 3
+    LOOP_CUT_SHORT = 4
 
 
 @dataclass(frozen=True)

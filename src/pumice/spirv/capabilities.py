@@ -27,13 +27,21 @@ class Capabilities:
     float16: bool = False
     float64: bool = False
     int64: bool = False
+    """Without it, kernels compute on pairs of words."""
     atomics64: bool = False
     storage8: bool = False
     storage16: bool = False
     preserves_specials: frozenset[int] = frozenset()
     """Float widths for which infinities, NaN and signed zeros can be kept."""
     rounds_half_to_even: bool = False
+    loop_turns: int | None = None
+    """How often all the loops of one thread may turn in all, where the driver cuts them short after that."""
     software: bool = False
     """The device is a CPU: it rounds division correctly, and takes long to compile unrolled code."""
     check_bounds: bool = False
     """Kernels check every access to a buffer, at some cost in speed."""
+
+    @property
+    def longest_loop(self) -> int | None:
+        """The turns that one loop should keep to, so that enough are left for the kernel's others."""
+        return None if self.loop_turns is None else (self.loop_turns + 1) // 8

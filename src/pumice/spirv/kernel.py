@@ -116,6 +116,8 @@ class Kernel(Function):
 
     def finish(self) -> Binary:
         assert self.shared_bytes <= self.device.shared_bytes, f"{self.name} needs too much shared memory"
+        if self.has_loops and self.device.loop_turns is not None:
+            self._report_spent_turns()
         for fault, found in self._faults.items():  # at the end, so that no branch stands between loads
             with self.when(found.get()):
                 self.write(self.parameter(Source.FAULTS), fault, self.u32(1))
@@ -132,6 +134,13 @@ class Kernel(Function):
         code = module.assemble(self._entry_point(main), function)
         reads, writes = frozenset(self.reads), frozenset(self.writes)
         return Binary(self.name, code, self.subgroup_size, pushed, spilled, reads, writes)
+
+    def _report_spent_turns(self) -> None:
+        """If any loop was cut short, so is this last one."""
+        turns = self.variable(self.u32(0))
+        with self.loop(0, self.unknown_zero + 2) as turn:
+            turns.set(turns.get() * 2 | turn)
+        self.report(Fault.LOOP_CUT_SHORT, turns.get().eq(0))
 
     def _load_parameters(self) -> tuple[tuple[Parameter, ...], tuple[Parameter, ...]]:
         ordered = tuple(sorted(self._parameters, key=lambda parameter: -parameter.size))

@@ -11,6 +11,7 @@ from pumice.spirv import Capabilities, MatrixShape
 from pumice.vulkan.advice import installation_advice
 from pumice.vulkan.binding import chain, listed, ref, text, vk
 from pumice.vulkan.instance import instance, switched_on, version
+from pumice.vulkan.quirks import corrected
 
 SIZE_CONTROL = "VK_EXT_subgroup_size_control"
 COOPERATIVE_MATRIX = "VK_KHR_cooperative_matrix"
@@ -104,9 +105,23 @@ class PhysicalDevice:
             ("ExternalMemoryHostPropertiesEXT", HOST_MEMORY),
         )
         vk.lib.vkGetPhysicalDeviceProperties2(self.handle, ref(head))
-        self.import_alignment: int = host.minImportedHostPointerAlignment
+        self.import_alignment: int = host.minImportedHostPointerAlignment if self._imports_pages() else 0
         guess = (os.cpu_count() or 1) if self.kind == "software" else Capabilities.cores
-        self.capabilities = self._capabilities(nvidia.shaderSMCount or amd.activeComputeUnitCount or guess)
+        offered = self._capabilities(nvidia.shaderSMCount or amd.activeComputeUnitCount or guess)
+        self.capabilities = corrected(offered, self.properties12.driverID, self.properties.driverVersion)
+
+    def _imports_pages(self) -> bool:
+        """A driver may have the extension, and yet allow no buffer on such memory."""
+        if HOST_MEMORY not in self.extensions:
+            return False
+        question = vk.VkPhysicalDeviceExternalBufferInfo(
+            usage=vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT,
+            handleType=vk.lib.VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT,
+        )
+        answer = vk.VkExternalBufferProperties()
+        vk.lib.vkGetPhysicalDeviceExternalBufferProperties(self.handle, ref(question), ref(answer))
+        features = answer.externalMemoryProperties.externalMemoryFeatures
+        return bool(features & vk.VK_EXTERNAL_MEMORY_FEATURE_IMPORTABLE_BIT)
 
     def _capabilities(self, cores: int) -> Capabilities:
         limits, floats, features = self.properties.limits, self.properties12, self._all_features.features

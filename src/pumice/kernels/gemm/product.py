@@ -77,7 +77,7 @@ class _Workgroup:
         assert isinstance(worker, SubgroupWorker) and self.tiling.prefetch == 1
         self._stash(0, 0)
         k.barrier()
-        with k.over(self.steps) as step:
+        for step in k.each(self.steps, unroll=0):
             self._fetch(0, k.clamp(step + 1, self.steps))
             fragments = worker.load(*self._tiles_of(step), worker.depths[0])
             for depth in worker.depths[1:]:

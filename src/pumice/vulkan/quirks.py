@@ -1,0 +1,31 @@
+"""What drivers get wrong and do not say. Nothing else in Pumice asks which driver it runs on."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from pumice.spirv import Capabilities
+
+_LAVAPIPE = 13  # VkDriverId
+
+
+@dataclass(frozen=True)
+class Quirk:
+    driver: int
+    correct: Callable[[Capabilities], Capabilities]
+    absent_from: float = math.inf
+    """The first major version that is known not to have it."""
+
+
+QUIRKS = (
+    # Once a thread's loops have turned this often in all, each ends after one turn. Seen in 22.3.
+    Quirk(_LAVAPIPE, lambda offered: replace(offered, loop_turns=65_535), absent_from=26),
+)
+
+
+def corrected(offered: Capabilities, driver: int, driver_version: int) -> Capabilities:
+    """What a device can be relied on for. The other two are Vulkan's `driverID` and `driverVersion`."""
+    for quirk in QUIRKS:
+        if quirk.driver == driver and driver_version >> 22 < quirk.absent_from:
+            offered = quirk.correct(offered)
+    return offered
