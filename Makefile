@@ -2,14 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 VULKAN := $(BIN)/python tools/with_vulkan.py
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test lint conformance models benchmark
+.PHONY: demo test test-drivers lint conformance models benchmark
 
 demo: $(INSTALLED)
 	$(VULKAN) $(BIN)/python examples/classify.py
 
 test: $(INSTALLED)
-	$(VULKAN) --testing $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(VULKAN) --testing $(PYTEST) $(ARGS)
+	$(if $(ARGS),,$(MAKE) test-drivers)
+
+test-drivers: $(INSTALLED)
+	$(VULKAN) --testing --driver lavapipe22 $(PYTEST) tests/kernels $(ARGS)
+	$(VULKAN) --testing --driver swiftshader $(PYTEST) tests/kernels $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

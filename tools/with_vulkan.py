@@ -1,20 +1,31 @@
 """Run a command with a Vulkan driver, installing lavapipe (Mesa's software driver) where one is needed.
 
-Usage: python tools/with_vulkan.py [--testing] COMMAND...
+Usage: python tools/with_vulkan.py [--testing [--driver NAME]] COMMAND...
 
 By default a driver that is already there is used. With --testing, the command gets lavapipe 26, the
 validation layer and SPIRV-Tools whatever else is installed, so that tests behave alike everywhere.
+Three more drivers are unpacked from Debian 12's packages, which needs no root and changes nothing outside
+.cache. PUMICE_TEST_DRIVERS names the folder of all their manifests, and --driver picks the one to run under:
+lavapipe26, lavapipe22, swiftshader or radv.
 """
 
+import json
 import os
 import platform
 import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 PREFIX = Path(__file__).resolve().parent.parent / ".cache" / "vulkan"
+DRIVERS = PREFIX.parent / "drivers"
+DEBIAN_LIBRARIES = {
+    "lavapipe22": "libvulkan_lvp.so",
+    "radv": "libvulkan_radeon.so",
+    "swiftshader": "libvk_swiftshader.so",
+}
 CONDA_PACKAGES = ["mesa-lavapipe=26", "libvulkan-loader", "vulkan-validation-layers", "spirv-tools"]
 # For each package manager: how it installs, the driver's packages, and those that only tests need.
 SYSTEM_PACKAGES = {
@@ -46,14 +57,63 @@ def from_conda_forge() -> dict[str, str] | None:
         if subprocess.run([conda, "create", *options, *CONDA_PACKAGES]).returncode != 0:
             return None
         stamp.write_text(wanted)
-    (driver,) = (PREFIX / "share/vulkan/icd.d").glob("lvp_icd*.json")
     libraries = [str(PREFIX / "lib"), os.environ.get("LD_LIBRARY_PATH", "")]
     return {
-        "VK_DRIVER_FILES": str(driver),
+        "VK_DRIVER_FILES": str(write_manifest("lavapipe26", PREFIX / "lib/libvulkan_lvp.so")),
         "VK_LAYER_PATH": str(PREFIX / "share/vulkan/explicit_layer.d"),
         "LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries)),
         "PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), str(PREFIX / "bin")]),
     }
+
+
+def write_manifest(name: str, library: Path) -> Path:
+    path = DRIVERS / f"{name}.json"
+    driver = {"library_path": str(library), "api_version": "1.3.0"}
+    content = json.dumps({"file_format_version": "1.0.0", "ICD": driver})
+    if not (path.exists() and path.read_text() == content):  # a command that is running may be reading it
+        DRIVERS.mkdir(parents=True, exist_ok=True)
+        path.write_text(content)
+    return path
+
+
+def unpack_debian_packages(target: Path) -> None:
+    """Mesa's drivers with what they need and the system lacks, and the part of Chromium with SwiftShader."""
+    print(f"Unpacking the other test drivers from Debian's packages into {target}", file=sys.stderr)
+    DRIVERS.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=DRIVERS) as folder:
+        scratch = Path(folder)
+        (scratch / "lists/partial").mkdir(parents=True)
+        settings = [
+            f"Dir::State::lists={scratch}/lists",
+            f"Dir::Cache={scratch}",
+            f"Dir::Cache::archives={scratch}",
+        ]
+        settings += ["Debug::NoLocking=1", "APT::Sandbox::User=root"]
+        apt = ["apt-get", "-qq", *(f"-o{setting}" for setting in settings)]
+        only_fetch = ["install", "--download-only", "--reinstall", "--no-install-recommends"]
+        for step in ["update"], [*only_fetch, "mesa-vulkan-drivers"], ["download", "chromium-common"]:
+            run([*apt, *step], cwd=scratch)
+        for package in scratch.glob("*.deb"):
+            run(["dpkg-deb", "--extract", str(package), str(scratch / "unpacked")])
+        (scratch / "unpacked").rename(target)
+
+
+def with_test_drivers(environment: dict[str, str]) -> dict[str, str]:
+    """Where there is no apt, the drivers are left out, and the tests that need them fail."""
+    root, libraries = DRIVERS / "debian", [environment.get("LD_LIBRARY_PATH", "")]
+    if not root.exists() and shutil.which("apt-get"):
+        unpack_debian_packages(root)
+    for name, library in DEBIAN_LIBRARIES.items():
+        for path in root.rglob(library):
+            write_manifest(name, path)
+    libraries += map(str, sorted(root.glob("**/lib/*-linux-gnu*")))
+    search_path = os.pathsep.join(filter(None, libraries))
+    return environment | {"PUMICE_TEST_DRIVERS": str(DRIVERS), "LD_LIBRARY_PATH": search_path}
+
+
+def run(command: list[str], cwd: Path | None = None) -> None:
+    if subprocess.run(command, cwd=cwd).returncode != 0:
+        sys.exit(f"`{shlex.join(command)}` failed")
 
 
 def from_distribution(testing: bool) -> None:
@@ -67,19 +127,30 @@ def from_distribution(testing: bool) -> None:
         line = " && ".join(f"sudo {shlex.join(command)}" for command in commands)
         sys.exit(f"Vulkan is missing, and installing it needs root. Run this, then try again:\n  {line}")
     for command in commands:
-        if subprocess.run(command).returncode != 0:
-            sys.exit(f"`{shlex.join(command)}` failed")
+        run(command)
 
 
 def main() -> None:
     testing = sys.argv[1:2] == ["--testing"]
     command = sys.argv[1 + testing :]
+    driver = None
+    if testing and command[:1] == ["--driver"] and len(command) > 1:
+        _, driver, *command = command
     if not command:
         sys.exit(__doc__)
     environment = {} if not testing and has_driver(testing) else from_conda_forge()
     if environment is None and not has_driver(testing):
         from_distribution(testing)
-    os.execvpe(command[0], command, os.environ | (environment or {}))
+    environment = os.environ | (environment or {})
+    if testing:
+        environment = with_test_drivers(environment)
+    if driver is not None:
+        manifest = DRIVERS / f"{driver}.json"
+        if not manifest.exists():
+            installed = ", ".join(sorted(path.stem for path in DRIVERS.glob("*.json"))) or "none"
+            sys.exit(f"The driver {driver} is not installed. These are: {installed}")
+        environment["VK_DRIVER_FILES"] = str(manifest)
+    os.execvpe(command[0], command, environment)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,13 @@ def tensors(dtype, queries=40, keys=70, width=16, heads=4, shared=4, value_width
     return [torch.randn(2, *shape).to(dtype) for shape in shapes]
 
 
+def expected_kernels(device, queries):
+    """Several queries share a kernel only on tensor cores."""
+    return (
+        ["attention"] if queries == 1 or device.capabilities.matrix_shapes else ["matmul", "reduce", "matmul"]
+    )
+
+
 @pytest.fixture(params=[torch.float32, torch.float16])
 def dtype(request):
     return request.param
@@ -38,9 +45,9 @@ def test_an_additive_mask(dtype):
 
 
 @pytest.mark.parametrize(("queries", "keys", "width"), [(1, 300, 64), (200, 200, 128), (130, 64, 40)])
-def test_half_attention_is_one_kernel(queries, keys, width):
+def test_half_attention_is_one_kernel(device, queries, keys, width):
     q, k, v = tensors(torch.float16, queries, keys, width)
-    assert kernels(check(F.scaled_dot_product_attention, q * 3, k, v)) == ["attention"]
+    assert kernels(check(F.scaled_dot_product_attention, q * 3, k, v)) == expected_kernels(device, queries)
 
 
 def test_keys_and_values_that_lie_transposed():
@@ -50,14 +57,14 @@ def test_keys_and_values_that_lie_transposed():
     )
 
 
-def test_attention_written_out_is_recognised_and_keeps_its_nan():
+def test_attention_written_out_is_recognised_and_keeps_its_nan(device):
     def attend(q, k, v, bias, hidden):
         return ((q @ k.mT / 4 + bias).masked_fill(hidden, -torch.inf)).softmax(-1) @ v
 
     hidden = torch.rand(40, 70) > 0.8
     hidden[3] = True
     program = check(attend, *tensors(torch.float16), torch.randn(4, 40, 70).half(), hidden, atol=4e-3)
-    assert [name for name in kernels(program) if name != "pointwise"] == ["attention"]
+    assert [name for name in kernels(program) if name != "pointwise"] == expected_kernels(device, 40)
 
 
 @pytest.mark.parametrize("software", [True, False])

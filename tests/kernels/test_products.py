@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from support.drivers import chosen_driver
 from support.oracle import check, compute_of, kernels, relative_error
 from torch import nn
 
@@ -27,12 +28,13 @@ def whole_numbers(*shape, dtype=torch.float32):
 
 
 def test_the_test_device_has_cooperative_matrices(device):
-    assert device.capabilities.matrix_shapes, "the tests need lavapipe 26, or a GPU with tensor cores"
+    expected = chosen_driver() not in ("lavapipe22", "swiftshader")
+    assert bool(device.capabilities.matrix_shapes) == expected, "the tests need lavapipe 26, or tensor cores"
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize("share", range(4))
-def test_every_tiling(monkeypatch, dtype, share):
+def test_every_tiling(device, monkeypatch, dtype, share):
     a, b, c = (
         whole_numbers(150, 328, dtype=dtype),
         whole_numbers(136, 328, dtype=dtype),
@@ -48,7 +50,9 @@ def test_every_tiling(monkeypatch, dtype, share):
     monkeypatch.setattr(codegen, "tilings", next_tiling)
     while pending != []:
         program = check(lambda a, b, c: a @ b.T + c, a, b, c, rtol=0, atol=0)
-        assert uses_tensor_cores(program) == (dtype == torch.float16)
+        assert uses_tensor_cores(program) == bool(
+            dtype == torch.float16 and device.capabilities.matrix_shapes
+        )
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
@@ -58,7 +62,8 @@ def test_orientations_and_ragged_sizes(device, restrict, dtype, m, n, k):
         return a @ b, at.mT @ bt.mT
 
     args = [whole_numbers(2, *shape, dtype=dtype) for shape in ((m, k), (k, m), (k, n), (n, k))]
-    for shape in device.capabilities.matrix_shapes if dtype == torch.float16 else [None]:
+    shapes = device.capabilities.matrix_shapes if dtype == torch.float16 else ()
+    for shape in shapes or [None]:
         restrict(matrix_shapes=(shape,) if shape else ())
         check(products, *args, rtol=0, atol=0)
 
@@ -108,7 +113,7 @@ def test_convolutions(name):
 
 
 @pytest.mark.parametrize("precision", [None, "fp16"])
-def test_bias_activation_and_residual_are_fused(precision):
+def test_bias_activation_and_residual_are_fused(device, precision):
     linear, conv = nn.Linear(32, 32), nn.Conv2d(8, 8, 3, padding=1)
     for model, x, kernel in (
         (lambda x: F.gelu(linear(x)) + x, torch.randn(3, 9, 32), "matmul"),
@@ -116,7 +121,7 @@ def test_bias_activation_and_residual_are_fused(precision):
     ):
         program = check(model, x, precision=precision, atol=5e-3 if precision else None)
         assert [name for name in kernels(program) if name != "pointwise" or not precision] == [kernel]
-        assert uses_tensor_cores(program) == bool(precision)
+        assert uses_tensor_cores(program) == bool(precision and device.capabilities.matrix_shapes)
 
 
 @pytest.mark.parametrize(

@@ -60,9 +60,13 @@ def assert_close(got: list[Tensor], want: list[Tensor], c: Case) -> None:
 
 
 def check(name: str, route: str) -> None:
-    """Outputs, dtypes, mutated inputs and memory sharing agree with eager on every call."""
     c = CASES[name]()
-    eager, program = copy.deepcopy(c.model), on_vulkan(c, route)
+    compare(c, on_vulkan(c, route))
+
+
+def compare(c: Case, program: Callable[..., Any]) -> None:
+    """Outputs, dtypes, mutated inputs and memory sharing agree with eager on every call."""
+    eager = copy.deepcopy(c.model)
     results = []
     for args in c.calls:
         eager_args, our_args = copy.deepcopy(args), copy.deepcopy(args)

@@ -4,6 +4,11 @@ import os
 from pathlib import Path
 
 
+def chosen_driver():
+    """The name of the driver that this process runs under, if it is one of these."""
+    return Path(os.environ.get("VK_DRIVER_FILES", "")).stem
+
+
 def using(*names):
     """The environment of a process that sees just these: lavapipe26, lavapipe22, swiftshader or radv."""
     manifests = [Path(os.environ.get("PUMICE_TEST_DRIVERS", "."), f"{name}.json") for name in names]
