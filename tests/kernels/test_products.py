@@ -130,6 +130,7 @@ def test_bias_activation_and_residual_are_fused(device, precision):
 )
 def test_kernels_for_other_vendors_shapes_are_valid(restrict, monkeypatch, subgroup, shape):
     restrict(subgroup_size=subgroup, matrix_shapes=(MatrixShape(*shape),), software=False, shared_bytes=65536)
+    restrict(float16=True, rounds_half_to_even=True)
     built = []
 
     def stop_before_the_driver(graph, _progress):

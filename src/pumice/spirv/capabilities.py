@@ -14,7 +14,7 @@ class MatrixShape:
 
 @dataclass(frozen=True)
 class Capabilities:
-    """The defaults are the least that Vulkan 1.2 allows."""
+    """The defaults are the least that Vulkan 1.2 allows, on a driver without quirks."""
 
     subgroup_size: int | None = None
     """The size of a pinned, full subgroup that can shuffle; None where a kernel cannot rely on one."""
@@ -34,6 +34,7 @@ class Capabilities:
     preserves_specials: frozenset[int] = frozenset()
     """Float widths for which infinities, NaN and signed zeros can be kept."""
     rounds_half_to_even: bool = False
+    exp_keeps_nan: bool = True
     loop_turns: int | None = None
     """How often all the loops of one thread may turn in all, where the driver cuts them short after that."""
     software: bool = False

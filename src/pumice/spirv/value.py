@@ -162,8 +162,11 @@ class Value(Handle):
     def call(self, function: Glsl, *others: Operand, result: Type | None = None) -> Value:
         """A function of GLSL.std.450, with this value as its first operand."""
         operands = [self, *map(self.like, others)]
-        glsl = self.function.module.glsl
-        return self.function.compute(Op.ExtInst, result or self.type, glsl, function, *operands)
+        module = self.function.module
+        answer = self.function.compute(Op.ExtInst, result or self.type, module.glsl, function, *operands)
+        if function in (Glsl.Exp, Glsl.Exp2) and not module.device.exp_keeps_nan:
+            return self.is_nan().select(self, answer)
+        return answer
 
     def select(self, if_true: Operand, if_false: Operand) -> Value:
         """Choose by this condition. One of the two must be a value, to give the type."""

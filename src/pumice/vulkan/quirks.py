@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from pumice.spirv import Capabilities
 
-_LAVAPIPE = 13  # VkDriverId
+_SWIFTSHADER, _LAVAPIPE = 10, 13  # VkDriverId
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Quirk:
 QUIRKS = (
     # Once a thread's loops have turned this often in all, each ends after one turn. Seen in 22.3.
     Quirk(_LAVAPIPE, lambda offered: replace(offered, loop_turns=65_535), absent_from=26),
+    # Its exp and exp2 of NaN are infinity.
+    Quirk(_SWIFTSHADER, lambda offered: replace(offered, exp_keeps_nan=False)),
 )
 
 
