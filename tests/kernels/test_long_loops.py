@@ -45,3 +45,32 @@ def test_attention_to_keys_that_grow():
     )
     want = F.scaled_dot_product_attention(*(x.double() for x in many)).float()
     assert_same(program(*many), want, rtol=0, atol=5e-3)
+
+
+def test_every_template_on_a_small_budget(restrict):
+    restrict(loop_turns=31, cores=1, matrix_shapes=())
+
+    def model(rows, image, weight):
+        by_rows = rows.cumsum(1), rows.T.flatten().softmax(0), rows.sum(0), rows[:9] @ rows[:5].T
+        return (
+            by_rows,
+            F.conv2d(image, weight),
+            F.max_pool2d(image, 5),
+            F.conv2d(image, weight[:, :1], groups=8),
+        )
+
+    check(model, integers(301, 35), integers(1, 8, 6, 7), integers(8, 8, 5, 5))
+
+
+def test_pieces_of_dynamic_sizes_at_their_edges(restrict):
+    restrict(loop_turns=63)
+
+    def model(x, y):
+        return x.long().sum(1), x.cummax(1), x.half() @ y.half(), x.argmin(1), x.T.var(0)
+
+    rows, length = Dim("rows"), Dim("length")
+    shapes = {0: rows, 1: length}, {0: length}
+    program = check(model, integers(3, 5), integers(5, 4), dynamic_shapes=shapes)
+    for length in 2, 7, 8, 9, 16, 17, 100:
+        x, y = integers(4, length), integers(length, 4)
+        assert_same(program(x, y), model(x, y))
