@@ -127,6 +127,14 @@ def test_integers_wrap_and_divide_as_in_pytorch(dtype):
     check(lambda a: [(a % b, a // b, a.fmod(b)) for b in (2, 3, 7)], x)
 
 
+def test_a_widened_integer_is_compared_with_a_constant():
+    def wrap(x):
+        wrapped = torch.where(x.long() < 0, x.long() + 2, x.long())
+        return wrapped, wrapped < 2
+
+    check(wrap, torch.arange(-4, 4, dtype=torch.int32))
+
+
 def test_integer_division_by_zero_raises():
     program = check(lambda a, b: a // b, torch.tensor([4, 5]), torch.tensor([2, 3]))
     with pytest.raises(ZeroDivisionError):
