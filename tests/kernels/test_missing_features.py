@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support.oracle import check
+from support.oracle import assert_same, check
 
 SIZES = [1, 2, 3, 31, 2**16 + 1, 2**31 - 1, 2**31, 2**32 - 1, 2**32, 2**32 + 1, 10**15 + 37, 2**62, 2**63 - 1]
 EDGES = torch.tensor([0, -(2**63), *SIZES, *(-size for size in SIZES)])
@@ -87,3 +87,23 @@ def test_every_float16_is_read_exactly_and_every_tie_goes_to_even():
     x = torch.cat([every.float(), ties, *beside, torch.tensor([1e-40, 1e-10, 1e5, -3e38])])
     program = exactly(lambda every, x: (every.float(), x.half()), every, x)
     assert torch.equal(program(every, x)[1].signbit()[~x.isnan()], x.signbit()[~x.isnan()])
+
+
+def test_a_python_float_that_varies_needs_no_float64(restrict):
+    restrict(float64=False)
+
+    def blend(x, share):
+        return x * share + x.flip(0) * (1 - share)
+
+    compiled, x = torch.compile(blend, backend="pumice", options={"fallback": False}), torch.randn(5)
+    for share in 0.1, 0.2, 0.3:
+        assert_same(compiled(x, share), blend(x, share))
+
+
+def test_steps_between_tensors_need_no_float64(restrict):
+    restrict(float64=False)
+
+    def spaced(a, b):
+        return torch.linspace(a, b, 8), torch.linspace(a, 3, 1), torch.logspace(-1, b, 5, base=2)
+
+    check(spaced, torch.tensor(-0.3), torch.tensor(7))

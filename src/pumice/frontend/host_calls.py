@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import GraphModule, Node
+from torch.utils._python_dispatch import _disable_current_modes
 
 from pumice.errors import UnsupportedError
 from pumice.frontend.tensors import from_array, to_array
@@ -44,7 +45,8 @@ def encode_call(node: Node, resolve: Callable[[Node], Any]) -> tuple[ops.HostCal
             case Expr():
                 return numbered("size", sizes, argument)
             case torch.Tensor():
-                return numbered("constant", constants, ops.Weight(node.name, to_array(argument).copy()))
+                with _disable_current_modes():  # torch.compile's would refuse a real tensor
+                    return numbered("constant", constants, ops.Weight(node.name, to_array(argument).copy()))
             case GraphModule():
                 return {"graph": [step(inner, argument) for inner in argument.graph.nodes]}
             case tuple() | list():

@@ -45,12 +45,21 @@ class HostSide:
         if is_random(node.target):  # they draw in the model's order
             operands += self._last_random
         is_glue = not isinstance(node.target, torch._ops.OperatorBase) or node.target in _BOOKKEEPING
+        is_glue = is_glue or self._computes_a_python_float(node)
         type = self._type_of(node.meta.get("val"))
         value = Value(replace(call, reason="" if is_glue else reason), operands, type.dtype, type.shape)
         attribute(value, origin_of(node))
         if is_random(node.target):
             self._last_random = [value]
         return value
+
+    def _computes_a_python_float(self, node: Node) -> bool:
+        """Dynamo passes one as a float64 tensor, which stays on the host if the device has no such type."""
+        varying = [x for x in node.all_input_nodes if x not in self.fixed]
+        result, *given = (x.meta.get("val") for x in (node, *varying))
+        if not (given and all(isinstance(x, torch.Tensor) and x.ndim == 0 for x in (result, *given))):
+            return False
+        return all(x is not None and x.dtype == torch.float64 and self._type_of(x) == OPAQUE for x in given)
 
     def _argument(self, node: Node) -> Any:
         """What a host call takes for `node`. Constants, and views of what the host has, skip the GPU."""

@@ -1,7 +1,20 @@
 """Tensors made from numbers, and assertions."""
 
 from pumice.frontend.registry import aten, translates
-from pumice.ir import DType, Operand, Scalar, TensorType, Value, as_value, build, elementwise, fill
+from pumice.ir import (
+    DType,
+    Operand,
+    Scalar,
+    Size,
+    TensorType,
+    Value,
+    as_value,
+    build,
+    elementwise,
+    fill,
+    where,
+)
+from pumice.ir.symbolic import maximum
 
 
 @translates(aten.full.default, aten.full_like.default, aten.fill.Scalar)
@@ -28,6 +41,22 @@ def arange(start: Operand, _end: Operand, step: Operand = 1, *, out: TensorType)
         DType.INT64 if whole and out.dtype is DType.INT64 else DType.INT32 if whole else out.dtype.arithmetic
     )
     return build.iota(out.shape, 0, dtype) * as_value(step, dtype) + as_value(start, dtype)
+
+
+@translates(aten.linspace.Tensor_Tensor, aten.linspace.Tensor_Scalar, aten.linspace.Scalar_Tensor)
+def linspace(start: Operand, end: Operand, _steps: Size, *, out: TensorType) -> Value:
+    """PyTorch's decomposition takes tensors through float64, which a float32 result should not need."""
+    if out.dtype.is_integer:
+        start, end = as_value(start, out.dtype), as_value(end, out.dtype)
+    wide, last = out.dtype.arithmetic if out.dtype.is_float else DType.FLOAT64, out.shape[0] - 1
+    first, final, at = as_value(start, wide), as_value(end, wide), build.iota(out.shape, 0)
+    step = (final - first) / as_value(maximum(last, 1), wide)
+    return where(at * 2 <= last, first + step * at.to(wide), final - step * (last - at).to(wide))
+
+
+@translates(aten.logspace.Tensor_Tensor, aten.logspace.Tensor_Scalar, aten.logspace.Scalar_Tensor)
+def logspace(start: Operand, end: Operand, steps: Size, base: float = 10, *, out: TensorType) -> Value:
+    return elementwise(Scalar.POW, base, linspace(start, end, steps, out=out))
 
 
 @translates(aten._assert_async.default, aten._assert_async.msg)
