@@ -1,5 +1,6 @@
 """The `pumice` command."""
 
+import io
 import sys
 import warnings
 
@@ -9,6 +10,7 @@ from pumice.cli.caching import show_cache
 from pumice.cli.chatting import chat
 from pumice.cli.converting import export, verify
 from pumice.cli.devices import list_devices
+from pumice.cli.doctor import doctor
 from pumice.cli.inspecting import inspect
 from pumice.cli.running import bench, profile, run
 from pumice.errors import PumiceError
@@ -16,7 +18,7 @@ from pumice.errors import PumiceError
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in export, inspect, run, bench, profile, verify, chat:
+for command in export, inspect, run, bench, profile, verify, chat, doctor:
     app.command()(command)
 app.command("devices")(list_devices)
 app.command("cache")(show_cache)
@@ -35,6 +37,8 @@ def describe() -> None:
 
 def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"pumice: warning: {message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # on Windows, a pipe takes only the local code page
     try:
         app(prog_name="pumice")
     except OSError as error:

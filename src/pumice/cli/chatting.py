@@ -46,6 +46,8 @@ def chat(
 ) -> None:
     """Talk to a language model. Each line is a message; Ctrl-C stops a reply, and Ctrl-D ends the chat.
 
+    On Windows, Ctrl-Z and Enter end it.
+
     A saved file needs no PyTorch, and keeps the length, precision and quantisation that it was saved with.
 
     \b
