@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from pumice.ir import DType, Value, ops
@@ -79,7 +80,17 @@ def candidates(problem: Problem, device: Capabilities) -> list[Tiling]:
             for choices in _cooperative(shape), [least]:
                 if fitting := [tiling for tiling in choices if tiling.fits(problem, device)]:
                     return fitting
-    return [tiling for tiling in _IN_REGISTERS if tiling.fits(problem, device)]
+    in_registers = _IN_REGISTERS if device.matrix_shapes else map(_lean, _IN_REGISTERS)
+    return [tiling for tiling in in_registers if tiling.fits(problem, device)]
+
+
+def _lean(tiling: Tiling) -> Tiling:
+    """The same tile for threads with only 128 registers, which 8 by 8 sums and their operands exceed.
+
+    Vulkan does not say how many there are. Only a device with cooperative matrices is taken to have more.
+    """
+    down, across, deep = tiling.workers
+    return replace(tiling, workers=(down, 2 * across, deep)) if tiling.fragments[:2] == (2, 2) else tiling
 
 
 def _cooperative(shape: MatrixShape) -> Iterator[Tiling]:
