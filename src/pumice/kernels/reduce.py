@@ -62,7 +62,7 @@ class _Rows:
         self.width = product(self.shape[axis] for axis in self.reduced) // self.column_lanes
 
         is_wide = along_rows and hint(self.width) > 256 * _UNROLLED_STEPS
-        most = min(1024 if is_wide else 256, k.device.max_threads)
+        most = k.device.team_threads(1024 if is_wide else 256)
         busy = hint(rows) * hint(self.width) >= k.device.cores * most * _STEPS_WHEN_BUSY or along_rows
         wanted = power_of_two(ceil_div(hint(self.width), _STEPS_WHEN_BUSY if busy else 1))
         self.team = min(wanted, most if along_rows else most // min(8, power_of_two(hint(rows))))

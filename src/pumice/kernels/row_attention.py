@@ -37,7 +37,7 @@ class _Workgroup:
         self.count = math.gcd(8, hint(self.query.shape[-1]), hint(self.value.shape[-1]))
         self.team = 1 if k.device.software else min(power_of_two(width // self.count), _LARGEST_TEAM)
         is_busy = hint(product(rows)) >= 4 * k.device.cores
-        threads = 8 if k.device.software else min(128 if is_busy else 512, k.device.max_threads)
+        threads = 8 if k.device.software else k.device.team_threads(128 if is_busy else 512)
         self.teams = threads // self.team
         group, thread = k.launch(product(rows), threads, subgroups=True)
         self.own_team, self.member = thread // self.team, thread % self.team

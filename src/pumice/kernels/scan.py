@@ -23,7 +23,7 @@ def scan(k: TensorKernel, kind: Scalar, axis: int, load: Loader, store: Storer) 
     rows, width, threads = (
         product(shape[other] for other in kept),
         shape[axis],
-        min(256, k.device.max_threads),
+        k.device.team_threads(256),
     )
     busy = hint(rows) >= k.device.cores * threads
     team = 1 if busy else min(power_of_two(ceil_div(hint(width), _LEAST_SHARE)), threads)

@@ -36,7 +36,7 @@ def sharings(matmul: Value, device: Capabilities) -> list[Sharing]:
     run = min(8 * ACCESS_BYTES // bits, 32 if rows <= 2 else 16)
     if device.software:
         return [Sharing(1, 1, run, 1, 32), Sharing(8, 2, run, 2, 32)]
-    runs, threads = -(-hint(b.shape[0]) // run), min(_THREADS, device.max_threads)
+    runs, threads = -(-hint(b.shape[0]) // run), device.team_threads(_THREADS)
 
     def sharing(columns: int, at_once: int) -> Sharing:
         team = min(max(power_of_two(runs // at_once + 1) // 2, min(power_of_two(runs), 8)), threads)

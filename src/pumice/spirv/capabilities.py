@@ -42,6 +42,10 @@ class Capabilities:
     check_bounds: bool = False
     """Kernels check every access to a buffer, at some cost in speed."""
 
+    def team_threads(self, wanted: int) -> int:
+        """At most `wanted`, and a power of two, as threads that combine their values must be."""
+        return 1 << min(wanted, self.max_threads).bit_length() - 1
+
     @property
     def longest_loop(self) -> int | None:
         """The turns that one loop should keep to, so that enough are left for the kernel's others."""

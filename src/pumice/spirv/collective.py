@@ -24,6 +24,9 @@ def combine_across(
     while spacing < min(end, k.subgroup_size or 0):
         results = [combine(x, _shuffle_xor(k, x, spacing)) for x in results]
         spacing *= 2
+    words = sum(max(x.type.bits // 32, 1) for x in results) + 3  # and room for lone values of either width
+    if len(results) > 1 and k.shared_bytes + 4 * words * k.threads > k.device.shared_bytes:
+        return [combine_across(k, [x], combine, max(end // spacing, 1), spacing)[0] for x in results]
     while spacing < end:
         count = min(_RADIX, end // spacing)
         fetch, first = _exchange(k, results), k.local_index & ~((count - 1) * spacing)
