@@ -79,7 +79,11 @@ def measure(quantize: Any, ready: Any, turn: Any) -> dict[str, float]:
         prefill = PROMPT / median_ms(lambda: lm.generate(fresh_prompt(PROMPT), max_new_tokens=1)) * 1000
         rates = dict(zip(COLUMNS, (prefill, decode_rate(lm, 1), decode_rate(lm, CONTEXT)), strict=True))
         sampled = decode_rate(lm, 1, do_sample=True, top_p=0.9)
-        return rates | {"Sampled": sampled, "MiB": lm._device.local_heap.used_bytes / 2**20, "error": error}
+        return rates | {
+            "Sampled": sampled,
+            "MiB": lm._devices[0].local_heap.used_bytes / 2**20,
+            "error": error,
+        }
 
 
 def main() -> None:

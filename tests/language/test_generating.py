@@ -16,6 +16,7 @@ import pumice
 from pumice.ir import DType, Graph, Value, ops
 from pumice.llm import sampling
 from pumice.program.executor import Executor
+from pumice.program.sites import Site
 
 SAVED = Path(__file__).parents[1] / "saving" / "version_1_language_model.pumice"
 
@@ -151,7 +152,7 @@ def test_tokens_are_drawn_with_transformers_probabilities(device, temperature, t
     given.append((np.arange(draws, dtype=np.float32)[:, None] + 0.5) / draws)
     inputs = [Value(ops.Input(str(at)), [], DType.of(x.dtype), x.shape) for at, x in enumerate(given)]
     graph = Graph(tuple(inputs), (sampling.sampled(*inputs),))
-    (tokens,) = Executor(graph, device, lambda *_: None, False, {}).run(given, {}, on_device=False)
+    (tokens,) = Executor(graph, [Site(device)], {}).run(given, {}, on_device=False)
     for warp in (
         hf.TemperatureLogitsWarper(float(temperature)),
         hf.TopKLogitsWarper(top_k),

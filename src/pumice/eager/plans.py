@@ -79,6 +79,7 @@ def make_plan(
     Unless it `writes_directly`, those are complete before any operand is overwritten.
     """
     device = memory.device()
+    device.require()
     layouts = [*(x[:3] for x in operands), *(((), (), dtype) for dtype in numbers)]
     traced = trace_call(function, layouts, supported_dtypes(device))
     if any(dtype_of(x.dtype) not in supported_dtypes(device) for x in operands):

@@ -9,6 +9,7 @@ from pumice.eager import memory, seeds
 from pumice.errors import DeviceError
 from pumice.runtime import faults
 from pumice.vulkan import devices
+from pumice.vulkan.opening import is_forked
 
 
 def is_available() -> bool:
@@ -29,7 +30,7 @@ def current_device() -> int:
 def synchronize(device: Any = None) -> None:
     """Wait for all queued work, and raise what its kernels found, such as an index out of range."""
     opened = memory.device()
-    opened.stream.flush()
+    opened.queue.drain()
     faults.wait(opened, opened.queue.submitted)
 
 
@@ -65,7 +66,7 @@ def is_initialized() -> bool:
 
 
 def _is_in_bad_fork() -> bool:
-    return False
+    return is_forked()
 
 
 def device(_which: Any) -> AbstractContextManager[None]:

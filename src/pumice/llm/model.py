@@ -3,26 +3,26 @@
 import io
 import sys
 import threading
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any, Literal, Self
 
 import numpy as np
 
 from pumice import archive
 from pumice.errors import InputError, PumiceError
-from pumice.ir import Array
-from pumice.ir.weight import Weight
+from pumice.ir import Array, Graph
 from pumice.llm import settings, tokenizing
 from pumice.llm.session import Session
 from pumice.llm.steps import Sampler, Shapes
-from pumice.lowering import Resident
 from pumice.program import saving
 from pumice.program.compiler import report_of, torch_frontend
 from pumice.program.fallback import announce_host_calls
 from pumice.program.host import host_array, is_torch_tensor
 from pumice.program.options import Options, supported_dtypes
 from pumice.program.report import Report
-from pumice.vulkan import Device, DeviceInfo, open_device
+from pumice.program.sites import DeviceChoice, Site, freeing_on_failure, release_memory
+from pumice.vulkan.opening import is_forked
 
 _DEFAULT_LENGTH = 2048
 _LEAST_LENGTH = 4
@@ -37,7 +37,7 @@ class CausalLM:
     Args:
         max_length: The most tokens, prompt included, that the cache holds. By default 2048, or the model's
             own limit if that is less.
-        precision, quantize, fallback, tune, device: As in `pumice.compile`.
+        precision, quantize, fallback, tune, device, memory_limit: As in `pumice.compile`.
     """
 
     def __init__(
@@ -49,9 +49,11 @@ class CausalLM:
         quantize: Literal["int8", "int4"] | None = None,
         fallback: bool = True,
         tune: bool = False,
-        device: int | str | DeviceInfo | None = None,
+        device: DeviceChoice = None,
+        memory_limit: int | None = None,
     ) -> None:
-        options, opened = Options(precision, fallback, tune, device, quantize), open_device(device)
+        options = Options(precision, fallback, tune, device, quantize, memory_limit)
+        dtypes = supported_dtypes(*(site.device for site in options.open_sites()))
         if max_length is None:
             limit = getattr(getattr(model, "config", None), "max_position_embeddings", None)
             max_length = min(limit or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
@@ -59,29 +61,38 @@ class CausalLM:
             raise InputError(
                 f"max_length: got {max_length!r}, expected an integer of at least {_LEAST_LENGTH}"
             )
-        graph, signature = causal_frontend().capture_step(
-            model, int(max_length), options.half, supported_dtypes(opened)
-        )
+        graph, signature = causal_frontend().capture_step(model, int(max_length), options.half, dtypes)
         announce_host_calls(graph, fallback, stacklevel=3)
         about = archive.LanguageModel(settings.defaults_of(model.generation_config), model.name_or_path)
-        self._start(archive.Entry(options.optimized(graph), signature), about, opened, tune, trusted=True)
+        self._start(
+            archive.Entry(options.optimized(graph), signature),
+            about,
+            options.open_sites(),
+            tune,
+            trusted=True,
+        )
 
     @classmethod
-    def _from_file(cls, contents: archive.Contents, device: Device, tune: bool) -> Self:
+    def _from_file(cls, contents: archive.Contents, sites: list[Site], tune: bool) -> Self:
         assert contents.language_model is not None
         loaded = cls.__new__(cls)
-        loaded._start(saving.main_entry(contents), contents.language_model, device, tune, trusted=False)
+        loaded._start(saving.main_entry(contents), contents.language_model, sites, tune, trusted=False)
         return loaded
 
     def _start(
-        self, entry: archive.Entry, about: archive.LanguageModel, device: Device, tune: bool, trusted: bool
+        self, entry: archive.Entry, about: archive.LanguageModel, sites: list[Site], tune: bool, trusted: bool
     ) -> None:
-        self._entry, self._about, self._device, self._shapes = entry, about, device, Shapes.of(entry)
+        self._entry, self._about, self._sites, self._shapes = entry, about, sites, Shapes.of(entry)
+        self._devices = [site.device for site in sites]
         self._tune, self._trusted, self._lock = tune, trusted, threading.RLock()
-        self._weights: dict[Weight, Resident] = {}
         self._sessions: dict[int, Session] = {}
-        self._session(1).prefill()
-        self._session(1).decoders(self._usual_sampler())
+        try:
+            with freeing_on_failure():
+                self._session(1).prefill()
+                self._session(1).decoders(self._usual_sampler())
+        except BaseException:
+            self._let_go()
+            raise
 
     @property
     def max_length(self) -> int:
@@ -90,9 +101,8 @@ class CausalLM:
     @property
     def report(self) -> Report:
         """Of the step that makes one token for one sequence. Its weights include the cache."""
-        with self._lock:
-            decode = self._session(1).decoders(self._usual_sampler())[1]
-        return report_of(decode, {})
+        with self._in_use():
+            return report_of(self._session(1).decoders(self._usual_sampler())[1], {})
 
     def generate(
         self,
@@ -116,7 +126,7 @@ class CausalLM:
         infers_padding = attention_mask is None and found.pad is not None and found.pad not in found.eos
         valid = ids != found.pad if infers_padding else _mask(attention_mask, ids)
         random, columns, running = _generator(seed, found.do_sample), [ids], np.ones(len(ids), bool)
-        with self._lock, closing(self._session(len(ids)).generate(ids, valid, found, random)) as steps:
+        with self._in_use(), closing(self._session(len(ids)).generate(ids, valid, found, random)) as steps:
             try:
                 if streamer is not None:
                     streamer.put(as_given(ids.copy()))
@@ -139,7 +149,7 @@ class CausalLM:
             raise InputError(
                 f"the text has {ids.shape[1]} tokens, which do not fit in max_length={self.max_length}"
             )
-        with self._lock:
+        with self._in_use():
             return _like(input_ids)(self._session(len(ids)).score(ids, _mask(attention_mask, ids)))
 
     def save(self, path: saving.FilePath, tokenizer: Any = None) -> None:
@@ -147,13 +157,40 @@ class CausalLM:
 
         It also holds `tokenizer`, for `pumice chat`: by default the model's own, if that is on this machine.
         """
-        saving.save(path, self._contents(tokenizing.with_tokenizer(self._about, tokenizer)))
+        with self._in_use():
+            saving.save(path, self._contents(tokenizing.with_tokenizer(self._about, tokenizer)))
+
+    def close(self) -> None:
+        """Free the weights and the cache now, rather than when this is collected."""
+        with nullcontext() if is_forked() else self._lock:
+            self._let_go()
+        release_memory(self._devices)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return from_bytes, (saving.to_bytes(self._contents(self._about)),)
+        with self._in_use():
+            return from_bytes, (saving.to_bytes(self._contents(self._about)),)
 
     def __repr__(self) -> str:
-        return f"<pumice.CausalLM for {self.max_length} tokens on {self._device.info}>"
+        return f"<pumice.CausalLM for {self.max_length} tokens on {self._devices[0].info}>"
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        for device in self._devices:
+            device.require()
+        with self._lock:
+            if not self._sites:
+                raise PumiceError("This model has been closed")
+            yield
+
+    def _let_go(self) -> None:
+        self._entry = archive.Entry(Graph((), ()), self._entry.signature)
+        self._sites, self._sessions = [], {}
 
     def _contents(self, about: archive.LanguageModel) -> archive.Contents:
         return archive.Contents({archive.MAIN: self._entry}, language_model=about)
@@ -166,9 +203,7 @@ class CausalLM:
         """Each has a cache, so only the one for a single sequence and the latest other are kept."""
         if batch not in self._sessions:
             self._sessions = {size: kept for size, kept in self._sessions.items() if size == 1}
-            self._sessions[batch] = Session(
-                self._entry, batch, self._device, self._weights, self._tune, self._trusted
-            )
+            self._sessions[batch] = Session(self._entry, batch, self._sites, self._tune, self._trusted)
         return self._sessions[batch]
 
     def _ids(self, given: Any) -> Array:
@@ -184,8 +219,8 @@ class CausalLM:
 
 def from_bytes(saved: bytes) -> CausalLM:
     """Pickles name this function, so it must stay where it is."""
-    with saving.opened(io.BytesIO(saved), "the pickled model", None) as (contents, device):
-        return CausalLM._from_file(contents, device, tune=False)
+    with saving.opened(io.BytesIO(saved), "the pickled model") as (contents, sites):
+        return CausalLM._from_file(contents, sites, tune=False)
 
 
 def causal_frontend() -> Any:

@@ -1,12 +1,12 @@
 """A KV cache for one batch size, and the programs that fill it."""
 
-from collections.abc import Callable, Generator, Hashable
+from collections.abc import Callable, Generator, Hashable, Sequence
 
 import numpy as np
 
 from pumice.archive import Entry
-from pumice.errors import PumiceError
-from pumice.ir import Array, Graph, Value, ops
+from pumice.errors import DeviceError, PumiceError
+from pumice.ir import Array, Graph, Value
 from pumice.ir.verify import Obligations
 from pumice.ir.weight import Weight
 from pumice.llm.sampling import NO_TOKEN
@@ -15,9 +15,10 @@ from pumice.llm.steps import COUNT, Sampler, Shapes, Steps, weight_of
 from pumice.lowering import Resident
 from pumice.program.executor import Executor
 from pumice.program.progress import show_progress
+from pumice.program.sites import Site
 from pumice.runtime import faults
+from pumice.runtime.shipment import Staging
 from pumice.runtime.transfer import host_view, upload_pieces
-from pumice.vulkan import Device
 
 
 class Session:
@@ -25,20 +26,19 @@ class Session:
         self,
         entry: Entry,
         batch: int,
-        device: Device,
-        weights: dict[Weight, Resident],
+        sites: Sequence[Site],
         tune: bool,
         trusted: bool,
     ) -> None:
-        """Sessions with the same `weights` hold them once. A graph from a file is not `trusted`."""
+        """Sessions with the same `sites` hold the weights once. A graph from a file is not `trusted`."""
         self._steps, self._shapes = Steps(entry, batch), Shapes.of(entry)
-        self._device, self._weights, self._tune, self._trusted = device, weights, tune, trusted
+        self._sites, self._device, self._tune, self._trusted = sites, sites[0].device, tune, trusted
         self._programs: dict[Hashable, Executor] = {}
         # The host reads each token where the GPU writes it, so a step is one submit.
         chosen = self._steps.chosen
-        memory = device.allocate(4 * batch * self._shapes.capacity, on_host=True)
-        self._chosen = host_view(memory.span(), chosen.type)
-        self._states = {weight_of(chosen): Resident(memory, (0, 1))}
+        memory = self._device.allocate(4 * batch * self._shapes.capacity, on_host=True)
+        self._chosen = Staging(memory.span(), host_view(memory.span(), chosen.type))
+        sites[0].residents[weight_of(chosen)] = Resident(memory, (0, 1))
         self._cached = np.empty((batch, 0), np.int64)
         """The tokens whose keys and values are in the cache; -1 for padding."""
 
@@ -79,34 +79,29 @@ class Session:
                     decode.run([], {}, on_device=True)
                     tickets.append(queue.submitted)
                 faults.wait(self._device, tickets[step])
-                tokens = self._chosen[:, length + step].astype(np.int64)
+                self._chosen.span.invalidate()
+                tokens = self._chosen.array[:, length + step].astype(np.int64)
                 if NO_TOKEN in tokens:
                     raise PumiceError(
                         "the model's logits are NaN or infinite; in fp16, try its own precision"
                     )
                 self._cached, known = known, np.column_stack([known, tokens])
                 yield tokens
+        except DeviceError:
+            raise
         except PumiceError:
             self._forget()
             raise
         finally:
-            faults.wait(self._device, tickets[-1])
+            if not self._device.has_failed:
+                faults.wait(self._device, tickets[-1])
 
     def _program(self, key: Hashable, make: Callable[[], Graph]) -> Executor:
         if key not in self._programs:
-            graph, residents = make(), self._weights | self._states
+            graph, sizes = make(), {COUNT: self._steps.most_at_once}
             obligations = None if self._trusted else Obligations(graph)
-            if obligations is not None:
-                obligations.check({COUNT: self._steps.most_at_once})
             with show_progress() as progress:
-                self._programs[key] = Executor(
-                    graph, self._device, progress, self._tune, residents, obligations
-                )
-            constants = {x.op.weight for x in graph.values if isinstance(x.op, ops.Constant)}
-            for weight, resident in residents.items():
-                (self._weights if weight in constants or weight in self._weights else self._states)[
-                    weight
-                ] = resident
+                self._programs[key] = Executor(graph, self._sites, sizes, progress, self._tune, obligations)
         return self._programs[key]
 
     def _begin(self, ids: Array, valid: Array, reused: int) -> None:
@@ -127,15 +122,18 @@ class Session:
             self._set(steps.top_k, min(settings.top_k or vocabulary, vocabulary))
 
     def _set(self, state: Value, contents: object) -> None:
-        if resident := self._states.get(weight_of(state)):  # else no program reads it
-            elements = Weight("", np.asarray(contents, state.dtype.numpy))
-            upload_pieces(self._device, elements.pieces(), resident.memory)
+        self._fill(weight_of(state), Weight("", np.asarray(contents, state.dtype.numpy)))
+
+    def _fill(self, state: Weight, contents: Weight) -> None:
+        for site in self._sites:
+            if resident := site.residents.get(state):  # none has it if no program reads it
+                upload_pieces(site.device, contents.pieces(), resident.memory)
 
     def _forget(self) -> None:
         """A NaN in the cache would spoil later results, even from a place that is masked."""
         self._cached = self._cached[:, :0]
         for weight in map(weight_of, self._steps.cache):
-            upload_pieces(self._device, weight.pieces(), self._states[weight].memory)
+            self._fill(weight, weight)
 
     def _chunks(self, count: int) -> list[int]:
         most = self._steps.most_at_once

@@ -1,6 +1,6 @@
 """From the portable graph to a compute graph for one device."""
 
-from pumice.lowering.lower import grouped, lower
+from pumice.lowering.lower import Lowering, grouped, lower
 from pumice.lowering.resident import Resident
 
-__all__ = ["Resident", "grouped", "lower"]
+__all__ = ["Lowering", "Resident", "grouped", "lower"]

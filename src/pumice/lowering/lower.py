@@ -1,12 +1,15 @@
 """Builds the compute graph."""
 
+from collections.abc import Mapping, MutableMapping
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from pumice.ir import Graph, Order, Value, ops
 from pumice.ir.graph import behind_views
 from pumice.ir.symbolic import hint
 from pumice.lowering.codegen import Codegen
+from pumice.lowering.counts import large_counts
 from pumice.lowering.expand import expand
 from pumice.lowering.fusion import Group, fuse
 from pumice.lowering.layout import choose_orders, row_major
@@ -33,13 +36,9 @@ def lower(
 
     With `direct`, even the caller's addresses are kernel arguments, for a graph that is encoded on each call.
     """
-    lowering = _Lowering(graph, device, {} if residents is None else residents, tune, direct)
-    lowering.add_nodes(progress)
-    lowering.compute.prepare(progress)
-    for value in lowering.graph.values:
-        if isinstance(value.op, ops.Constant):  # state keeps its first contents, for a reset
-            value.op.weight.elements = lowering.residents[value.op.weight].contents(device, value.type)
-    return lowering.compute
+    residents = {} if residents is None else residents
+    orders = {weight: resident.order for weight, resident in residents.items()}
+    return Lowering(graph, device, progress, orders, tune, direct).load(residents, progress)
 
 
 def grouped(graph: Graph, device: Capabilities) -> tuple[Graph, dict[Value, Group]]:
@@ -48,30 +47,62 @@ def grouped(graph: Graph, device: Capabilities) -> tuple[Graph, dict[Value, Grou
     return expanded, fuse(expanded)
 
 
-class _Lowering:
+class Held(NamedTuple):
+    value: Value
+    target: GraphValue
+    order: Order
+
+
+class Lowering:
+    """Makes the nodes, and so tells what memory they need. Nothing is allocated for them until `load`."""
+
     def __init__(
-        self, graph: Graph, device: Device, residents: dict[ops.Weight, Resident], tune: bool, direct: bool
+        self,
+        graph: Graph,
+        device: Device,
+        progress: Progress,
+        packed: Mapping[ops.Weight, Order],
+        tune: bool,
+        direct: bool = False,
     ) -> None:
+        """Weights whose order is in `packed` are shared with other graphs, and keep it."""
         graph, self.groups = grouped(graph, device.capabilities)
-        self.graph, self.residents = graph, residents
+        self.graph = graph
         lasting = {
             x: x.op.weight for x in graph.values if isinstance(x.op, ops.Constant | ops.State | ops.Assign)
         }
-        fixed = {x: residents[weight].order for x, weight in lasting.items() if weight in residents}
+        fixed = {x: packed[weight] for x, weight in lasting.items() if weight in packed}
         fixed |= {x: row_major(x.rank) for x in lasting if not isinstance(x.op, ops.Constant)}
         self.orders = choose_orders(graph, self.groups, fixed)
         self.compute = ComputeGraph(device)
         self.codegen = Codegen(
             device.capabilities, self.orders, partial(fastest, device) if tune else None, direct
         )
-        self.held: dict[ops.Weight, GraphValue] = {}
-        new = {weight: x for x, weight in lasting.items() if weight not in residents}
-        memories = device.allocate_together([addressable_bytes(x.type) for x in new.values()])
-        self.unfilled = dict(zip(new, memories, strict=True))
+        self.compute.counts = large_counts(graph)
+        self.held: dict[ops.Weight, Held] = {}
         self.stored = {x: self._hold(x, weight) for x, weight in lasting.items()}
         self.assignments = [x for x in graph.outputs if isinstance(x.op, ops.Assign)]
+        self._add_nodes(progress)
 
-    def add_nodes(self, progress: Progress) -> None:
+    def load(self, residents: MutableMapping[ops.Weight, Resident], progress: Progress) -> ComputeGraph:
+        """Build the pipelines, and upload the weights that are not among `residents`. They join them."""
+        compute, device = self.compute, self.compute.device
+        new = {weight: held for weight, held in self.held.items() if weight not in residents}
+        memories = device.allocate_together([addressable_bytes(held.value.type) for held in new.values()])
+        arrivals = {
+            weight: Resident(memory, new[weight].order) for weight, memory in zip(new, memories, strict=True)
+        }
+        compute.prepack_nodes = [_prepack(compute, weight, held) for weight, held in new.items()]
+        for weight, held in self.held.items():
+            compute.weights[held.target] = (arrivals.get(weight) or residents[weight]).memory
+        compute.prepare(progress)
+        residents.update(arrivals)  # only now, so that a failure leaves none unfilled
+        for weight, (value, _, _) in self.held.items():
+            if isinstance(value.op, ops.Constant):  # state keeps its first contents, for a reset
+                weight.elements = residents[weight].contents(device, value.type)
+        return compute
+
+    def _add_nodes(self, progress: Progress) -> None:
         compute, orders, stored = self.compute, self.orders, self.stored
         arrivals = {given: self._converted(given) for given in self.graph.inputs}
         roots = dict.fromkeys([*arrivals.values(), *self.groups])
@@ -140,21 +171,16 @@ class _Lowering:
 
     def _hold(self, value: Value, weight: ops.Weight) -> GraphValue:
         if weight not in self.held:
-            compute, is_constant = self.compute, isinstance(value.op, ops.Constant)
-            self.held[weight] = target = compute.add_value(
-                value.type, Role.WEIGHT if is_constant else Role.STATE
+            is_constant = isinstance(value.op, ops.Constant)
+            target = self.compute.add_value(value.type, Role.WEIGHT if is_constant else Role.STATE)
+            self.held[weight] = Held(
+                value, target, self.orders[value] if is_constant else row_major(value.rank)
             )
-            if weight in self.unfilled:
-                order = self.orders[value] if is_constant else row_major(value.rank)
-                self.residents[weight] = Resident(self.unfilled[weight], order)
-                compute.prepack_nodes.append(_prepack(compute, value, weight, target, order))
-            compute.weights[target] = self.residents[weight].memory
-        return self.held[weight]
+        return self.held[weight].target
 
 
-def _prepack(
-    graph: ComputeGraph, value: Value, weight: ops.Weight, target: GraphValue, order: Order
-) -> PrepackNode:
+def _prepack(graph: ComputeGraph, weight: ops.Weight, held: Held) -> PrepackNode:
+    value, target, order = held
     if lies_densely(value, {value: order}):
         return PrepackNode(weight, target)
     shape = [hint(size) for size in value.shape]

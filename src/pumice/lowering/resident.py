@@ -1,5 +1,6 @@
 """A weight or a state on the device."""
 
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -18,10 +19,14 @@ class Resident:
     order: Order
 
     def contents(self, device: Device, type: TensorType) -> Elsewhere:
-        """The means to read it back, undoing its packing."""
+        """The means to read it back, undoing its packing, for as long as a program holds it."""
+        # Garbage from compiling still refers to weights, and must not keep their memory.
+        memory, order = weakref.ref(self.memory), self.order
         packed = TensorType(type.dtype, tuple(type.shape[axis] for axis in self.order))
 
         def pieces() -> Iterator[Array]:
-            return pieces_of(download(device, self.memory, packed).transpose(np.argsort(self.order).tolist()))
+            held = memory()
+            assert held is not None, "the weight has left the device"
+            return pieces_of(download(device, held, packed).transpose(np.argsort(order).tolist()))
 
         return Elsewhere(type.dtype.numpy, tuple(map(hint, type.shape)), pieces)

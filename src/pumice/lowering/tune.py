@@ -13,8 +13,7 @@ from pumice.runtime import ExecuteNode
 from pumice.runtime.barriers import addresses, with_barriers
 from pumice.runtime.encoder import Encoder
 from pumice.runtime.faults import Faults
-from pumice.runtime.recording import concrete
-from pumice.runtime.transfer import download, upload
+from pumice.runtime.transfer import concrete, download, upload
 from pumice.vulkan import Barrier, Device, Update
 
 _REPEATS = 9

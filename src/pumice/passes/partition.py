@@ -1,4 +1,4 @@
-"""Cuts a graph that has host calls into as few parts, for the GPU and the CPU in turn, as it can."""
+"""Cuts a graph into as few parts as it can, for each GPU and the CPU in turn."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ class GpuPart:
     graph: Graph
     sources: tuple[Value, ...]
     results: tuple[Value, ...]
+    device: int
 
 
 @dataclass(frozen=True)
@@ -22,20 +23,43 @@ class HostPart:
     calls: tuple[Value, ...]
 
 
-def partition(graph: Graph) -> list[GpuPart | HostPart]:
-    """Constants belong to no part: each that uses one has it as a constant of its own."""
-    return min((_parts(graph, _stages(graph, first)) for first in (0, 1)), key=len)
+def partition(graph: Graph, homes: Mapping[Value, int] | None = None) -> list[GpuPart | HostPart]:
+    """Constants belong to no part: each that uses one has it as a constant of its own.
+
+    `homes` has the number of the device for each value, if there are several.
+    """
+    sites = _Sites(homes or {})
+    return min((_parts(graph, _stages(graph, sites, first), sites) for first in (0, sites.host)), key=len)
 
 
 def is_host_call(value: Value) -> bool:
     return isinstance(value.op, ops.HostCall)
 
 
-def _stages(graph: Graph, first: int) -> dict[Value, int]:
-    """The earliest stage of each value, from `first` on. The GPU has the even stages and the CPU the odd.
+class _Sites:
+    """Stages go round the devices and then the host."""
 
-    Constants, what follows from them alone and views of what the GPU is given have none: they are made again
-    wherever they are needed.
+    def __init__(self, homes: Mapping[Value, int]) -> None:
+        self._homes, self.host = homes, max(homes.values(), default=0) + 1
+
+    def of(self, value: Value) -> int:
+        return self.host if is_host_call(value) else self._homes.get(value, 0)
+
+    def of_stage(self, stage: int) -> int:
+        return stage % (self.host + 1)
+
+    def next_stage(self, value: Value, earliest: int) -> int:
+        return earliest + self.of_stage(self.of(value) - earliest)
+
+    def last_stage(self, value: Value, latest: int) -> int:
+        return latest - self.of_stage(latest - self.of(value))
+
+
+def _stages(graph: Graph, sites: _Sites, first: int) -> dict[Value, int]:
+    """The earliest stage of each value, from `first` on.
+
+    Constants, what follows from them alone and views of what a GPU is given have none: they are made again
+    wherever they are needed. Nor has a state, unless another device reads it.
     """
     stages: dict[Value, int] = {}
     ready: dict[Value, int] = {}
@@ -45,8 +69,10 @@ def _stages(graph: Graph, first: int) -> dict[Value, int]:
         earliest = max((ready[x] for x in operands), default=first)
         if on_host:
             from_gpu = [x for x in operands if not isinstance(x.op, ops.Input | ops.HostCall)]
-            earliest = max([earliest, *(_at_least(ready[x], 0) for x in from_gpu)])
-        if isinstance(value.op, ops.Input | ops.State):
+            earliest = max([earliest, *(sites.next_stage(x, ready[x]) for x in from_gpu)])
+        if isinstance(value.op, ops.State) and _is_read_abroad(value, graph, sites):
+            ready[value] = stages[value] = sites.next_stage(value, first)
+        elif isinstance(value.op, ops.Input | ops.State):
             ready[value] = first
         elif not on_host and not isinstance(value.op, ops.Assign) and fixed.issuperset(operands):
             fixed.add(value)
@@ -54,23 +80,28 @@ def _stages(graph: Graph, first: int) -> dict[Value, int]:
         elif isinstance(value.op, ops.View) and (operands[0] not in stages or is_host_call(operands[0])):
             ready[value] = earliest
         else:
-            ready[value] = stages[value] = _at_least(earliest, int(on_host))
-    # Whatever the host or the caller takes from the GPU has to be made in some stage.
+            ready[value] = stages[value] = sites.next_stage(value, earliest)
+    # Whatever the host or the caller takes from a GPU has to be made in some stage.
     for value in [*graph.outputs, *(x for call in graph.values if is_host_call(call) for x in call.operands)]:
         passes_through = isinstance(value.op, ops.Input) and (
             value.type == OPAQUE or value not in graph.outputs
         )
         if value not in stages and not passes_through:
-            stages[value] = _at_least(ready[value], 0)
-    _delay_assignments(graph, stages)
+            stages[value] = sites.next_stage(value, ready[value])
+    _delay_assignments(graph, stages, sites)
     return stages
 
 
-def _at_least(stage: int, parity: int) -> int:
-    return stage + (stage - parity) % 2
+def _is_read_abroad(value: Value, graph: Graph, sites: _Sites) -> bool:
+    return any(
+        sites.of(user) != sites.of(value)
+        or (isinstance(user.op, ops.View) and _is_read_abroad(user, graph, sites))
+        for user in graph.users[value]
+        if not is_host_call(user)
+    )
 
 
-def _delay_assignments(graph: Graph, stages: dict[Value, int]) -> None:
+def _delay_assignments(graph: Graph, stages: dict[Value, int], sites: _Sites) -> None:
     """State changes only once nothing reads its old contents any more."""
     states = {value.op.weight: value for value in graph.values if isinstance(value.op, ops.State)}
     for value in graph.outputs:
@@ -78,28 +109,32 @@ def _delay_assignments(graph: Graph, stages: dict[Value, int]) -> None:
             pending = [states[value.op.weight]]
             while pending:
                 reader = pending.pop()
-                stages[value] = max(stages[value], stages.get(reader, 0) // 2 * 2)
+                stages[value] = max(stages[value], sites.last_stage(value, stages.get(reader, 0)))
                 pending += graph.users[reader] if reader not in stages or not reader.operands else []
 
 
-def _parts(graph: Graph, stages: dict[Value, int]) -> list[GpuPart | HostPart]:
+def _parts(graph: Graph, stages: dict[Value, int], sites: _Sites) -> list[GpuPart | HostPart]:
     parts: list[GpuPart | HostPart] = []
     wanted = set(graph.outputs)
     for stage in sorted(set(stages.values()), reverse=True):
         members = [value for value in graph.values if stages.get(value) == stage]
-        if stage % 2:
+        if sites.of_stage(stage) == sites.host:
             parts.append(HostPart(tuple(members)))
             wanted.update(x for call in members for x in call.operands)
-        else:
-            parts.append(
-                part := _cut([value for value in members if value in wanted], stage, stages, graph.names)
-            )
+        elif results := [value for value in members if value in wanted]:
+            parts.append(part := _cut(results, stage, stages, sites, graph.names))
             wanted.update(part.sources)
     return parts[::-1]
 
 
-def _cut(results: list[Value], stage: int, stages: dict[Value, int], names: Mapping[str, Value]) -> GpuPart:
+def _cut(
+    results: list[Value], stage: int, stages: dict[Value, int], sites: _Sites, names: Mapping[str, Value]
+) -> GpuPart:
+    device = sites.of_stage(stage)
+
     def is_outside(value: Value) -> bool:
+        if isinstance(value.op, ops.State):
+            return sites.of(value) != device
         return isinstance(value.op, ops.Input) or (stages.get(value, stage) != stage and not _is_leaf(value))
 
     inside = ancestors(results, stop=is_outside)
@@ -117,7 +152,9 @@ def _cut(results: list[Value], stage: int, stages: dict[Value, int], names: Mapp
         tuple(copies[x] for x in results),
         {name: copies[x] for name, x in names.items() if x in inside},
     )
-    return GpuPart(graph, tuple(sources), tuple(x for x in results if not isinstance(x.op, ops.Assign)))
+    return GpuPart(
+        graph, tuple(sources), tuple(x for x in results if not isinstance(x.op, ops.Assign)), device
+    )
 
 
 def _is_leaf(value: Value) -> bool:

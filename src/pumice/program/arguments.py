@@ -84,6 +84,7 @@ class Arguments:
         self._paths.append(path)
         if isinstance(value, Tensor):
             if value._device is not self._device:
+                value._device.require()
                 raise InputError(
                     f"argument {path}: got a tensor on {value.device}, expected {self._device.info}"
                 )

@@ -1,7 +1,7 @@
 """`pumice.compile`: the stages, in order."""
 
 from collections.abc import Collection, Mapping
-from contextlib import ExitStack
+from contextlib import nullcontext
 from types import ModuleType
 from typing import Any, Literal
 
@@ -16,10 +16,10 @@ from pumice.program.program import Program
 from pumice.program.progress import show_progress
 from pumice.program.report import Report
 from pumice.program.shared_weights import shared_residents
+from pumice.program.sites import DeviceChoice, freeing_on_failure
 from pumice.program.tensor import Tensor
 from pumice.runtime import NodeKind
 from pumice.runtime.compute_graph import Progress
-from pumice.vulkan import Device, DeviceInfo, open_device
 
 
 def compile(
@@ -32,7 +32,8 @@ def compile(
     fallback: bool = True,
     quantize: Literal["int8", "int4"] | None = None,
     tune: bool = False,
-    device: int | str | DeviceInfo | None = None,
+    device: DeviceChoice = None,
+    memory_limit: int | None = None,
 ) -> Program:
     """Compile a module, a function or an `ExportedProgram` for a Vulkan device.
 
@@ -48,14 +49,14 @@ def compile(
         quantize: Store the weights of matrix products as "int8" or "int4", scaled in groups of 32.
         tune: Time several kernels for each product on this device, and remember the winners on disk.
         device: An index, part of a name, or an entry of `pumice.devices()`. By default `PUMICE_DEVICE`,
-            or else the best GPU.
+            or else the best GPU. With a list, a model that is too large for the first is cut across several.
+        memory_limit: Bytes that weights and activations may take on each device. By default, what is free.
     """
-    options = Options(precision, fallback, tune, device, quantize)
-    opened = open_device(device)
-    with show_progress() as progress:
+    options = Options(precision, fallback, tune, device, quantize, memory_limit)
+    dtypes = supported_dtypes(*(site.device for site in options.open_sites()))
+    with show_progress() as progress, freeing_on_failure():
         progress("Capturing the model", 0, 0)
-        graph, signature = capture(model, args, kwargs, dynamic_shapes, supported_dtypes(opened))
-        return build_program(graph, signature, options, opened, progress)
+        return build_program(*capture(model, args, kwargs, dynamic_shapes, dtypes), options, progress)
 
 
 def capture(
@@ -79,16 +80,14 @@ def build_program(
     graph: Graph,
     signature: Signature,
     options: Options,
-    device: Device,
     progress: Progress,
     shares_weights: bool = False,
 ) -> Program:
     announce_host_calls(graph, options.fallback)
     progress("Optimizing the graph", 0, 0)
-    graph = options.optimized(graph)
-    with ExitStack() as stack:
-        residents = stack.enter_context(shared_residents(graph, device)) if shares_weights else {}
-        executor = Executor(graph, device, progress, options.tune, residents)
+    graph, sites = options.optimized(graph), options.open_sites()
+    with shared_residents(graph, sites) if shares_weights else nullcontext():
+        executor = Executor(graph, sites, signature.typical_sizes, progress, options.tune)
     return Program(signature, executor, report_of(executor, signature.typical_sizes))
 
 
@@ -96,13 +95,15 @@ def report_of(executor: Executor, sizes: Mapping[str, int]) -> Report:
     calls = [x.op for x in executor.graph.values if isinstance(x.op, ops.HostCall)]
     recordings = [compute.recording(sizes) for compute in executor.computes]
     nodes = [node for compute in executor.computes for node in compute.execute_nodes]
+    used = dict.fromkeys(compute.device for compute in executor.computes)
+    weights = {memory for compute in executor.computes for memory in compute.weights.values()}
     return Report(
-        device=executor.device.info.name,
+        device=", ".join(device.info.name for device in used or [executor.device]),
         cpu_ops=list(dict.fromkeys(call.operator for call in calls if call.reason)),
         partitions=len(executor.steps),
         dispatches=sum(len(recording.nodes) for recording in recordings),
         copies=sum(node.kind is NodeKind.COPY for node in nodes),
-        weight_bytes=sum(resident.memory.size for resident in executor.residents.values()),
+        weight_bytes=sum(memory.size for memory in weights),
         activation_bytes=sum(recording.plan.arena_bytes for recording in recordings),
     )
 

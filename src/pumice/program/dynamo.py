@@ -11,7 +11,7 @@ from typing import Any
 from pumice.errors import InputError
 from pumice.frontend import changes, to_array
 from pumice.frontend.aot import SEED, Traced, compile_graph
-from pumice.ir import Value, build
+from pumice.ir import Value, build, ops
 from pumice.ir.signature import InputLeaf
 from pumice.ir.types import OPAQUE
 from pumice.program import bridge
@@ -20,8 +20,9 @@ from pumice.program.compiler import build_program
 from pumice.program.options import Options, supported_dtypes
 from pumice.program.program import Program
 from pumice.program.progress import show_progress
+from pumice.program.sites import freeing_on_failure
 from pumice.program.tensor import Tensor, tensor
-from pumice.vulkan import Device, open_device
+from pumice.vulkan import Device
 
 _uploads: dict[Device, Any] = defaultdict(changes.table_by_tensor)
 
@@ -36,8 +37,8 @@ def backend(
             f"options: got {', '.join(sorted(unknown))}, expected any of {', '.join(names)}{hint}"
         )
     chosen = Options(**(options or {}))
-    device = open_device(chosen.device)
-    return compile_graph(module, examples, supported_dtypes(device), partial(_Runner, chosen, device))
+    dtypes = supported_dtypes(*(site.device for site in chosen.open_sites()))
+    return compile_graph(module, examples, dtypes, partial(_Runner, chosen))
 
 
 class _Runner:
@@ -48,8 +49,9 @@ class _Runner:
     to read them from device tensors kept up to date.
     """
 
-    def __init__(self, options: Options, device: Device, traced: Traced) -> None:
-        self._options, self._device, self._traced = options, device, traced
+    def __init__(self, options: Options, traced: Traced) -> None:
+        self._options, self._traced = options, traced
+        self._open_devices()
         tensors = [
             at for at, tree in enumerate(traced.signature.parameters.values()) if isinstance(tree, InputLeaf)
         ]
@@ -63,6 +65,9 @@ class _Runner:
     def __call__(self, args: Sequence[Any]) -> list[Any]:
         if SEED in self._traced.signature.parameters:
             args = [*args, bridge.connected().next_seed()]
+        if any(device.has_failed for device in self._devices):  # the model still has its weights
+            self._open_devices()
+            self._program = self._frozen = None
         with self._lock:
             if self._program is None and self._should_freeze(args):
                 self._program = self._compile({at: args[at] for at in self._lasting})
@@ -79,6 +84,12 @@ class _Runner:
         call = Arguments(program._signature, self._device, given, {})
         results: list[Any] = program._call(call, Kind.VK if self._traced.on_vk else Kind.TORCH)
         return results
+
+    def _open_devices(self) -> None:
+        self._devices = [site.device for site in self._options.open_sites()]
+        self._device = self._devices[0]
+        for device in [device for device in _uploads if device.has_failed]:
+            _uploads.pop(device, None)
 
     def _should_freeze(self, args: Sequence[Any]) -> bool:
         """Not weights that another graph keeps up to date on the device: those would be held twice."""
@@ -107,14 +118,16 @@ class _Runner:
         constants: dict[Value, Value] = {
             self._inputs[at]: build.constant(names[at], to_array(x)) for at, x in weights.items()
         }
+        # Compiling moves a constant's elements to the device, and these must outlast that.
+        literals = {x: x.op.weight for x in traced.graph.values if isinstance(x.op, ops.Constant)}
+        constants |= {x: build.constant(weight.name, weight.array) for x, weight in literals.items()}
         kept = {name: traced.signature.parameters[name] for at, name in enumerate(names) if at not in weights}
         signature = replace(traced.signature, parameters=kept, positional=tuple(kept))
-        with show_progress() as progress:
+        with show_progress() as progress, freeing_on_failure():
             return build_program(
                 traced.graph.bind(constants),
                 signature,
                 self._options,
-                self._device,
                 progress,
                 shares_weights=True,
             )

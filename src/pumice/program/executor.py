@@ -1,22 +1,24 @@
-"""Runs a graph's parts in turn, moving values between the device and the host where they must."""
+"""Runs a graph's parts in turn, moving values between the devices and the host where they must."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from pumice.errors import FormatError, PumiceError
 from pumice.ir import Array, Graph, Value, ops
 from pumice.ir.verify import InvalidGraphError, Obligations
-from pumice.lowering import Resident, lower
-from pumice.passes.partition import GpuPart, HostPart, is_host_call, partition
+from pumice.passes.partition import GpuPart, HostPart, is_host_call
+from pumice.program.fitting import Planned, fit
 from pumice.program.host import host_array
+from pumice.program.sites import Site, home_of, release_memory
 from pumice.runtime import ComputeGraph
 from pumice.runtime.compute_graph import Progress
 from pumice.runtime.nodes import Sizes, Timing
-from pumice.runtime.recording import concrete
-from pumice.runtime.transfer import download, upload_pieces
-from pumice.vulkan import Allocation, Device
+from pumice.runtime.transfer import concrete, download, upload_pieces
+from pumice.vulkan import Allocation
+from pumice.vulkan.opening import is_forked
 
 
 @dataclass(frozen=True)
@@ -28,25 +30,42 @@ class _Lowered:
 
 
 class Executor:
+    """Inputs and results that are device memory are the first device's. Others trade through the host."""
+
     def __init__(
         self,
         graph: Graph,
-        device: Device,
-        progress: Progress,
-        tune: bool,
-        residents: dict[ops.Weight, Resident],
+        sites: Sequence[Site],
+        sizes: Sizes,
+        progress: Progress = lambda *_: None,
+        tune: bool = False,
         obligations: Obligations | None = None,
     ) -> None:
-        """`residents` are the weights that the device has already. The others are added to it.
+        """The weights that `sites` lack are added to them. Memory is set aside for a call with `sizes`.
 
         A graph from a file comes with `obligations`, which each call's sizes must meet.
         """
-        self._obligations = obligations
-        self.graph, self.device, self.residents, self._tune = graph, device, residents, tune
+        self._lock, self._obligations, self._refusal = threading.RLock(), obligations, ""
+        self.graph, self.sites, self.device = graph, list(sites), sites[0].device
+        self.devices = [site.device for site in sites]
         self.states = {x.op.weight: x.type for x in graph.values if isinstance(x.op, ops.State | ops.Assign)}
-        self.steps = [self._lower(x, progress) if isinstance(x, GpuPart) else x for x in partition(graph)]
-        self.computes = [step.compute for step in self.steps if isinstance(step, _Lowered)]
-        self._lock = threading.RLock()
+        self.steps: list[_Lowered | HostPart] = []
+        if obligations is not None and sizes:
+            _check(obligations, sizes)
+        planned = fit(graph, sites, sizes, progress, tune)
+        abroad = {
+            x for step in planned if isinstance(step, Planned) and step.part.device for x in step.part.sources
+        }
+        self.steps = [self._load(x, abroad, progress) if isinstance(x, Planned) else x for x in planned]
+
+    def __del__(self) -> None:
+        self._let_go("")
+        for device in self.devices:
+            device.trim(waits=False)
+
+    @property
+    def computes(self) -> list[ComputeGraph]:
+        return [step.compute for step in self.steps if isinstance(step, _Lowered)]
 
     def run(
         self,
@@ -56,54 +75,93 @@ class Executor:
         timings: list[Timing] | None = None,
     ) -> list[Any]:
         """The graph's outputs: arrays, device memory, or what a host call gave. None for an assignment."""
-        values: dict[Value, Any] = dict(zip(self.graph.inputs, inputs, strict=True))
+        self.require()
         with self._lock:
+            self.require()
             if self._obligations is not None and sizes:
                 _check(self._obligations, sizes)
+            values: dict[Value, Any] = dict(zip(self.graph.inputs, inputs, strict=True))
             for step in self.steps:
                 if isinstance(step, HostPart):
                     self._run_on_host(step, values, sizes)
-                else:
-                    given = [_for_gpu(values[source], source, sizes) for source in step.part.sources]
-                    results = step.compute.execute(
-                        given, sizes, step.stays[on_device], step is self.steps[-1] and not on_device, timings
-                    )
-                    values.update(zip(step.part.results, results, strict=True))
-        return [values.get(output) for output in self.graph.outputs]
+                    continue
+                if step.part.device:
+                    self._bring_to_host(step.part.sources, values, sizes)
+                given = [_for_gpu(values[source], source, sizes) for source in step.part.sources]
+                waits = bool(step.part.device) or (step is self.steps[-1] and not on_device)
+                results = step.compute.execute(given, sizes, step.stays[on_device], waits, timings)
+                values.update(zip(step.part.results, results, strict=True))
+            return [values.get(output) for output in self.graph.outputs]
+
+    def require(self) -> None:
+        if self._refusal:
+            raise PumiceError(self._refusal)
+        for device in self.devices:
+            device.require()
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """No call runs, and nobody closes it, during the block."""
+        self.require()
+        with self._lock:
+            self.require()
+            yield
+
+    def close(self) -> None:
+        """It waits for a call in another thread, and for queued work."""
+        with nullcontext() if is_forked() else self._lock:
+            self._let_go("This program has been closed")
+        release_memory(self.devices)
 
     def reset(self) -> None:
         self.restore({weight: weight for weight in self.states})
 
     def snapshot(self) -> dict[ops.Weight, ops.Weight]:
         """What each state holds now."""
-        with self._lock:
+        with self.in_use():
             return {
-                weight: ops.Weight(weight.name, download(self.device, self.residents[weight].memory, type))
+                weight: ops.Weight(weight.name, download(*home_of(weight, self.sites), type))
                 for weight, type in self.states.items()
             }
 
     def restore(self, snapshot: Mapping[ops.Weight, ops.Weight]) -> None:
-        with self._lock:
+        with self.in_use():
             for weight in snapshot.keys() & self.states.keys():
-                upload_pieces(self.device, snapshot[weight].pieces(), self.residents[weight].memory)
+                device, memory = home_of(weight, self.sites)
+                upload_pieces(device, snapshot[weight].pieces(), memory)
 
-    def _lower(self, part: GpuPart, progress: Progress) -> _Lowered:
-        for_host = [any(map(is_host_call, self.graph.users[result])) for result in part.results]
+    def _let_go(self, refusal: str) -> None:
+        self._refusal, self._obligations = refusal, None
+        self.graph, self.sites, self.states, self.steps = Graph((), ()), [], {}, []
+
+    def _load(self, planned: Planned, abroad: set[Value], progress: Progress) -> _Lowered:
+        part, site = planned.part, self.sites[planned.part.device]
+        leaves = [
+            bool(part.device) or result in abroad or any(map(is_host_call, self.graph.users[result]))
+            for result in part.results
+        ]
         returned = [result in self.graph.outputs for result in part.results]
         stays = {
-            True: [not needed for needed in for_host],
-            False: [not (needed or given) for needed, given in zip(for_host, returned, strict=True)],
+            True: [not needed for needed in leaves],
+            False: [not (needed or given) for needed, given in zip(leaves, returned, strict=True)],
         }
-        return _Lowered(part, lower(part.graph, self.device, progress, self.residents, self._tune), stays)
+        compute = planned.lowering.load(site.residents, progress)
+        compute.reserve(planned.arena_bytes, 0)
+        compute.admit = site.admit
+        site.computes.add(compute)
+        return _Lowered(part, compute, stays)
+
+    def _bring_to_host(self, wanted: Sequence[Value], values: dict[Value, Any], sizes: Sizes) -> None:
+        for value in wanted:
+            if isinstance(values[value], Allocation):
+                values[value] = download(self.device, values[value], concrete(value.type, sizes))
 
     def _run_on_host(self, part: HostPart, values: dict[Value, Any], sizes: Sizes) -> None:
         from pumice import frontend
 
         for call in part.calls:
             assert isinstance(call.op, ops.HostCall)
-            for operand in call.operands:
-                if isinstance(values[operand], Allocation):
-                    values[operand] = download(self.device, values[operand], concrete(operand.type, sizes))
+            self._bring_to_host(call.operands, values, sizes)
             values[call] = frontend.run_host_call(call.op, [values[x] for x in call.operands], sizes)
 
 

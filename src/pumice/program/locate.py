@@ -16,7 +16,6 @@ from pumice.program.compiler import example_array, torch_frontend
 from pumice.program.executor import Executor
 from pumice.program.host import host_array
 from pumice.program.options import Options, supported_dtypes
-from pumice.vulkan import Device
 
 if TYPE_CHECKING:
     from pumice.frontend.reference import Step
@@ -39,20 +38,22 @@ class Search:
         examples: Callable[[], Any],
         dynamic_shapes: Any,
         options: Options,
-        device: Device,
         tolerance: float,
     ) -> None:
-        self._examples, self._options, self._device, self._tolerance = examples, options, device, tolerance
+        self._examples, self._options, self._tolerance = examples, options, tolerance
+        devices = [site.device for site in options.open_sites()]
+        self._device = devices[0]
         self._frontend, self._steps = torch_frontend(), dict[str, "Step"]()
 
         def observe(exported: Any) -> None:
             with self._frontend.repeatably():
                 self._steps.update(self._frontend.run_steps(exported, *examples()))
 
+        dtypes = supported_dtypes(*devices)
         graph, self._signature = self._frontend.capture(
-            model, *examples(), dynamic_shapes, example_array, supported_dtypes(device), observe
+            model, *examples(), dynamic_shapes, example_array, dtypes, observe
         )
-        self._graph = options.optimized(graph)
+        self._graph, self._probes = options.optimized(graph), list[Executor]()
 
     def first_wrong(self) -> Culprit | None:
         seen = self._observe(self._stored())
@@ -83,8 +84,9 @@ class Search:
         if not names:
             return {}
         probe = replace(graph, outputs=(*(graph.names[name] for name in names), *graph.outputs))
-        executor = Executor(probe, self._device, lambda *_: None, self._options.tune, {})
         call = Arguments(self._signature, self._device, *self._examples())
+        executor = Executor(probe, self._options.open_sites(), call.sizes, tune=self._options.tune)
+        self._probes.append(executor)  # the next one reads the weights back from it
         with self._frontend.repeatably():
             results = map(host_array, executor.run(call.inputs, call.sizes, on_device=False))
         return {name: array for name, array in zip(names, results, strict=False) if array is not None}

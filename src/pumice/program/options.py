@@ -6,7 +6,8 @@ from typing import Literal
 from pumice.errors import InputError
 from pumice.ir import DType, Graph
 from pumice.passes import optimize
-from pumice.vulkan import Device, DeviceInfo
+from pumice.program.sites import DeviceChoice, Site, open_sites
+from pumice.vulkan import Device
 
 
 @dataclass(frozen=True)
@@ -14,8 +15,9 @@ class Options:
     precision: Literal["fp16"] | None = None
     fallback: bool = True
     tune: bool = False
-    device: int | str | DeviceInfo | None = None
+    device: DeviceChoice = None
     quantize: Literal["int8", "int4"] | None = None
+    memory_limit: int | None = None
 
     def __post_init__(self) -> None:
         if self.precision not in (None, "fp16"):
@@ -26,6 +28,9 @@ class Options:
     @property
     def half(self) -> bool:
         return self.precision == "fp16"
+
+    def open_sites(self) -> list[Site]:
+        return open_sites(self.device, self.memory_limit)
 
     def optimized(self, graph: Graph) -> Graph:
         return optimize(graph, self.half, {"int8": 8, "int4": 4}.get(self.quantize or ""))

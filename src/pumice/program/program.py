@@ -3,12 +3,12 @@
 import copy
 from collections.abc import Mapping, Sequence
 from os import PathLike
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from pumice import archive
-from pumice.ir import Value, ops
+from pumice.ir import TensorType, ops
 from pumice.ir.signature import Container, FixedLeaf, OutputLeaf, Signature, SizeLeaf, Tree
 from pumice.ir.symbolic import evaluate
 from pumice.program import bridge
@@ -35,6 +35,7 @@ class Program:
         outputs = executor.graph.outputs
         # Passes may merge outputs that are separate tensors to the caller, and a host call may return a view.
         self._shared = [x in outputs[:at] or isinstance(x.op, ops.HostCall) for at, x in enumerate(outputs)]
+        self._types = [x.type for x in outputs]
 
     @property
     def report(self) -> Report:
@@ -43,6 +44,16 @@ class Program:
     def reset(self) -> None:
         """Give the buffers that calls change, such as a KV cache, the contents they had when compiled."""
         self._executor.reset()
+
+    def close(self) -> None:
+        """Free the program's memory now, rather than when it is collected. Its results stay valid."""
+        self._executor.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = Arguments(self._signature, self._executor.device, args, kwargs)
@@ -68,16 +79,19 @@ class Program:
         """
         from pumice.program import saving
 
-        saving.save(path, self._contents())
+        with self._executor.in_use():
+            saving.save(path, self._contents())
 
     def __reduce__(self) -> tuple[Any, ...]:
         from pumice.program import saving
 
-        return saving.from_bytes, (saving.to_bytes(self._contents()),)
+        with self._executor.in_use():
+            return saving.from_bytes, (saving.to_bytes(self._contents()),)
 
     def __deepcopy__(self, _memo: object) -> "Program":
         load, (saved,) = self.__reduce__()
-        return load(saved, self._executor.device.info)  # type: ignore[no-any-return]
+        infos, limit = [device.info for device in self._executor.devices], self._executor.sites[0].limit
+        return load(saved, infos, limit)  # type: ignore[no-any-return]
 
     def __copy__(self) -> "Program":
         return Program(self._signature, self._executor, self._report)
@@ -91,7 +105,7 @@ class Program:
 
     def _call(self, call: Arguments, kind: Kind) -> Any:
         outputs = self._executor.run(call.inputs, call.sizes, kind >= Kind.VK)
-        described = zip(outputs, self._executor.graph.outputs, self._shared, strict=True)
+        described = zip(outputs, self._types, self._shared, strict=True)
         results = [self._for_caller(*output, call.sizes, kind) for output in described]
         for position, output in self._signature.written.items():
             _write_back(call.tensors[position], results[output])
@@ -99,16 +113,16 @@ class Program:
         return _assemble(self._signature.result, results, call.sizes)
 
     def _for_caller(
-        self, result: Any, value: Value, shared: bool, sizes: Mapping[str, int], kind: Kind
+        self, result: Any, type: TensorType, shared: bool, sizes: Mapping[str, int], kind: Kind
     ) -> Any:
         device = self._executor.device
         if isinstance(result, Allocation):
-            shape = tuple(evaluate(size, sizes) for size in value.shape)
+            shape = tuple(evaluate(size, sizes) for size in type.shape)
             is_vk = kind is Kind.VK
             result = (
-                bridge.connected().tensor_over(result, value.dtype, shape)
+                bridge.connected().tensor_over(result, type.dtype, shape)
                 if is_vk
-                else Tensor(device, value.dtype, shape, result)
+                else Tensor(device, type.dtype, shape, result)
             )
             return result.clone() if shared else result
         if kind is Kind.VK:

@@ -16,7 +16,7 @@ from pumice.program.fallback import announce_host_calls
 from pumice.program.options import Options
 from pumice.program.program import Program
 from pumice.program.progress import show_progress
-from pumice.vulkan import Device, DeviceInfo, open_device
+from pumice.program.sites import DeviceChoice, Site, freeing_on_failure, open_sites
 
 FilePath = str | os.PathLike[str]
 
@@ -54,9 +54,9 @@ def to_bytes(contents: archive.Contents) -> bytes:
     return file.getvalue()
 
 
-def from_bytes(saved: bytes, device: DeviceInfo | None = None) -> Program:
+def from_bytes(saved: bytes, device: DeviceChoice = None, memory_limit: int | None = None) -> Program:
     """Pickles name this function, so it must stay where it is."""
-    with opened(io.BytesIO(saved), "the pickled program", device) as found:
+    with opened(io.BytesIO(saved), "the pickled program", device, memory_limit) as found:
         return program_from(*found, tune=False)
 
 
@@ -76,27 +76,32 @@ def main_entry(contents: archive.Contents) -> archive.Entry:
 
 @contextmanager
 def opened(
-    file: BinaryIO, name: FilePath, wanted: int | str | DeviceInfo | None
-) -> Iterator[tuple[archive.Contents, Device]]:
-    """The verified contents, for the block to put on the device."""
+    file: BinaryIO, name: FilePath, wanted: DeviceChoice = None, memory_limit: int | None = None
+) -> Iterator[tuple[archive.Contents, list[Site]]]:
+    """The verified contents, for the block to put on the devices."""
     with naming(name), ThreadPoolExecutor(1) as pool:
-        opening = pool.submit(open_device, wanted)  # drivers are slow to start, so they do it meanwhile
+        opening = pool.submit(
+            open_sites, wanted, memory_limit
+        )  # drivers are slow to start, so they do it meanwhile
         with archive.read(file) as contents:
             _check_host_calls(contents, loading=True)
             announce_host_calls(main_entry(contents).graph, True, stacklevel=5)
-            device = opening.result()
+            sites = opening.result()
             try:
-                yield contents, device
+                with freeing_on_failure():
+                    yield contents, sites
             except (PumiceError, OSError, MemoryError, Warning):
                 raise
             except Exception as error:
                 raise FormatError(f"its graph is not one that Pumice makes: {error!r}") from error
 
 
-def program_from(contents: archive.Contents, device: Device, tune: bool) -> Program:
+def program_from(contents: archive.Contents, sites: list[Site], tune: bool) -> Program:
     entry = main_entry(contents)
     with show_progress() as progress:
-        executor = Executor(entry.graph, device, progress, tune, {}, entry.obligations)
+        executor = Executor(
+            entry.graph, sites, entry.signature.typical_sizes, progress, tune, entry.obligations
+        )
     executor.restore(contents.current)
     return Program(entry.signature, executor, report_of(executor, entry.signature.typical_sizes))
 

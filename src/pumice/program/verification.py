@@ -11,7 +11,7 @@ from pumice.program.arguments import Arguments
 from pumice.program.compiler import check_examples, compile, example_array, torch_frontend
 from pumice.program.locate import Culprit, Search, distance
 from pumice.program.options import Options
-from pumice.vulkan import DeviceInfo
+from pumice.program.sites import DeviceChoice
 
 _TOLERANCES = {DType.BFLOAT16: 5e-2, DType.FLOAT16: 1e-2}
 _TOLERANCE = 1e-4
@@ -57,7 +57,8 @@ def verify(
     fallback: bool = True,
     quantize: Literal["int8", "int4"] | None = None,
     tune: bool = False,
-    device: int | str | DeviceInfo | None = None,
+    device: DeviceChoice = None,
+    memory_limit: int | None = None,
     tolerance: float | None = None,
 ) -> Verification:
     """Compile as `compile` does, run on the examples, and compare with eager PyTorch.
@@ -68,7 +69,7 @@ def verify(
         tolerance: For the relative norm of each float result's error. By default 1e-4, or 1e-2 if the program
             holds float16 and 5e-2 if bfloat16. Integers must be equal.
     """
-    options, frontend = Options(precision, fallback, tune, device, quantize), torch_frontend()
+    options, frontend = Options(precision, fallback, tune, device, quantize, memory_limit), torch_frontend()
     check_examples(args, kwargs)
     if tolerance is not None and not (isinstance(tolerance, int | float) and 0 <= tolerance < math.inf):
         raise InputError(f"tolerance: got {tolerance!r}, expected a number that is not negative")
@@ -94,7 +95,8 @@ def verify(
     error = max(map(distance, got, want), default=0) if len(got) == len(want) else math.inf
     if error <= allowed:
         return Verification(matches=True, error=error, tolerance=allowed)
-    found = Search(model, examples, dynamic_shapes, options, executor.device, allowed).first_wrong()
+    program.close()
+    found = Search(model, examples, dynamic_shapes, options, allowed).first_wrong()
     return _failure(error, allowed, found)
 
 

@@ -8,13 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import compress
 from typing import cast
 
-from pumice.ir import Array, TensorType
+from pumice.ir import Array, Size, TensorType
 from pumice.ir.symbolic import evaluate
 from pumice.runtime import faults
+from pumice.runtime.arena import Arena
 from pumice.runtime.nodes import ExecuteNode, GraphValue, PrepackNode, Role, Sizes, Timing
-from pumice.runtime.recording import Recording, concrete
+from pumice.runtime.recording import Recording
 from pumice.runtime.shipment import send
-from pumice.runtime.transfer import run_once, typed, upload_pieces
+from pumice.runtime.transfer import concrete, run_once, typed, upload_pieces
 from pumice.vulkan import Allocation, Device, Pipeline
 
 Progress = Callable[[str, int, int], None]
@@ -41,9 +42,18 @@ class ComputeGraph:
         self.pipelines: dict[ExecuteNode, Pipeline] = {}
         self.faults = faults.Faults(device)
         self._recordings: OrderedDict[object, Recording] = OrderedDict()
-        self._arena, self._host = device.allocate(0), device.allocate(0, on_host=True)
+        self.counts: list[tuple[Size, TensorType]] = []
+        """How far kernels count within tensors that never reach memory, and those tensors."""
+        self.admit: Callable[[int], None] = lambda _: None
+        """Is told the bytes of a new arena before it is allocated, and may refuse."""
+        self._arena, self._host = Arena(device, 0), Arena(device, 0)
         self._host_ticket = 0
+        self._was_cut_short = False
         self._lock = threading.RLock()
+
+    @property
+    def arena_bytes(self) -> int:
+        return self._arena.size
 
     def add_value(self, type: TensorType, role: Role) -> GraphValue:
         self.values.append(GraphValue(type, role, indirect=role is Role.STAGING))
@@ -81,14 +91,19 @@ class ComputeGraph:
                 self._recordings.popitem(last=False)
             return recording
 
-    def reserve(self, arena_bytes: int, host_bytes: int) -> tuple[Allocation, Allocation]:
+    def reserve(self, arena_bytes: int, host_bytes: int) -> tuple[Arena, Arena]:
         """Memory for activations and for host staging. Recordings share it, since they run one at a time."""
         if arena_bytes > self._arena.size or host_bytes > self._host.size:
             self._recordings.clear()
         if arena_bytes > self._arena.size:
-            self._arena = self.device.allocate(arena_bytes)
+            had_one, self._arena = self._arena.size > 0, Arena(self.device, 0)
+            if had_one:  # so that the two never have to fit together
+                self.device.queue.drain()
+                self.device.local_heap.trim(spare=0)
+            self.admit(arena_bytes)
+            self._arena = Arena(self.device, arena_bytes)
         if host_bytes > self._host.size:
-            self._host = self.device.allocate(host_bytes, on_host=True)
+            self._host = Arena(self.device, host_bytes, on_host=True)
         return self._arena, self._host
 
     def execute(
@@ -103,30 +118,44 @@ class ComputeGraph:
 
         It is waited for if there is an array among them, or if `waits` says so.
         """
+        self.device.require()
         memory = {
             x: held for x, held in zip(self.inputs, inputs, strict=True) if isinstance(held, Allocation)
         }
+        follows_others = bool(memory)
         for value in compress(self.outputs, on_device):
             memory[value] = self.device.allocate(evaluate(value.type.nbytes, sizes))
         arrays = self._use_in_place(inputs, sizes, memory) if self.device.shares_host_memory else {}
         with self._lock:
+            if self._was_cut_short:  # that call may still be running, and what it finds is nobody's
+                self.device.queue.drain()
+                self.faults.clear()
+                self._was_cut_short = False
             recording = self.recording(sizes, list(memory))
-            if recording.host_views:
+            if recording.staging:
                 self.device.queue.wait(self._host_ticket)  # an earlier call may still be reading its inputs
+            waits = waits or bool(arrays) or not all(on_device)
+            if waits:
+                self.faults.claim()
+            self._was_cut_short = True
             for value, array in zip(self.inputs, inputs, strict=True):
                 if value not in memory and not isinstance(array, Allocation):
-                    send(array, recording.host_views[value], recording.uploads.get(value))
+                    send(array, recording.staging[value], recording.uploads.get(value))
             ticket = recording.submit(memory, timings)
-            if recording.host_views:
+            if recording.staging:
                 self._host_ticket = ticket
             for value, shipment in recording.downloads.items():
-                arrays[value] = shipment.receive(recording.host_views[value])
-            if waits or arrays or not all(on_device):
-                faults.wait(self.device, ticket, self.faults)
+                arrays[value] = shipment.receive(recording.staging[value].array)
+            if waits:
+                self.device.queue.wait(ticket)
+                self.faults.check()
             elif recording.may_fault:
                 self.faults.defer(ticket)
+            self._was_cut_short = False
+            if waits and follows_others:
+                faults.wait(self.device, ticket)
             results: dict[GraphValue, Array | Allocation] = {**memory, **arrays}
-            return [results[x] if x in results else recording.host_views[x].copy() for x in self.outputs]
+            return [results[x] if x in results else recording.staging[x].read() for x in self.outputs]
 
     def _use_in_place(
         self, inputs: Sequence[Array | Allocation], sizes: Sizes, memory: dict[GraphValue, Allocation]

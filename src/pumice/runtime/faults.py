@@ -1,6 +1,7 @@
 """Errors that kernels find, raised when the host next waits."""
 
 import threading
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -14,7 +15,7 @@ _ERRORS: dict[Fault, tuple[type[Exception], str]] = {
     Fault.ZERO_DIVISION: (ZeroDivisionError, "integer division by zero"),
     Fault.ASSERTION: (RuntimeError, "an assertion in the model failed"),
 }
-_unchecked: dict[Device, set["Faults"]] = {}
+_unchecked: WeakKeyDictionary[Device, set["Faults"]] = WeakKeyDictionary()
 _lock = threading.Lock()
 
 
@@ -22,35 +23,61 @@ class Faults:
     """Words in host memory that kernels set."""
 
     def __init__(self, device: Device) -> None:
-        self._device = device
-        self.memory = device.allocate(4 * len(Fault), on_host=True)
+        self.memory = device.allocate(4 * len(Fault), on_host=True).span()
         self._words = self.memory.mapped.view(np.uint32)
-        self._words[:] = 0
+        self._pending = _unchecked.setdefault(device, set())
         self._ticket = 0
+        self.clear()
 
     def defer(self, ticket: int) -> None:
         """Nobody waits for `ticket`, so whoever first waits for it or a later one checks these words."""
         with _lock:
             self._ticket = ticket
-            _unchecked.setdefault(self._device, set()).add(self)
+            self._pending.add(self)
 
-    def error(self) -> Exception | None:
-        """What was found since the last look."""
-        words = self._words.tolist()
-        if not any(words):
-            return None
+    def claim(self) -> None:
+        """The caller will check these words itself, so no other thread may take its error."""
+        if self in self._pending:
+            with _lock:
+                self._pending.discard(self)
+
+    def check(self) -> None:
+        """Raise what was found since the last look."""
+        if (error := self._error()) is not None:
+            raise error
+
+    def clear(self) -> None:
         self._words[:] = 0
-        return next(kind(message) for fault, (kind, message) in _ERRORS.items() if words[fault])
+        self.memory.flush()
+
+    def _error(self) -> Exception | None:
+        if not (found := self._found()):
+            return None
+        self.clear()
+        kind, message = _ERRORS[found[0]]
+        return kind(message)
+
+    def _found(self) -> list[Fault]:
+        self.memory.invalidate()
+        words = self._words.tolist()
+        return [fault for fault in _ERRORS if words[fault]] if any(words) else []
 
 
-def wait(device: Device, ticket: int, own: Faults | None = None) -> None:
-    """Wait for `ticket`, then raise what `own` holds, or what work that nobody waited for has found."""
+def wait(device: Device, ticket: int) -> None:
+    """Wait for `ticket`, then raise what work that nobody waited for has found."""
     device.queue.wait(ticket)
-    finished = [] if own is None else [own]
     if pending := _unchecked.get(device):
         with _lock:
-            finished += pending
+            errors = [faults._error() for faults in pending]
             pending -= {faults for faults in pending if faults._ticket <= ticket}
-    for error in [faults.error() for faults in finished]:
-        if error is not None:
+        for error in filter(None, errors):
             raise error
+
+
+def forget_clean(device: Device) -> None:
+    """Words that hold no error after their work has run need not be kept for a later wait."""
+    with _lock:
+        pending = _unchecked.get(device, set())
+        pending -= {
+            faults for faults in pending if faults._ticket <= device.queue.finished and not faults._found()
+        }

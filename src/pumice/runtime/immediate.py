@@ -10,10 +10,12 @@ from pumice.runtime.compute_graph import ComputeGraph
 from pumice.runtime.encoder import grid_of
 from pumice.runtime.memory_plan import plan_memory
 from pumice.runtime.nodes import ExecuteNode, GraphValue
-from pumice.runtime.transfer import addressable_bytes
+from pumice.runtime.transfer import addressable_bytes, check_counts
+from pumice.runtime.watchdog import submits_for
 from pumice.spirv import PUSH_BYTES, Parameter, Source
 from pumice.vulkan import Allocation, Pipeline, Update
-from pumice.vulkan.memory import aligned
+from pumice.vulkan.block import aligned
+from pumice.vulkan.stream import ENOUGH_WORK
 
 _SMALL_BYTES = 1 << 20
 _NOWHERE = -1
@@ -44,6 +46,7 @@ class Immediate:
     ) -> None:
         """The `inlined` inputs are a few bytes each, and travel among the commands."""
         self._graph, self._stream = graph, graph.device.stream
+        check_counts(graph.counts, {})
         self._sizes = {value: addressable_bytes(value.type) for value in graph.values}
         brought = [value for value in (*given, *inlined) if value not in graph.weights]
         self._plan = plan = plan_memory(graph.execute_nodes, self._sizes, (), brought)
@@ -56,7 +59,8 @@ class Immediate:
         nodes = [node for node in plan.nodes if evaluate(node.groups, {}) > 0]
         self._steps = [self._step(node) for node in nodes]
         self._may_fault = any(node.kernel.may_fault for node in nodes)
-        self._work = len(nodes) + sum(self._sizes.values()) // _SMALL_BYTES
+        submits = sum(submits_for(node, {}, graph.device) for node in nodes)
+        self._work = len(nodes) + sum(self._sizes.values()) // _SMALL_BYTES + submits * ENOUGH_WORK
 
     def __call__(
         self, addresses: list[int], scratch: Allocation | None, inlined: bytes, keep: object
@@ -64,6 +68,7 @@ class Immediate:
         """`inlined` has 16 bytes for each such input. `keep` holds the memory at `addresses`."""
         addresses += (scratch.address if scratch else 0, 0)
         stream = self._stream
+        stream.require()
         with stream.lock:
             if inlined and scratch:
                 stream.update(Update(inlined, scratch.span(self._inlined, len(inlined))))

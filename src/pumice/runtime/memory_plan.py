@@ -3,8 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from pumice.runtime.arena import within_page
 from pumice.runtime.nodes import ExecuteNode, GraphValue, Role
-from pumice.vulkan.memory import aligned
+from pumice.vulkan.block import aligned
 
 _LASTING = (Role.WEIGHT, Role.STATE)
 
@@ -26,9 +27,12 @@ def plan_memory(
     on_host: Collection[GraphValue],
     from_caller: Collection[GraphValue],
     near: Collection[GraphValue] = (),
+    page: int = 1 << 62,
 ) -> MemoryPlan:
     """Staging values may lie outside the arena: `on_host`, where only staging nodes may reach them, or where
     any kernel may use them in place: in memory that each call brings `from_caller`, or in `near` host memory.
+
+    The arena may be made of pieces of `page` bytes, so no value lies across a multiple of that.
     """
     owners, remaining = _share_copies(nodes, list(sizes), on_host, from_caller, near)
     lifetimes: dict[GraphValue, range] = {}
@@ -44,7 +48,7 @@ def plan_memory(
             lifetimes[owners[value]] = range(start, stop)
     elsewhere = {*on_host, *from_caller, *near, *(value for value in sizes if value.role in _LASTING)}
     tenants = {value: steps for value, steps in lifetimes.items() if value not in elsewhere}
-    offsets = _pack(tenants, sizes)
+    offsets = _pack(tenants, sizes, page)
     end = max((offset + aligned(sizes[value]) for value, offset in offsets.items()), default=0)
     return MemoryPlan(remaining, owners, offsets, end)
 
@@ -96,7 +100,9 @@ def _share_copies(
     return {value: (anchors(family) or family)[0] for value, family in families.items()}, remaining
 
 
-def _pack(lifetimes: Mapping[GraphValue, range], sizes: Mapping[GraphValue, int]) -> dict[GraphValue, int]:
+def _pack(
+    lifetimes: Mapping[GraphValue, range], sizes: Mapping[GraphValue, int], page: int
+) -> dict[GraphValue, int]:
     """Largest first, each at the lowest offset that is free for its whole life."""
     offsets: dict[GraphValue, int] = {}
     live: dict[int, list[tuple[int, int]]] = {}
@@ -105,7 +111,7 @@ def _pack(lifetimes: Mapping[GraphValue, range], sizes: Mapping[GraphValue, int]
         for start, end in sorted({taken for step in lifetimes[value] for taken in live.get(step, ())}):
             if offset + size <= start:
                 break
-            offset = max(offset, end)
+            offset = within_page(max(offset, end), size, page)
         offsets[value] = offset
         for step in lifetimes[value]:
             live.setdefault(step, []).append((offset, offset + size))

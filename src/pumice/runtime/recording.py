@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from pumice.ir import Array, TensorType
 from pumice.ir.symbolic import evaluate
+from pumice.runtime.arena import page_of, within_page
 from pumice.runtime.barriers import addresses, with_barriers
 from pumice.runtime.encoder import Encoder
 from pumice.runtime.memory_plan import plan_memory
 from pumice.runtime.nodes import GraphValue, Sizes, Timing
-from pumice.runtime.shipment import Shipment
-from pumice.runtime.transfer import addressable_bytes, host_view
-from pumice.vulkan import Allocation, Dispatch, Span, Update
-from pumice.vulkan.memory import aligned
+from pumice.runtime.shipment import Shipment, Staging
+from pumice.runtime.transfer import addressable_bytes, check_counts, concrete, host_view
+from pumice.runtime.watchdog import batches, submits_for
+from pumice.vulkan import Allocation, Barrier, Command, CommandBuffer, Dispatch, Update
+from pumice.vulkan.block import aligned
 
 if TYPE_CHECKING:
     from pumice.runtime.compute_graph import ComputeGraph
@@ -27,23 +28,33 @@ _CALLER_ADDRESSES = 1 << 64
 """The caller's tensors are not known yet. For placing barriers they lie here, past any real address."""
 
 
-class Recording:
-    def __init__(self, graph: ComputeGraph, sizes: Sizes, from_caller: Sequence[GraphValue]) -> None:
+class Layout:
+    """Where the values lie for one set of sizes. Making it allocates nothing."""
+
+    def __init__(self, graph: ComputeGraph, sizes: Sizes, from_caller: Sequence[GraphValue] = ()) -> None:
         """`from_caller` are the staging values for which each call brings device memory."""
-        self._device, self._sizes = graph.device, dict(sizes)
         self.types = {value: concrete(value.type, sizes) for value in graph.values}
         self.nbytes = {value: addressable_bytes(type) for value, type in self.types.items()}
-        hosted = [value for value in (*graph.inputs, *graph.outputs) if value not in from_caller]
+        check_counts(graph.counts, sizes)
+        self.hosted = [value for value in (*graph.inputs, *graph.outputs) if value not in from_caller]
         unified = graph.device.shares_host_memory
-        direct = {value for value in hosted if unified or self.nbytes[value] <= DIRECT_BYTES}
-        near = {value for value in direct if unified or self.nbytes[value] <= _NEAR_BYTES}
-        self.plan = plan = plan_memory(graph.execute_nodes, self.nbytes, direct - near, from_caller, near)
-
-        self._arena, self._host = graph.reserve(
-            plan.arena_bytes, sum(aligned(self.nbytes[x]) for x in hosted)
+        self.direct = {value for value in self.hosted if unified or self.nbytes[value] <= DIRECT_BYTES}
+        near = {value for value in self.direct if unified or self.nbytes[value] <= _NEAR_BYTES}
+        self.plan = plan_memory(
+            graph.execute_nodes, self.nbytes, self.direct - near, from_caller, near, page_of(graph.device)
         )
-        on_host = _side_by_side(self._host, {value: self.nbytes[value] for value in hosted})
-        self.host_views: dict[GraphValue, Array] = {x: host_view(on_host[x], self.types[x]) for x in hosted}
+
+
+class Recording:
+    def __init__(self, graph: ComputeGraph, sizes: Sizes, from_caller: Sequence[GraphValue]) -> None:
+        self._device, self._sizes = graph.device, dict(sizes)
+        layout = Layout(graph, sizes, from_caller)
+        self.plan, self.nbytes = plan, nbytes = layout.plan, layout.nbytes
+        hosted, direct = layout.hosted, layout.direct
+        offsets, end = _side_by_side({value: nbytes[value] for value in hosted}, page_of(graph.device))
+        self._arena, self._host = graph.reserve(plan.arena_bytes, end)
+        on_host = {value: self._host.span(offset, nbytes[value]) for value, offset in offsets.items()}
+        self.staging = {x: Staging(on_host[x], host_view(on_host[x], layout.types[x])) for x in hosted}
         spans = {
             value: self._arena.span(offset, self.nbytes[value]) for value, offset in plan.offsets.items()
         }
@@ -66,13 +77,28 @@ class Recording:
         }
         self.nodes = nodes
         self.may_fault = any(node.kernel.may_fault for node in nodes)
-        for_host = unified or self.may_fault or any(x in direct for x in graph.outputs)
+        for_host = (
+            graph.device.shares_host_memory or self.may_fault or any(x in direct for x in graph.outputs)
+        )
         for_host |= any(memory.block.on_host for memory in graph.weights.values())
-        self.commands = with_barriers(self._encoder.dispatch(node, graph.pipelines[node]) for node in nodes)
-        self._buffer = graph.device.recorder.record(self.commands, for_host=for_host)
+        self._batches = batches(
+            [
+                (self._encoder.dispatch(node, graph.pipelines[node]), submits_for(node, sizes, graph.device))
+                for node in nodes
+            ]
+        )
+        self.buffers = [
+            graph.device.recorder.record(with_barriers(part for _, part in batch), for_host=for_host)
+            for batch in self._batches
+        ]
         self._slots = [(plan.owners[value], places[value].start) for value in self._encoder.slotted]
         self._bound: list[int] | None = None
         self._keep = (list(graph.weights.values()), graph.faults)
+
+    @property
+    def commands(self) -> list[Command]:
+        """Those of every submit. Each begins with a barrier."""
+        return [command for buffer in self.buffers for command in (Barrier(), *buffer.commands)][1:]
 
     def submit(self, memory: Mapping[GraphValue, Allocation], timings: list[Timing] | None = None) -> int:
         """Queue a replay on the caller's `memory`. New addresses only change the parameter block.
@@ -88,19 +114,24 @@ class Recording:
         self._bound = None  # unknown, should the submit fail
         if timings is None:
             # Later commands wait for these, so the caller's memory may be reused at once, just not freed.
-            blocks = [allocation.block for allocation in memory.values()]
-            ticket = device.queue.submit([*first, self._buffer], keep=(self, blocks))
+            keep = self, [allocation.block for allocation in memory.values()]
+            for buffer in self.buffers:
+                ticket, first = device.queue.submit([*first, buffer], keep), []
         else:
-            timings += self._timings(device.measure(self.commands, first))
+            timings += self._timings(first, keep=(self, dict(memory)))
             ticket = device.queue.submitted
         self._bound = bound
         return ticket
 
-    def _timings(self, seconds: Sequence[float]) -> list[Timing]:
+    def _timings(self, first: Sequence[CommandBuffer], keep: object) -> list[Timing]:
         """A barrier's time goes to the dispatch that it waits for."""
-        totals: list[float] = []
-        for command, taken in zip(self.commands, seconds, strict=True):
-            totals.append(taken if isinstance(command, Dispatch) else totals.pop() + taken)
+        totals, place = [0.0] * len(self.nodes), 0
+        for batch, buffer in zip(self._batches, self.buffers, strict=True):
+            seconds, first = self._device.measure(buffer.commands, first, keep), []
+            places = (place for place, _ in batch)
+            for command, taken in zip(buffer.commands, seconds, strict=True):
+                place = next(places) if isinstance(command, Dispatch) else place
+                totals[place] += taken
         return [
             Timing(
                 node,
@@ -112,13 +143,9 @@ class Recording:
         ]
 
 
-def concrete(type: TensorType, sizes: Sizes) -> TensorType:
-    return TensorType(type.dtype, tuple(evaluate(size, sizes) for size in type.shape))
-
-
-def _side_by_side(memory: Allocation, sizes: Mapping[GraphValue, int]) -> dict[GraphValue, Span]:
-    spans, offset = {}, 0
+def _side_by_side(sizes: Mapping[GraphValue, int], page: int) -> tuple[dict[GraphValue, int], int]:
+    offsets, end = {}, 0
     for value, size in sizes.items():
-        spans[value] = memory.span(offset, size)
-        offset += aligned(size)
-    return spans
+        offsets[value] = within_page(end, aligned(size), page)
+        end = offsets[value] + aligned(size)
+    return offsets, end

@@ -1,8 +1,11 @@
 """Large tensors to and from the device, in pieces: threads copy some while the bus carries others."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,55 +18,75 @@ _PAGE = 4096
 _AMONG_COMMANDS = 4096
 
 
+class Staging(NamedTuple):
+    """Host memory that the device reaches, and the elements in it."""
+
+    span: Span
+    array: Array
+
+    def read(self) -> Array:
+        self.span.invalidate()
+        return self.array.copy()
+
+
 class Shipment:
     """Copy commands from `source` to `target`, recorded once."""
 
     def __init__(self, device: Device, source: Span, target: Span) -> None:
         step = max(_LEAST_PIECE, -(-source.size // (_MOST_PIECES * _PAGE)) * _PAGE)
-        self._device, self._source, self.queue = device, source, device.queue
+        self._device, self._source, self._target, self.queue = device, source, target, device.queue
         self.pieces = [slice(start, min(start + step, source.size)) for start in range(0, source.size, step)]
         self.buffers = [
-            device.recorder.record([Transfer(_part(source, x), _part(target, x))]) for x in self.pieces
+            device.recorder.record([Transfer(source.part(x), target.part(x))]) for x in self.pieces
         ]
 
-    def receive(self, staging: Array) -> Array:
-        """The elements in a new array. The device fills it directly if it can, else through `staging`."""
-        if lent := self._device.host_pages.lend(staging.nbytes):
-            self.queue.wait(self._device.run([Transfer(self._source, lent[0].span(0, staging.nbytes))]))
-            return lent[1].view(staging.dtype).reshape(staging.shape)
-        self.copy_out(_bytes(staging), _bytes(result := np.empty_like(staging)))
+    def receive(self, like: Array) -> Array:
+        """The elements in a new array. The device fills it directly if it can, else through the target."""
+        if lent := self._device.host_pages.lend(like.nbytes):
+            self.queue.wait(self._device.run([Transfer(self._source, lent[0].span(0, like.nbytes))]))
+            return lent[1].view(like.dtype).reshape(like.shape)
+        self.copy_out(_bytes(result := np.empty_like(like)))
         return result
 
-    def copy_out(self, source: Array, target: Array) -> None:
-        """Queue the transfers into `source`, and copy each piece on to `target` as it arrives."""
-        # Touching fresh memory is the slow part of filling it, and can be done while the device still works.
-        touched = [_threads().submit(target[piece][::_PAGE].fill, 0) for piece in self.pieces]
-        tickets = [self.queue.submit([buffer]) for buffer in self.buffers]
-        copies = []
-        for piece, ready, ticket in zip(self.pieces, touched, tickets, strict=True):
-            ready.result()
-            self.queue.wait(ticket)
-            copies.append(_threads().submit(np.copyto, target[piece], source[piece]))
-        for copy in copies:
-            copy.result()
+    def copy_in(self, contents: Array) -> None:
+        """Fill the source, and queue each piece's transfer as soon as it is there."""
+        parts = [self._source.part(piece) for piece in self.pieces]
+        with _helpers() as start:
+            copies = [
+                start(np.copyto, x.mapped, contents[at]) for x, at in zip(parts, self.pieces, strict=True)
+            ]
+            for copy, part, buffer in zip(copies, parts, self.buffers, strict=True):
+                copy.result()
+                part.flush()
+                self.queue.submit([buffer])
+
+    def copy_out(self, contents: Array) -> None:
+        """Queue the transfers, and copy each piece on to `contents` as it arrives."""
+        with _helpers() as start:
+            # Touching fresh memory is the slow part of filling it, and can be done while the device works.
+            touched = [start(contents[piece][::_PAGE].fill, 0) for piece in self.pieces]
+            tickets = [self.queue.submit([buffer]) for buffer in self.buffers]
+            for piece, ready, ticket in zip(self.pieces, touched, tickets, strict=True):
+                ready.result()
+                self.queue.wait(ticket)
+                (part := self._target.part(piece)).invalidate()
+                start(np.copyto, contents[piece], part.mapped)
 
 
-def send(array: Array, staging: Array, shipment: Shipment | None) -> None:
+def send(array: Array, staging: Staging, shipment: Shipment | None) -> None:
     """Copy `array`, of any strides and byte order, into `staging`, and queue its `shipment` from there."""
-    if shipment is None or not (array.flags.c_contiguous and array.dtype.isnative):
-        np.copyto(staging, array, casting="equiv")
-        if shipment is not None:
-            shipment.queue.submit(shipment.buffers)
+    if shipment is not None and array.flags.c_contiguous and array.dtype.isnative:
+        shipment.copy_in(_bytes(array))
         return
-    source, target = _bytes(array), _bytes(staging)
-    copies = [_threads().submit(np.copyto, target[piece], source[piece]) for piece in shipment.pieces]
-    for copy, buffer in zip(copies, shipment.buffers, strict=True):
-        copy.result()
-        shipment.queue.submit([buffer])
+    np.copyto(staging.array, array, casting="equiv")
+    staging.span.flush()
+    if shipment is not None:
+        shipment.queue.submit(shipment.buffers)
 
 
 def put(device: Device, contents: Array, target: Span) -> None:
     """Queue a copy of some bytes, which may be changed as soon as this returns."""
+    device.require()
     if 0 < target.size <= _AMONG_COMMANDS and target.size % 4 == target.address % 4 == 0:
         with device.stream.lock:
             device.stream.update(Update(contents.tobytes(), target))
@@ -71,9 +94,10 @@ def put(device: Device, contents: Array, target: Span) -> None:
     elif target.size:
         staging = device.allocate(target.size, on_host=True).span()
         if target.size > _LEAST_PIECE:
-            send(contents, staging.mapped, Shipment(device, staging, target))
+            Shipment(device, staging, target).copy_in(contents)
         else:
             staging.mapped[:] = contents
+            staging.flush()
             device.run([Transfer(staging, target)])
 
 
@@ -82,10 +106,11 @@ def fetch(device: Device, source: Span, contents: Array) -> None:
     if source.size:
         staging = device.allocate(source.size, on_host=True).span()
         if source.size > _LEAST_PIECE:
-            Shipment(device, source, staging).copy_out(staging.mapped, contents)
+            Shipment(device, source, staging).copy_out(contents)
             faults.wait(device, device.queue.submitted)
         else:
             faults.wait(device, device.run([Transfer(source, staging)]))
+            staging.invalidate()
             contents[:] = staging.mapped
 
 
@@ -94,8 +119,20 @@ def _threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_PIECES), "pumice-copy")
 
 
-def _part(span: Span, piece: slice) -> Span:
-    return span.allocation.span(span.start + piece.start, piece.stop - piece.start)
+@contextmanager
+def _helpers() -> Iterator[Callable[..., Future[Any]]]:
+    """What is started in the block ends with it, even after Ctrl-C: the memory may then go or be reused."""
+    started: list[Future[Any]] = []
+
+    def start(*call: Any) -> Future[Any]:
+        started.append(_threads().submit(*call))
+        return started[-1]
+
+    try:
+        yield start
+    finally:
+        for future in started:
+            future.result()
 
 
 def _bytes(array: Array) -> Array:

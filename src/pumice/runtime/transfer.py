@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from pumice.errors import UnsupportedError
-from pumice.ir import Array, TensorType
+from pumice.ir import Array, Size, TensorType
 from pumice.ir.symbolic import evaluate
 from pumice.runtime import faults
 from pumice.runtime.barriers import addresses
@@ -18,10 +18,22 @@ def addressable_bytes(type: TensorType) -> int:
     """The size of a tensor, which must be one that kernels can reach: drivers compute offsets in 32 bits."""
     numel, nbytes = evaluate(type.numel, {}), evaluate(type.nbytes, {})
     if numel >= 2**31 or nbytes > 2**32:
-        raise UnsupportedError(
-            f"a tensor of {type} is too large: kernels reach 4 GiB, in under 2^31 elements"
-        )
+        raise _too_large(type)
     return nbytes
+
+
+def check_counts(counts: Iterable[tuple[Size, TensorType]], sizes: Sizes) -> None:
+    for count, type in counts:
+        if evaluate(count, sizes) >= 2**31:
+            raise _too_large(concrete(type, sizes))
+
+
+def concrete(type: TensorType, sizes: Sizes) -> TensorType:
+    return TensorType(type.dtype, tuple(evaluate(size, sizes) for size in type.shape))
+
+
+def _too_large(type: TensorType) -> UnsupportedError:
+    return UnsupportedError(f"a tensor of {type} is too large: kernels reach 4 GiB, in under 2^31 elements")
 
 
 def host_view(span: Span, type: TensorType) -> Array:
@@ -37,6 +49,7 @@ def upload(device: Device, array: Array, type: TensorType, target: Allocation) -
     if target.size:
         staging = device.allocate(target.size, on_host=True).span()
         np.copyto(host_view(staging, type), array, casting="equiv")
+        staging.flush()
         device.run([Transfer(staging, target.span())])
 
 
@@ -47,6 +60,7 @@ def upload_pieces(device: Device, pieces: Iterable[Array], target: Allocation) -
         if piece.size:
             staging = device.allocate(piece.size, on_host=True).span()
             staging.mapped[:] = piece
+            staging.flush()
             device.run([Transfer(staging, target.span(done, piece.size))])
             done += piece.size
 
@@ -54,6 +68,7 @@ def upload_pieces(device: Device, pieces: Iterable[Array], target: Allocation) -
 def download(device: Device, source: Allocation, type: TensorType) -> Array:
     staging = device.allocate(source.size, on_host=True).span()
     faults.wait(device, device.run([Transfer(source.span(), staging)] if source.size else []))
+    staging.invalidate()
     return host_view(staging, type).copy()
 
 

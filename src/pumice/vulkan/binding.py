@@ -6,7 +6,12 @@ from typing import Any
 from pumice.errors import DeviceError, OutOfMemoryError
 from pumice.vulkan.loader import import_binding
 
-_OUT_OF_MEMORY = ("VK_ERROR_OUT_OF_HOST_MEMORY", "VK_ERROR_OUT_OF_DEVICE_MEMORY")
+_OUT_OF_MEMORY = (
+    "VK_ERROR_OUT_OF_HOST_MEMORY",
+    "VK_ERROR_OUT_OF_DEVICE_MEMORY",
+    "VK_ERROR_MEMORY_MAP_FAILED",
+    "VK_ERROR_TOO_MANY_OBJECTS",
+)
 
 
 class _Binding:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from pumice.spirv import PUSH_BYTES
-from pumice.vulkan.binding import check, create, ref, vk
+from pumice.vulkan.binding import check, ref, vk
 from pumice.vulkan.context import Context
 from pumice.vulkan.memory import Span
 from pumice.vulkan.pipeline import Pipeline
@@ -24,6 +24,8 @@ class Dispatch(NamedTuple):
     reads: tuple[range, ...]
     writes: tuple[range, ...]
     label: str
+    corner: tuple[int, int] = (0, 0)
+    """The first workgroup, if this is one part of a larger grid."""
 
 
 class Transfer(NamedTuple):
@@ -48,11 +50,11 @@ Command: TypeAlias = Dispatch | Transfer | Update | Barrier
 class CommandBuffer:
     """Recorded commands. They follow all that was queued earlier."""
 
-    def __init__(self, handle: Any, commands: Sequence[Command], spare: deque[Any]) -> None:
-        self.handle, self.commands, self._spare = handle, commands, spare
+    def __init__(self, handle: Any, commands: Sequence[Command], returns_to: deque[Any]) -> None:
+        self.handle, self.commands, self.returns_to = handle, commands, returns_to
 
     def __del__(self) -> None:
-        self._spare.append(self.handle)
+        self.returns_to.append(self.handle)
 
 
 class Recorder:
@@ -62,9 +64,9 @@ class Recorder:
             flags=vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT,
             queueFamilyIndex=context.physical.queue_family,
         )
-        pool = create("CommandPool", context.handle, info)
-        context.own(self, context.destroyer("CommandPool", pool))
+        pool = context.create(self, "CommandPool", info)
         self._spare: deque[Any] = deque()
+        self._unfinished: deque[Any] = deque()
         self._request = vk.VkCommandBufferAllocateInfo(commandPool=pool, commandBufferCount=1)
         self._begin = vk.VkCommandBufferBeginInfo(flags=vk.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT)
         compute, transfer = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, vk.VK_PIPELINE_STAGE_TRANSFER_BIT
@@ -85,6 +87,7 @@ class Recorder:
         Unless they are `for_host`, nothing that they write is made visible to it, which saves a flush.
         """
         lib, end = vk.lib, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
+        self._context.require()
         with self._context.lock:
             buffer = self.begin(commands)
             handle = buffer.handle
@@ -102,7 +105,7 @@ class Recorder:
         return buffer
 
     def begin(self, commands: Sequence[Command]) -> CommandBuffer:
-        buffer = CommandBuffer(self._new_handle(), commands, self._spare)
+        buffer = CommandBuffer(self._new_handle(), commands, self._unfinished)
         check(vk.lib.vkBeginCommandBuffer(buffer.handle, ref(self._begin)), "record commands")
         self.barrier(buffer)
         return buffer
@@ -114,8 +117,12 @@ class Recorder:
         if for_host:
             vk.lib.vkCmdPipelineBarrier(buffer.handle, *self._before_host)
         check(vk.lib.vkEndCommandBuffer(buffer.handle), "record commands")
+        buffer.returns_to = self._spare
 
     def _new_handle(self) -> Any:
+        if self._unfinished:  # one that is still being recorded cannot begin again
+            check(vk.lib.vkResetCommandBuffer(self._unfinished[0], 0), "record commands")
+            return self._unfinished.popleft()
         if self._spare:
             return self._spare.pop()
         handle = vk.ffi.new("VkCommandBuffer*")
@@ -140,7 +147,10 @@ def encode(handle: Any, command: Dispatch | Transfer | Update) -> None:
         pipeline, pushed = command.pipeline, command.pushed.ljust(PUSH_BYTES, b"\0")
         lib.vkCmdBindPipeline(handle, vk.VK_PIPELINE_BIND_POINT_COMPUTE, pipeline.handle)
         lib.vkCmdPushConstants(handle, pipeline.layout, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, PUSH_BYTES, pushed)
-        lib.vkCmdDispatch(handle, *command.grid, 1)
+        if any(command.corner):
+            lib.vkCmdDispatchBase(handle, *command.corner, 0, *command.grid, 1)
+        else:
+            lib.vkCmdDispatch(handle, *command.grid, 1)
         return
     buffer, offset = _place(command.target)
     if isinstance(command, Transfer):

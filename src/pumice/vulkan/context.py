@@ -1,4 +1,4 @@
-"""A logical device's handle, and the destruction of what is made on it."""
+"""A logical device's handle, whether it can still be used, and the destruction of what is made on it."""
 
 import os
 import threading
@@ -6,42 +6,94 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from pumice.vulkan.binding import chain, create, vk
+from pumice.errors import DeviceError
+from pumice.vulkan.binding import chain, check, create, ref, vk
 from pumice.vulkan.physical import COOPERATIVE_MATRIX, HOST_MEMORY, SIZE_CONTROL, PhysicalDevice
+
+RECOVERY = "What it held is gone: compile or load the program again"
 
 
 class Context:
+    """The device is destroyed by `close`, or once nothing that was made on it is left."""
+
     def __init__(self, physical: PhysicalDevice) -> None:
         self.physical = physical
         self.handle = _create_device(physical)
-        self.lock = threading.RLock()
         self._process = os.getpid()
+        self._destroy = weakref.finalize(self, _destroy_device, self.handle, self._process)
+        self._destroy.atexit = False
+        self.lock = threading.RLock()
+        self.failure: str | None = None
+        """Why the device takes no more work."""
+        self.blocks: weakref.WeakSet[object] = weakref.WeakSet()
         self._finalizers: dict[object, Callable[[], object]] = {}
+
+    def require(self) -> None:
+        """Call it before taking a lock: after a fork, the thread that held the lock is gone."""
+        if self.failure is not None:
+            raise DeviceError(self.failure)
+
+    def check(self, result: int, action: str) -> None:
+        """For the commands that can find the device lost."""
+        if result < 0:
+            if result == vk.VK_ERROR_DEVICE_LOST:
+                self.failure = self.failure or (
+                    f"{self.physical.name} was lost (VK_ERROR_DEVICE_LOST): its driver was reset, "
+                    f"perhaps by the system's watchdog. {RECOVERY}"
+                )
+                self.require()
+            check(result, action)
 
     def own(self, owner: object, destroy: Callable[[], object]) -> None:
         """Call `destroy` when `owner` is collected or the device closes, whichever comes first."""
         token = object()
 
         def finish() -> None:
-            del self._finalizers[token]
-            if os.getpid() == self._process:
+            if self._finalizers.pop(token, None) and os.getpid() == self._process and not self.is_closed:
                 destroy()
 
-        finalizer = weakref.finalize(owner, finish)
-        finalizer.atexit = False  # `close` must first wait for the device
-        self._finalizers[token] = finalizer
+        self._finalizers[token] = finish
+        weakref.finalize(owner, finish).atexit = False  # `close` must first wait for the device
+
+    def make(
+        self, owner: object, names: tuple[str, str, str], info: Any, action: str, keep: object = None
+    ) -> Any:
+        """An object that goes when `owner` does. `names` are of its type, and of what makes and destroys it.
+
+        It is owned before it exists, so that Ctrl-C cannot come between the two. `keep` outlives it.
+        """
+        kind, make, destroy = names
+        handle, null = vk.ffi.new(f"{kind}*"), vk.ffi.NULL
+        self.own(owner, lambda: (getattr(vk.lib, destroy)(self.handle, handle[0], null), keep))
+        if (result := getattr(vk.lib, make)(self.handle, ref(info), null, handle)) < 0:
+            handle[0] = null
+        self.check(result, action)
+        return handle[0]
+
+    def create(self, owner: object, kind: str, info: Any) -> Any:
+        return self.make(
+            owner, (f"Vk{kind}", f"vkCreate{kind}", f"vkDestroy{kind}"), info, f"create a {kind}"
+        )
 
     def destroyer(self, kind: str, handle: Any) -> Callable[[], object]:
         return lambda: getattr(vk.lib, f"vkDestroy{kind}")(self.handle, handle, vk.ffi.NULL)
 
-    def close(self) -> None:
-        if os.getpid() != self._process:
-            return
-        with self.lock:
-            vk.lib.vkDeviceWaitIdle(self.handle)
+    @property
+    def is_closed(self) -> bool:
+        return not self._destroy.alive
+
+    def close(self, destroys: bool) -> None:
+        """Destroy everything, which needs an idle device, or else leave it all as it is for good."""
+        if destroys:
             for finalizer in reversed(list(self._finalizers.values())):
                 finalizer()
-            vk.lib.vkDestroyDevice(self.handle, vk.ffi.NULL)
+        if self._destroy.detach() and destroys:  # late in the exit, calling it would do nothing
+            _destroy_device(self.handle, self._process)
+
+
+def _destroy_device(handle: Any, process: int) -> None:
+    if os.getpid() == process:
+        vk.lib.vkDestroyDevice(handle, vk.ffi.NULL)
 
 
 def _create_device(physical: PhysicalDevice) -> Any:

@@ -1,25 +1,22 @@
 """An open device: its memory, pipelines, commands and queue."""
 
-import atexit
-import threading
-import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 from pumice.errors import OutOfMemoryError
-from pumice.vulkan.binding import check, create, vk
+from pumice.vulkan.binding import chain, ref, vk
+from pumice.vulkan.block import memory_type
 from pumice.vulkan.commands import Command, CommandBuffer, Recorder
 from pumice.vulkan.context import Context
 from pumice.vulkan.host_pages import HostPages
 from pumice.vulkan.memory import Allocation, Heap
-from pumice.vulkan.physical import DeviceInfo, PhysicalDevice, select
+from pumice.vulkan.physical import DeviceInfo, PhysicalDevice
 from pumice.vulkan.pipeline import Pipelines
 from pumice.vulkan.queue import Queue
 from pumice.vulkan.stream import Stream
 
 T = TypeVar("T")
-_opened: dict[DeviceInfo, "Device"] = {}
-_opening = threading.Lock()
 
 
 class Device:
@@ -28,12 +25,33 @@ class Device:
         self.identity = physical.identity
         self.shares_host_memory = info.kind in ("integrated", "software")
         self._context = context = Context(physical)
+        self.require = context.require
         self.queue, self.recorder, self.pipelines = Queue(context), Recorder(context), Pipelines(context)
         self.local_heap = Heap(context, on_host=False, spare_bytes=info.memory_bytes // 8)
         self.host_heap = Heap(context, on_host=True, spare_bytes=256 << 20)
         self.stream = Stream(context, self.recorder, self.queue)
         self.host_pages = HostPages(context)
-        atexit.register(context.close)
+
+    @property
+    def has_failed(self) -> bool:
+        return self._context.failure is not None
+
+    @property
+    def largest_allocation(self) -> int:
+        return int(self._context.physical.properties11.maxMemoryAllocationSize)
+
+    def free_bytes(self) -> int:
+        """Of its own memory. Other processes' use counts only where the driver tells of it."""
+        self.require()
+        physical, used = self._context.physical, self.local_heap.used_bytes
+        heap = physical.memory.memoryTypes[memory_type(self._context, -1, on_host=False)].heapIndex
+        if "VK_EXT_memory_budget" not in physical.extensions:
+            return max(int(physical.memory.memoryHeaps[heap].size) - used, 0)
+        head, budget = vk.VkPhysicalDeviceMemoryProperties2(), vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT()
+        chain(head, budget)
+        vk.lib.vkGetPhysicalDeviceMemoryProperties2(physical.handle, ref(head))
+        spare = self.local_heap.reserved_bytes - used
+        return max(int(budget.heapBudget[heap] - budget.heapUsage[heap]), 0) + spare
 
     def allocate(self, size: int, on_host: bool = False) -> Allocation:
         heap = self.host_heap if on_host else self.local_heap
@@ -44,41 +62,54 @@ class Device:
 
     def release_spare_memory(self) -> None:
         self.queue.drain()
-        self.local_heap.trim(spare=0)
-        self.host_heap.trim(spare=0)
+        self.host_pages.start_afresh()
+        self.trim()
+
+    def trim(self, waits: bool = True) -> None:
+        """Give the driver back the blocks that nothing uses. It is safe in a finalizer unless it `waits`."""
+        for heap in self.local_heap, self.host_heap:
+            heap.trim(spare=0, waits=waits)
+
+    def refuse(self, reason: str) -> None:
+        """Take no more work."""
+        self._context.failure = reason
+
+    def let_go(self) -> bool:
+        """Once it takes no more work: free what nobody holds. False while queued work still runs."""
+        if self._context.is_closed:
+            return True
+        if not self.queue.has_stopped():
+            return False
+        self.stream.discard()
+        self.host_pages.start_afresh()
+        self.trim()
+        return True
+
+    def close(self, destroys: bool) -> None:
+        self._context.close(destroys)
 
     def _with_room(self, allocate: Callable[[], T]) -> T:
-        try:
+        with suppress(OutOfMemoryError):
             return allocate()
-        except OutOfMemoryError:
-            self.release_spare_memory()
-            return allocate()
+        self.release_spare_memory()
+        return allocate()
 
     def run(self, commands: Sequence[Command], keep: object = None) -> int:
         """Record and queue commands that are needed only once. Returns their ticket."""
         return self.queue.submit([self.recorder.record(commands)], keep)
 
-    def measure(self, commands: Sequence[Command], before: Sequence[CommandBuffer] = ()) -> list[float]:
+    def measure(
+        self, commands: Sequence[Command], before: Sequence[CommandBuffer] = (), keep: object = None
+    ) -> list[float]:
         """Run what comes `before`, then `commands`, and return the seconds that each of those took."""
         handle, count = self._context.handle, len(commands) + 1
         info = vk.VkQueryPoolCreateInfo(queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=count)
-        pool, ticks = create("QueryPool", handle, info), vk.ffi.new("uint64_t[]", count)
-        self.queue.wait(self.queue.submit([*before, self.recorder.record(commands, pool)]))
+        self.require()
+        ticks = vk.ffi.new("uint64_t[]", count)  # the pool's owner, which the queue keeps
+        pool = self._context.create(ticks, "QueryPool", info)
+        self.queue.wait(self.queue.submit([*before, self.recorder.record(commands, pool)], (ticks, keep)))
         flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
         result = vk.lib.vkGetQueryPoolResults(handle, pool, 0, count, 8 * count, ticks, 8, flags)
-        self._context.destroyer("QueryPool", pool)()
-        check(result, "read timestamps")
+        self._context.check(result, "read timestamps")
         period = self._context.physical.properties.limits.timestampPeriod * 1e-9
         return [(ticks[at + 1] - ticks[at]) * period for at in range(len(commands))]
-
-
-def open_device(wanted: int | str | DeviceInfo | None = None) -> Device:
-    """The device that `wanted` names, or else `PUMICE_DEVICE` does, or else the best. Each opens once."""
-    info, physical = select(wanted)
-    with _opening:
-        if info not in _opened:
-            _opened[info] = Device(info, physical)
-            if info.kind == "software":
-                message = f"{info.name} is a software Vulkan device: it computes on the CPU, and is slow"
-                warnings.warn(message, RuntimeWarning, stacklevel=3)
-        return _opened[info]

@@ -1,7 +1,6 @@
 """The process's own memory, imported so that the device reaches it without a copy."""
 
 import mmap
-import os
 import weakref
 from typing import Any, NamedTuple
 
@@ -9,8 +8,9 @@ import numpy as np
 import numpy.typing as npt
 
 from pumice.errors import DeviceError
+from pumice.vulkan.block import Block
 from pumice.vulkan.context import Context
-from pumice.vulkan.memory import Allocation, Block
+from pumice.vulkan.memory import Allocation
 
 _KERNEL_ALIGNMENT = 16
 _MOST_BYTES = 512 << 20
@@ -27,10 +27,7 @@ class HostPages:
 
     def __init__(self, context: Context) -> None:
         self._context, self._alignment = context, context.physical.import_alignment
-        self._start_afresh()
-        if hasattr(os, "register_at_fork"):
-            # After a fork, a write may move a page away from where the device finds it.
-            os.register_at_fork(after_in_parent=self._start_afresh)
+        self.start_afresh()
 
     def borrow(self, array: npt.NDArray[Any]) -> Allocation | None:
         """The memory of `array`, which must stay as it is until the device is done with it."""
@@ -48,6 +45,7 @@ class HostPages:
 
     def lend(self, size: int) -> tuple[Allocation, npt.NDArray[np.uint8]] | None:
         """Memory for a result, and its bytes. It is used again once no array refers to it."""
+        self._context.require()
         with self._context.lock:
             fitting = [pages for pages in list(self._free) if size <= len(pages.mapping) <= 2 * size]
             if fitting:
@@ -59,18 +57,22 @@ class HostPages:
         weakref.finalize(contents, self._free.append, pages).atexit = False
         return pages.memory, contents
 
+    def start_afresh(self) -> None:
+        """Pages that are free, or lent until now, are not used again."""
+        self._free: list[_Pages] = []
+        self._bytes = 0
+
     def _new_pages(self, size: int) -> _Pages | None:
         while self._free and self._bytes + size > _MOST_BYTES:
             self._bytes -= len(self._free.pop(0).mapping)
         if not self._alignment or self._bytes + size > _MOST_BYTES:
             return None
-        mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        try:
+            mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        except OSError:
+            return None
         memory = self.borrow(np.frombuffer(mapping, np.uint8))
         if memory is None:
             return None
         self._bytes += size
         return _Pages(mapping, memory)
-
-    def _start_afresh(self) -> None:
-        self._free: list[_Pages] = []
-        self._bytes = 0

@@ -26,7 +26,9 @@ class Pipeline:
             )
             stage.flags = vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
             chain(stage, size)
-        info = vk.VkComputePipelineCreateInfo(stage=stage, layout=layout)
+        info = vk.VkComputePipelineCreateInfo(
+            flags=vk.VK_PIPELINE_CREATE_DISPATCH_BASE_BIT, stage=stage, layout=layout
+        )
         handle, null = vk.ffi.new("VkPipeline*"), vk.ffi.NULL
         result = vk.lib.vkCreateComputePipelines(context.handle, cache, 1, ref(info), null, handle)
         context.destroyer("ShaderModule", module)()

@@ -1,12 +1,15 @@
 """The device's queue. Each submit gets a ticket: the value that a timeline semaphore reaches when it ends."""
 
+import math
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from pumice.vulkan.binding import chain, check, create, ref, vk
+from pumice.errors import DeviceError, InputError
+from pumice.vulkan.binding import chain, ref, vk
 from pumice.vulkan.commands import CommandBuffer
-from pumice.vulkan.context import Context
+from pumice.vulkan.context import RECOVERY, Context
 
 _MOST_IN_FLIGHT = 16
 """Bounds the memory that a loop of calls can tie up by running ahead of the device."""
@@ -14,6 +17,7 @@ _POLL_SECONDS = 0.01
 """A short wait polls, because waking from sleep can take as long as a small model does."""
 _WAIT_NANOSECONDS = 100_000_000
 """Python handles Ctrl-C between waits."""
+_GPU_TIMEOUT, _SOFTWARE_TIMEOUT = 60, 1800
 
 
 class Queue:
@@ -24,53 +28,106 @@ class Queue:
         info = vk.VkSemaphoreCreateInfo()
         timeline = vk.VkSemaphoreTypeCreateInfo(semaphoreType=vk.VK_SEMAPHORE_TYPE_TIMELINE)
         chain(info, timeline)
-        self._semaphore = vk.ffi.new("VkSemaphore*", create("Semaphore", context.handle, info))
-        context.own(self, context.destroyer("Semaphore", self._semaphore[0]))
+        self._semaphore = vk.ffi.new("VkSemaphore*", context.create(self, "Semaphore", info))
         self._signal = vk.ffi.new("uint64_t*")
         self._values = vk.VkTimelineSemaphoreSubmitInfo(signalSemaphoreValueCount=1)
         self._values.pSignalSemaphoreValues = self._signal
         self._submit = vk.VkSubmitInfo(signalSemaphoreCount=1)
         self._submit.pSignalSemaphores = self._semaphore
         chain(self._submit, self._values)
-        self._polls = not context.physical.capabilities.software  # which needs the core for its own work
+        is_software = context.physical.capabilities.software
+        self._polls = not is_software  # which needs the core for its own work
+        self.timeout = _timeout(_SOFTWARE_TIMEOUT if is_software else _GPU_TIMEOUT)
         self._in_flight: deque[tuple[int, object]] = deque()
-        self.submitted = self._finished = 0
+        self.submitted = self._accepted = self.finished = 0
         self.before_submit: Callable[[], None] = lambda: None
 
     def submit(self, buffers: Sequence[CommandBuffer], keep: object = None) -> int:
         """Queue `buffers`. They and `keep`, which holds the memory they use, live until they have run."""
+        context = self._context
+        context.require()
         handles = vk.ffi.new("VkCommandBuffer[]", [buffer.handle for buffer in buffers])
-        with self._context.lock:
+        with context.lock:
             self.before_submit()
-            if len(self._in_flight) >= _MOST_IN_FLIGHT:
-                self.wait(self._in_flight[0][0])
-            self._signal[0] = ticket = self.submitted + 1
-            self._submit.commandBufferCount, self._submit.pCommandBuffers = len(buffers), handles
-            check(vk.lib.vkQueueSubmit(self._queue[0], 1, ref(self._submit), vk.ffi.NULL), "queue commands")
-            self.submitted = ticket
+            self.make_room()
+            # Noted first: after Ctrl-C, nobody knows whether the driver has it.
+            self.submitted = self._signal[0] = ticket = self.submitted + 1
             self._in_flight.append((ticket, (buffers, keep)))
+            self._submit.commandBufferCount, self._submit.pCommandBuffers = len(buffers), handles
+            result = vk.lib.vkQueueSubmit(self._queue[0], 1, ref(self._submit), vk.ffi.NULL)
+            context.check(result, "queue commands")
+            self._accepted = ticket
         return ticket
 
+    def make_room(self) -> None:
+        """Wait until a submit would not. Hold the context's lock."""
+        self._context.require()
+        if len(self._in_flight) >= _MOST_IN_FLIGHT and self._in_flight[0][0] <= self._accepted:
+            self.wait(self._in_flight[0][0])
+
     def wait(self, ticket: int) -> None:
-        if ticket <= self._finished:
+        context = self._context
+        context.require()
+        if ticket <= self.finished:
             return
-        lib, device, value = vk.lib, self._context.handle, vk.ffi.new("uint64_t*")
+        if ticket > self._accepted:  # its submit failed, so only a later one ends the wait
+            ticket = self.submit([])
+        lib, value = vk.lib, vk.ffi.new("uint64_t*")
         deadline, result = time.perf_counter() + _POLL_SECONDS, 0
         while value[0] < ticket and result == 0 and time.perf_counter() < deadline and self._polls:
-            result = lib.vkGetSemaphoreCounterValue(device, self._semaphore[0], value)
-        if value[0] < ticket and result == 0:
-            value[0], result = ticket, lib.VK_TIMEOUT
-            fields = (vk.VK_STRUCTURE_TYPE_SEMAPHORE_WAIT_INFO, vk.ffi.NULL, 0, 1, self._semaphore, value)
-            while result == lib.VK_TIMEOUT:
-                result = lib.vkWaitSemaphores(
-                    device, vk.ffi.new("VkSemaphoreWaitInfo*", fields), _WAIT_NANOSECONDS
-                )
-        check(result, "finish its work")
-        with self._context.lock:
-            self._finished = max(self._finished, ticket)
+            result = lib.vkGetSemaphoreCounterValue(context.handle, self._semaphore[0], value)
+        context.check(result, "finish its work")
+        if value[0] < ticket:
+            self._sleep_until(ticket)
+        with context.lock:
             while self._in_flight and self._in_flight[0][0] <= ticket:
                 self._in_flight.popleft()
+            self.finished = max(self.finished, ticket)
 
     def drain(self) -> None:
+        self._context.require()
         self.before_submit()
         self.wait(self.submitted)
+
+    def has_stopped(self) -> bool:
+        """For a queue that takes no more work: whether what it had is over. If so, that is let go."""
+        with self._context.lock:
+            result, value = self._position()
+            if value < self._accepted and result != vk.VK_ERROR_DEVICE_LOST:
+                return False
+            vk.lib.vkDeviceWaitIdle(self._context.handle)
+            self._in_flight.clear()
+            return True
+
+    def _sleep_until(self, ticket: int) -> None:
+        context, wanted = self._context, vk.ffi.new("uint64_t*", ticket)
+        fields = (vk.VK_STRUCTURE_TYPE_SEMAPHORE_WAIT_INFO, vk.ffi.NULL, 0, 1, self._semaphore, wanted)
+        info, reached, stalled = vk.ffi.new("VkSemaphoreWaitInfo*", fields), -1, 0
+        while (result := vk.lib.vkWaitSemaphores(context.handle, info, _WAIT_NANOSECONDS)) == vk.VK_TIMEOUT:
+            context.require()
+            earlier, (result, reached) = reached, self._position()
+            context.check(result, "finish its work")
+            # Waits are counted rather than time, which also passes while the process is suspended.
+            stalled = stalled + _WAIT_NANOSECONDS if reached == earlier else 0
+            if stalled >= self.timeout * 1e9:
+                context.failure = (
+                    f"{context.physical.name} has hung: it finished nothing in {self.timeout:g} s. "
+                    f"{RECOVERY}. If it is only slow, set PUMICE_TIMEOUT to more seconds"
+                )
+                raise DeviceError(context.failure)
+        context.check(result, "finish its work")
+
+    def _position(self) -> tuple[int, int]:
+        value = vk.ffi.new("uint64_t*")
+        return vk.lib.vkGetSemaphoreCounterValue(self._context.handle, self._semaphore[0], value), value[0]
+
+
+def _timeout(default: float) -> float:
+    given = os.environ.get("PUMICE_TIMEOUT") or default
+    try:
+        seconds = float(given)
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        raise InputError(f"PUMICE_TIMEOUT: got {given!r}, expected a positive number of seconds, or inf")
+    return seconds
