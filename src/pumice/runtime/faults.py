@@ -14,6 +14,7 @@ _ERRORS: dict[Fault, tuple[type[Exception], str]] = {
     Fault.INDEX: (IndexError, "index out of range"),
     Fault.ZERO_DIVISION: (ZeroDivisionError, "integer division by zero"),
     Fault.ASSERTION: (RuntimeError, "an assertion in the model failed"),
+    Fault.LOOP_CUT_SHORT: (DeviceError, "the driver cut a long loop short; update it, or use smaller sizes"),
 }
 _unchecked: WeakKeyDictionary[Device, set["Faults"]] = WeakKeyDictionary()
 _lock = threading.Lock()
