@@ -6,14 +6,16 @@ cache. An entry that is damaged, or cannot be written, costs only time.
 
 import hashlib
 import os
-import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import cache
 from pathlib import Path
+from typing import TypeVar
 
 import platformdirs
 
+T = TypeVar("T")
 KINDS = ("kernels", "pipelines", "tuning")
 _DIGEST_BYTES = 32
 
@@ -23,42 +25,63 @@ def folder() -> Path | None:
     return None if chosen == "off" else Path(chosen) if chosen else platformdirs.user_cache_path("pumice")
 
 
-def load(kind: str, key: object) -> bytes | None:
-    with suppress(OSError):
+def load(kind: str, key: object, decode: Callable[[bytes], T]) -> T | None:
+    """None unless the entry is there and whole, and `decode` makes something of it without raising."""
+    with suppress(Exception):
         if (path := _path(kind, key)) is not None:
             content = path.read_bytes()
             data = content[_DIGEST_BYTES:]
-            return data if hashlib.sha256(data).digest() == content[:_DIGEST_BYTES] else None
+            return decode(data) if _digest(path, data) == content[:_DIGEST_BYTES] else None
     return None
 
 
 def store(kind: str, key: object, data: bytes) -> None:
-    with suppress(OSError):
-        if (path := _path(kind, key)) is not None:
+    if (path := _path(kind, key)) is None:
+        return
+    # Not `tempfile`: on Windows it tries name after name, for hours, in a folder that refuses them all.
+    unfinished = path.with_name(os.urandom(_DIGEST_BYTES).hex())
+    try:
+        with suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-                unfinished = Path(scratch) / path.name
-                unfinished.write_bytes(hashlib.sha256(data).digest() + data)
-                unfinished.replace(path)
+            unfinished.write_bytes(_digest(path, data) + data)
+            unfinished.replace(path)
+    finally:
+        with suppress(OSError):
+            unfinished.unlink()
 
 
 def sizes(kind: str) -> list[int]:
     found = []
     for path in _entries(kind):
-        with suppress(FileNotFoundError):
+        with suppress(OSError):
             found.append(path.stat().st_size)
     return found
 
 
 def clear() -> None:
+    """Removes all that it can, and then raises the first refusal."""
+    refusals = []
     for path in (path for kind in KINDS for path in _entries(kind)):
-        path.unlink(missing_ok=True)
+        try:
+            path.unlink(missing_ok=True)
+        except OSError as error:
+            refusals.append(error)
+    if refusals:
+        raise refusals[0]
 
 
 def _entries(kind: str) -> list[Path]:
-    """Known by their names, since the folder may be one that holds the user's own files too."""
+    """Known by their names, since the folder may be one that holds the user's own files too.
+
+    What a killed process left unfinished has such a name as well.
+    """
     root = folder()
     return [] if root is None else list((root / kind).glob("[0-9a-f]" * 2 * _DIGEST_BYTES))
+
+
+def _digest(path: Path, data: bytes) -> bytes:
+    """Of the name too, so that one entry cannot pass for another."""
+    return hashlib.sha256(path.name.encode() + data).digest()
 
 
 @cache

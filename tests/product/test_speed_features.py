@@ -90,7 +90,7 @@ def test_processes_share_a_cache(cache_folder):
         "from pumice import cache\n"
         "for n in range(300):\n"
         "    cache.store('test', n % 3, bytes([n % 251]) * 50_000)\n"
-        "    assert len(set(cache.load('test', n % 3))) == 1"
+        "    assert len(set(cache.load('test', n % 3, bytes))) == 1"
     )
     children = [subprocess.Popen([sys.executable, "-c", code], env=os.environ) for _ in range(3)]
     assert [child.wait() for child in children] == [0, 0, 0]

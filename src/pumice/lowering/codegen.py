@@ -102,10 +102,10 @@ class Codegen:
         self, key: Hashable, build: Callable[[int], tuple[Binary, Size]], choice: int
     ) -> tuple[Binary, Size]:
         full_key = (cache.source_version(), self._device, key, choice)
-        saved = cache.load("kernels", full_key)
-        built: tuple[Binary, Size] = build(choice) if saved is None else pickle.loads(saved)
-        if saved is None:
-            cache.store("kernels", full_key, pickle.dumps(built))
+        match cache.load("kernels", full_key, pickle.loads):
+            case (Binary() as binary, groups):
+                return binary, groups
+        cache.store("kernels", full_key, pickle.dumps(built := build(choice)))
         return built
 
     def _build(

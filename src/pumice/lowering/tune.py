@@ -25,8 +25,8 @@ def fastest(device: Device, default: ExecuteNode, others: Callable[[], Sequence[
     """The place of the fastest that gives `default`'s result, in `default` followed by the `others`."""
     types = tuple(value.type for value in default.arguments)
     key = (cache.source_version(), device.identity, default.kernel.code, types)
-    if (known := cache.load("tuning", key)) is not None:
-        return int(known)
+    if (known := cache.load("tuning", key, int)) is not None and known >= 0:
+        return known
     nodes = [default, *others()]
     with ThreadPoolExecutor() as pool:
         list(pool.map(device.pipelines.get, [node.kernel for node in nodes]))

@@ -1,15 +1,20 @@
 """Kernels as the driver has compiled them."""
 
+import struct
 import threading
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from pumice import cache
+from pumice.errors import DeviceError
 from pumice.spirv import PUSH_BYTES, Binary
 from pumice.vulkan.binding import chain, check, create, ref, vk
 from pumice.vulkan.context import Context
 
 _REMEMBERED = 512
+_HEADER_VERSION = 1
 
 
 class Pipeline:
@@ -64,21 +69,36 @@ class Pipelines:
 
     def _build(self, binary: Binary) -> Pipeline:
         """Each kernel has a driver cache of its own on disk, so that processes never have to merge them."""
-        context, key = self._context, (self._context.physical.identity, binary.code)
-        saved = cache.load("pipelines", key) or b""
-        initial = vk.ffi.from_buffer(saved) if saved else None
-        info = vk.VkPipelineCacheCreateInfo(initialDataSize=len(saved), pInitialData=initial)
-        handle = create("PipelineCache", context.handle, info)
+        key = (self._context.physical.identity, binary.code)
+        saved = cache.load("pipelines", key, bytes)
+        if saved is not None and self._is_this_drivers(saved):
+            with suppress(DeviceError), self._driver_cache(saved) as handle:  # it may still refuse the data
+                return Pipeline(self._context, self._layout, binary, handle)
+        with self._driver_cache(b"") as handle:
+            pipeline = Pipeline(self._context, self._layout, binary, handle)
+            with suppress(DeviceError):
+                cache.store("pipelines", key, self._contents(handle))
+        return pipeline
+
+    def _is_this_drivers(self, data: bytes) -> bool:
+        """A driver ignores data with another header, which would then never be replaced."""
+        facts = self._context.physical.properties
+        header = struct.pack("<III", _HEADER_VERSION, facts.vendorID, facts.deviceID)
+        return data.startswith(header + bytes(facts.pipelineCacheUUID), 4)
+
+    @contextmanager
+    def _driver_cache(self, data: bytes) -> Iterator[Any]:
+        initial = vk.ffi.from_buffer(data) if data else None
+        info = vk.VkPipelineCacheCreateInfo(initialDataSize=len(data), pInitialData=initial)
+        handle = create("PipelineCache", self._context.handle, info)
         try:
-            pipeline = Pipeline(context, self._layout, binary, handle)
-            if not saved:
-                size = vk.ffi.new("size_t*")
-                check(
-                    vk.lib.vkGetPipelineCacheData(context.handle, handle, size, vk.ffi.NULL), "read its cache"
-                )
-                data = vk.ffi.new("char[]", size[0])
-                check(vk.lib.vkGetPipelineCacheData(context.handle, handle, size, data), "read its cache")
-                cache.store("pipelines", key, vk.ffi.buffer(data, size[0])[:])
-            return pipeline
+            yield handle
         finally:
-            context.destroyer("PipelineCache", handle)()
+            self._context.destroyer("PipelineCache", handle)()
+
+    def _contents(self, handle: Any) -> bytes:
+        device, size = self._context.handle, vk.ffi.new("size_t*")
+        check(vk.lib.vkGetPipelineCacheData(device, handle, size, vk.ffi.NULL), "read its cache")
+        data = vk.ffi.new("char[]", size[0])
+        check(vk.lib.vkGetPipelineCacheData(device, handle, size, data), "read its cache")
+        return bytes(vk.ffi.buffer(data, size[0]))
