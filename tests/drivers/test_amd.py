@@ -35,6 +35,14 @@ def chips():
     return {family: radv.capabilities(family) for family in radv.COMPUTE_UNITS}
 
 
+def as_if_trained(model):
+    """Fresh biases are zero, and would be left out of the kernels."""
+    for parameter in model.parameters():
+        if parameter.dim() == 1:
+            torch.nn.init.uniform_(parameter)
+    return model.eval()
+
+
 def kernels_of(graph, capabilities):
     return list({node.kernel.code: node.kernel for node in nodes_of(graph, capabilities)}.values())
 
@@ -42,7 +50,7 @@ def kernels_of(graph, capabilities):
 @pytest.mark.parametrize("name", MODELS)
 def test_no_pipeline_spills(chips, name):
     make, example = MODELS[name]
-    model = workloads.FirstOutput(make()).eval()
+    model = as_if_trained(workloads.FirstOutput(make()))
     captured = [frontend.capture(model, (example(batch),), {})[0] for batch in (1, 32)]
     graphs = [passes.optimize(graph, half) for graph in captured for half in (False, True)]
     for family, capabilities in chips.items():

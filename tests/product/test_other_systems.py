@@ -1,5 +1,6 @@
 """What Windows and macOS do differently, acted out on Linux."""
 
+import copy
 import errno
 import json
 import os
@@ -13,7 +14,9 @@ import pytest
 from support.drivers import using
 
 from pumice.archive import atomic, replacing
-from pumice.vulkan import loader
+from pumice.vulkan import context, loader
+from pumice.vulkan.binding import text
+from pumice.vulkan.physical import select
 
 # The system finds no library by its name alone.
 _WITHOUT_SEARCH = """
@@ -98,6 +101,17 @@ def test_a_portability_driver_is_listed(tmp_path):
     assert "llvmpipe" in python(listing, environment).stdout
     unasked = "from pumice.vulkan import instance; instance._PORTABILITY = 'none'; "
     assert "No Vulkan driver" in python(unasked + listing, environment).stderr
+
+
+@pytest.mark.parametrize("offered", [set(), {"VK_KHR_portability_subset"}], ids=["conformant", "a subset"])
+def test_the_portability_subset_is_enabled_where_it_is_offered(monkeypatch, offered):
+    def enabled(_kind, _parent, info):
+        return {text(name) for name in info.ppEnabledExtensionNames[0 : info.enabledExtensionCount]}
+
+    physical = copy.copy(select(None)[1])
+    physical.extensions = physical.extensions | offered
+    monkeypatch.setattr(context, "create", enabled)
+    assert {name for name in context._create_device(physical) if "portability" in name} == offered
 
 
 def test_nothing_needs_what_only_posix_has():
