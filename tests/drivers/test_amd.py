@@ -1,6 +1,6 @@
 """Every pipeline of ResNet-50 and BERT builds for AMD, and keeps its values in registers.
 
-`pytest -s` prints the figures of docs/drivers.md.
+`pytest -rP` prints the figures of docs/drivers.md.
 """
 
 from dataclasses import replace
