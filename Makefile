@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 VULKAN := $(BIN)/python tools/with_vulkan.py
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-drivers lint conformance models benchmark
+.PHONY: demo test test-drivers lint conformance models soak benchmark
 
 demo: $(INSTALLED)
 	$(VULKAN) $(BIN)/python examples/classify.py
@@ -29,6 +29,9 @@ conformance: $(INSTALLED)
 models: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --group models
 	$(VULKAN) $(BIN)/python tools/models.py
+
+soak: $(INSTALLED)
+	PYTHONPATH=benchmarks $(BIN)/python tools/soak.py
 
 benchmark: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --group benchmark

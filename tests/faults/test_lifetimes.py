@@ -233,4 +233,4 @@ def test_memory_stays_flat(driver, saved, what, count):
     blocks, on_device = after(range(count // 5))
     later_blocks, later_on_device = after(range(count // 5, count))
     assert later_on_device == on_device
-    assert later_blocks - blocks < 100  # one object kept at each turn would make 160 at the least
+    assert later_blocks - blocks < count * 0.4  # half of what keeping one object at each turn would make

@@ -4,12 +4,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tokenizers
 import torch
 import transformers as hf
 from support.commands import fails, succeeds
 from support.files import python_without
-from support.language import Recorder, prompt, small
+from support.language import Recorder, prompt, save_chat_model, small
 from support.oracle import assert_same
 
 import pumice
@@ -236,16 +235,7 @@ def test_a_version_1_language_model_still_loads():
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, model):
-    words = ["<pad>", "<user>", "<bot>", *(f"w{number}" for number in range(3, 100))]
-    backend = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({word: at for at, word in enumerate(words)}, "<pad>")
-    )
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    template = "{% for m in messages %}{{ '<user>' if m.role == 'user' else '<bot>' }} "
-    template += "{{ m.content }} {% endfor %}<bot>"
-    path = tmp_path_factory.mktemp("a modèl")
-    hf.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template).save_pretrained(path)
-    model.save_pretrained(path)
+    save_chat_model(model, path := tmp_path_factory.mktemp("a modèl"))
     return path
 
 

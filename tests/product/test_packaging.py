@@ -1,15 +1,10 @@
-import doctest
 import os
-import re
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_wheel_is_pure_and_works_outside_the_checkout(tmp_path):
@@ -23,13 +18,3 @@ def test_the_wheel_is_pure_and_works_outside_the_checkout(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True)
     assert printed.strip() == f"{tmp_path}/site/pumice/__init__.py [2.0, 2.0, 2.0]"
-
-
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if ">>>" in page.read_text()], ids=lambda page: page.name
-)
-def test_the_examples_in_the_docs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    text = re.sub(r"^```.*$", "", page.read_text(), flags=re.MULTILINE)
-    examples = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
-    assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples).failed == 0

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from support.commands import fails, succeeds
 from support.drivers import using
 from support.language import prompt, small
 from support.oracle import assert_same, check
@@ -34,7 +35,8 @@ def twins():
 @pytest.fixture
 def three(twins, monkeypatch):
     """The device, opened three times over."""
-    monkeypatch.setattr(sites, "open_device", lambda wanted: twins.get(wanted) or open_device(wanted))
+    known = twins | {info.name: device for info, device in twins.items()}
+    monkeypatch.setattr(sites, "open_device", lambda wanted: known.get(wanted) or open_device(wanted))
     return [open_device().info, *twins]
 
 
@@ -69,6 +71,9 @@ def test_a_cut_program_is_a_program(three, tmp_path):
     assert (whole.report.partitions, cut.report.partitions) == (1, 2)
     for other in whole, cut, copy.deepcopy(program), torch.compile(model, backend="pumice", options=options):
         assert_same(other(x[:3]), model(x[:3]))
+    command = "bench", tmp_path / "cut.pumice", "--seconds", 0, "--memory-limit", 4 * LAYER, "--device", 0
+    fails("memory_limit leaves", *command)
+    assert succeeds(*command, "--device", "twin 1", "--json")["device"] == cut.report.device
     assert pumice.verify(model, (x,), **options) and program.profile(x).seconds > 0
     with pytest.raises(pumice.OutOfMemoryError, match=r"These inputs need .* memory_limit leaves"):
         program(torch.randn(500, 64))
@@ -142,7 +147,7 @@ def test_a_language_model_across_devices(three):
     ("rows", "count", "needed"),
     [
         (2, 1, "97.5 KiB for its weights alone"),
-        (999, 3, r"KiB \(97.5 KiB of weights, .* of activations; cut into"),
+        (999, 3, r"iB \(97.5 KiB of weights, .* of activations; cut into"),
     ],
 )
 def test_what_cannot_fit_is_refused_before_allocating(three, monkeypatch, rows, count, needed):

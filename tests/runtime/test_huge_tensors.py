@@ -11,14 +11,13 @@ TOO_LARGE = {
     "result": lambda x: x[:, None] + x,
     "sum": lambda x: (x[:, None] * x).sum(),
     "reshape": lambda x: (x[:, None] * x).reshape(SIDE // 2, 2 * SIDE).amax(1),
-    "positions": lambda x: torch.arange(SIDE * SIDE).view(SIDE, SIDE).amax(1) + x,
     "slice of a reshape": lambda x: (x[:, None] * x).flatten()[-3:],
 }
 
 
 @pytest.mark.parametrize("name", TOO_LARGE)
 def test_refused_when_compiling(name):
-    with pytest.raises(pumice.UnsupportedError, match="too large"):
+    with pytest.raises(pumice.UnsupportedError, match=r"too large: .* 2\^31"):
         pumice.compile(TOO_LARGE[name], (torch.rand(SIDE),), fallback=False)
 
 

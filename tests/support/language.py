@@ -1,5 +1,6 @@
 """Small language models, whose weights are large enough for attention to matter."""
 
+import tokenizers
 import torch
 import transformers as hf
 
@@ -48,3 +49,15 @@ class Recorder:
 
     def end(self):
         self.seen.append("end")
+
+
+def save_chat_model(model, path):
+    words = ["<pad>", "<user>", "<bot>", *(f"w{number}" for number in range(3, 100))]
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: at for at, word in enumerate(words)}, "<pad>")
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    template = "{% for m in messages %}{{ '<user>' if m.role == 'user' else '<bot>' }} "
+    template += "{{ m.content }} {% endfor %}<bot>"
+    hf.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template).save_pretrained(path)
+    model.save_pretrained(path)

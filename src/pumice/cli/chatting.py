@@ -42,7 +42,8 @@ def chat(
     max_length: Annotated[int | None, typer.Option(help="The most tokens that the chat remembers.")] = None,
     precision: Annotated[ChatPrecision | None, typer.Option(help="By default fp16.")] = None,
     quantize: options.Quantize = None,
-    device: options.DeviceName = None,
+    device: options.DeviceNames = None,
+    memory_limit: options.MemoryLimit = None,
 ) -> None:
     """Talk to a language model. Each line is a message; Ctrl-C stops a reply, and Ctrl-D ends the chat.
 
@@ -60,7 +61,7 @@ def chat(
     if Path(model).is_file() or model.endswith(".pumice"):
         if max_length or precision or quantize:
             raise InputError("a saved file has its --max-length, --precision and --quantize already")
-        lm = pumice.load(model, device=device)
+        lm = pumice.load(model, device=device or None, memory_limit=memory_limit)
         if not isinstance(lm, pumice.CausalLM):
             raise InputError(f"{model} holds a program, not a language model; use `pumice run`")
         words = tokenizing.published(tokenizer) if tokenizer else tokenizing.tokenizer_of(lm._about)
@@ -68,7 +69,11 @@ def chat(
         words = tokenizing.published(tokenizer or model)
         half = None if precision is ChatPrecision.FP32 else options.Precision.FP16
         lm = pumice.CausalLM(
-            _pretrained(model), max_length, device=device, **options.compiling(half, quantize)
+            _pretrained(model),
+            max_length,
+            device=device or None,
+            memory_limit=memory_limit,
+            **options.compiling(half, quantize),
         )
     sampling: dict[str, Any] = (
         {} if temperature is None else {"do_sample": temperature > 0, "temperature": temperature}

@@ -47,7 +47,8 @@ def verify(
     tolerance: Annotated[
         float | None, typer.Option(help="For the relative error. By default 1e-4, or 1e-2 in half.")
     ] = None,
-    device: options.DeviceName = None,
+    device: options.DeviceNames = None,
+    memory_limit: options.MemoryLimit = None,
     tune: options.Tune = False,
     as_json: options.AsJson = False,
 ) -> None:
@@ -61,7 +62,9 @@ def verify(
     """
     settings: dict[str, Any] = options.compiling(precision, quantize) | {"fallback": fallback}
     exported = torch_frontend().load_exported(model)
-    found = pumice.verify(exported, device=device, tune=tune, tolerance=tolerance, **settings)
+    found = pumice.verify(
+        exported, device=device or None, memory_limit=memory_limit, tune=tune, tolerance=tolerance, **settings
+    )
     if as_json:
         options.print_json(asdict(found))
     else:

@@ -38,6 +38,16 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
 DeviceName = Annotated[
     str | None, typer.Option("--device", help="An index or part of a name from `pumice devices`.")
 ]
+DeviceNames = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--device",
+        help="An index or part of a name from `pumice devices`. Repeat it for a model too large for one.",
+    ),
+]
+MemoryLimit = Annotated[
+    int | None, typer.Option(min=1, help="The bytes to use on each device. By default, what is free.")
+]
 Tune = Annotated[bool, typer.Option("--tune", help="Time kernels on this device, and remember the winners.")]
 PrecisionName = Annotated[
     Precision | None, typer.Option("--precision", help="Store floats in half. By default types are kept.")

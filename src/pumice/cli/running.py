@@ -27,7 +27,8 @@ def run(
             "--output", "-o", help="A .npy, .npz or .safetensors file. Without it, results are printed."
         ),
     ] = None,
-    device: options.DeviceName = None,
+    device: options.DeviceNames = None,
+    memory_limit: options.MemoryLimit = None,
     tune: options.Tune = False,
 ) -> None:
     """Run a saved program on arrays from files.
@@ -39,7 +40,7 @@ def run(
       pumice run model.pumice image.npy -o scores.npy
       pumice run bert.pumice input_ids=ids.npy attention_mask=mask.npy -o out.npz
     """
-    program = _load(model, device, tune)
+    program = _load(model, device, memory_limit, tune)
     signature = program._signature
     names = list(named_outputs(signature))
     if output is not None:
@@ -59,7 +60,8 @@ def bench(
     model: options.SavedFile,
     inputs: options.Inputs = None,
     seconds: Annotated[float, typer.Option(min=0, help="How long to keep calling.")] = 1.0,
-    device: options.DeviceName = None,
+    device: options.DeviceNames = None,
+    memory_limit: options.MemoryLimit = None,
     tune: options.Tune = False,
     as_json: options.AsJson = False,
 ) -> None:
@@ -72,7 +74,7 @@ def bench(
       pumice bench model.pumice --json
     """
     start = time.perf_counter()
-    program = _load(model, device, tune)
+    program = _load(model, device, memory_limit, tune)
     loading, given = time.perf_counter() - start, keywords(program._signature, inputs, invent=True)
 
     def timed(duration: float, least: int) -> list[float]:
@@ -104,7 +106,8 @@ def profile(
     trace: Annotated[
         Path | None, typer.Option(help="Also write a trace for https://ui.perfetto.dev.")
     ] = None,
-    device: options.DeviceName = None,
+    device: options.DeviceNames = None,
+    memory_limit: options.MemoryLimit = None,
     tune: options.Tune = False,
     as_json: options.AsJson = False,
 ) -> None:
@@ -116,7 +119,7 @@ def profile(
     Example:
       pumice profile model.pumice --trace trace.json
     """
-    program = _load(model, device, tune)
+    program = _load(model, device, memory_limit, tune)
     found = program.profile(**keywords(program._signature, inputs, invent=True))
     if trace is not None:
         found.save_trace(trace)
@@ -126,8 +129,8 @@ def profile(
         print(found)
 
 
-def _load(path: Path, device: str | None, tune: bool) -> "pumice.Program":
-    program = pumice.load(path, device=device, tune=tune)
+def _load(path: Path, device: list[str] | None, memory_limit: int | None, tune: bool) -> "pumice.Program":
+    program = pumice.load(path, device=device or None, memory_limit=memory_limit, tune=tune)
     if not isinstance(program, pumice.Program):
         raise InputError(f"{path} holds a language model; use `pumice chat`")
     return program

@@ -54,6 +54,8 @@ class Translator:
         if not isinstance(example, torch.Tensor):
             raise UnsupportedError(f"it gives a {type(example).__name__} that depends on the data")
         found = self._symbols.type_of(example)
+        if any(isinstance(size, int) and size >= 2**31 for size in found.shape):
+            raise UnsupportedError(f"a tensor of {found} is too large: kernels count to 2^31")
         if found.dtype not in self._dtypes:
             raise UnsupportedError(f"this device cannot compute with {found.dtype}")
         return found
