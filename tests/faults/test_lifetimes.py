@@ -128,6 +128,12 @@ def test_closing_a_language_model(driver):
         model.generate([[1, 2]], max_new_tokens=2)
 
 
+def test_dropping_a_language_model(driver):
+    pumice.CausalLM(small("gpt2"), 16).generate([[1, 2]], max_new_tokens=2)
+    gc.collect()
+    assert not driver.live["Memory"]
+
+
 def script(saved, code, **environment):
     start = "import atexit, os, signal, sys, threading, time, numpy as np, pumice\n"
     start += "signal.alarm(100); path, ids = sys.argv[1], np.arange(8)\n"
@@ -161,6 +167,19 @@ print(os.waitpid(child, 0)[1], np.array_equal(program(ids), want))
 """
     # The validation layer has a thread of its own, for which a child's exit would wait.
     assert script(saved, code, PUMICE_VALIDATE="0") == [*["True"] * 5, "0 True"]
+
+
+def test_vk_tensors_after_a_fork_and_a_data_loaders_workers(saved):
+    code = """
+import torch, pumice.eager
+x = torch.ones(3).to("vk") + 1
+class Data(list):
+    def __getitem__(self, at):
+        try: [lambda: x + 1, lambda: x * 2, x.cpu, lambda: torch.ones(3).to("vk")][at]()
+        except pumice.DeviceError as error: return "spawn" in str(error)
+print(*map(bool, torch.utils.data.DataLoader(Data(range(4)), num_workers=1)), (x + 1).tolist())
+"""
+    assert script(saved, code) == ["True True True True [3.0, 3.0, 3.0]"]
 
 
 def test_a_fork_before_first_use_is_fine(saved):

@@ -166,6 +166,12 @@ class CausalLM:
             self._let_go()
         release_memory(self._devices)
 
+    def __del__(self) -> None:
+        if hasattr(self, "_devices"):
+            self._let_go()
+            for device in self._devices:
+                device.trim(waits=False)
+
     def __enter__(self) -> Self:
         return self
 

@@ -54,14 +54,12 @@ class _Bench:
         self.types = {value: concrete(value.type, self.sizes) for value in node.arguments}
         self.memory = {value: device.allocate(hint(type.nbytes)) for value, type in self.types.items()}
         for seed, value in enumerate(node.reads):
-            upload(device, _random(self.types[value], seed), self.types[value], self.memory[value])
+            upload(device, _random(self.types[value], seed), self.memory[value].span())
 
     def run(self, node: ExecuteNode) -> tuple[float, Array]:
         device, (target,) = self.device, node.writes
         # Whatever a candidate fails to write must not look right.
-        upload(
-            device, _random(self.types[target], len(node.arguments)), self.types[target], self.memory[target]
-        )
+        upload(device, _random(self.types[target], len(node.arguments)), self.memory[target].span())
         places = {value: addresses(memory.span()) for value, memory in self.memory.items()}
         encoder = Encoder(device, [node], places, self.sizes, Faults(device))
         dispatch = encoder.dispatch(node, device.pipelines.get(node.kernel))

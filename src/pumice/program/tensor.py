@@ -61,7 +61,7 @@ class Tensor:
             array = _elements(source)
             self._check_broadcast(array.shape)
             if (dtype_of(array), array.shape) == (self._dtype, self._shape):
-                upload(self._device, array, self._type, self._memory)
+                upload(self._device, array, self._memory.span())
                 return self
             source = tensor(array, device=self.device)
         self._check_broadcast(source.shape)

@@ -11,6 +11,7 @@ import numpy as np
 
 from pumice.ir import Array
 from pumice.runtime import faults
+from pumice.runtime.transfer import read_into, upload
 from pumice.vulkan import Device, Span, Transfer, Update
 
 _LEAST_PIECE, _MOST_PIECES = 1 << 20, 8
@@ -91,27 +92,19 @@ def put(device: Device, contents: Array, target: Span) -> None:
         with device.stream.lock:
             device.stream.update(Update(contents.tobytes(), target))
             device.stream.added(1, None)
-    elif target.size:
-        staging = device.allocate(target.size, on_host=True).span()
-        if target.size > _LEAST_PIECE:
-            Shipment(device, staging, target).copy_in(contents)
-        else:
-            staging.mapped[:] = contents
-            staging.flush()
-            device.run([Transfer(staging, target)])
+    elif target.size > _LEAST_PIECE:
+        Shipment(device, device.allocate(target.size, on_host=True).span(), target).copy_in(contents)
+    else:
+        upload(device, contents, target)
 
 
 def fetch(device: Device, source: Span, contents: Array) -> None:
     """Wait for some bytes, and raise what earlier kernels found."""
-    if source.size:
-        staging = device.allocate(source.size, on_host=True).span()
-        if source.size > _LEAST_PIECE:
-            Shipment(device, source, staging).copy_out(contents)
-            faults.wait(device, device.queue.submitted)
-        else:
-            faults.wait(device, device.run([Transfer(source, staging)]))
-            staging.invalidate()
-            contents[:] = staging.mapped
+    if source.size > _LEAST_PIECE:
+        Shipment(device, source, device.allocate(source.size, on_host=True).span()).copy_out(contents)
+        faults.wait(device, device.queue.submitted)
+    elif source.size:
+        read_into(device, source, contents)
 
 
 @cache

@@ -44,32 +44,35 @@ def typed(contents: Array, type: TensorType) -> Array:
     return contents.view(type.dtype.numpy).reshape([evaluate(size, {}) for size in type.shape])
 
 
-def upload(device: Device, array: Array, type: TensorType, target: Allocation) -> None:
+def upload(device: Device, array: Array, target: Span) -> None:
     """Queue a copy of `array`, of any strides and byte order. It may be changed as soon as this returns."""
     if target.size:
         staging = device.allocate(target.size, on_host=True).span()
-        np.copyto(host_view(staging, type), array, casting="equiv")
+        dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
+        np.copyto(staging.mapped.view(dtype).reshape(array.shape), array, casting="equiv")
         staging.flush()
-        device.run([Transfer(staging, target.span())])
+        device.run([Transfer(staging, target)])
 
 
 def upload_pieces(device: Device, pieces: Iterable[Array], target: Allocation) -> None:
     """The queue holds few submits, so little staging memory is in use at a time, however large the whole."""
     done = 0
     for piece in pieces:
-        if piece.size:
-            staging = device.allocate(piece.size, on_host=True).span()
-            staging.mapped[:] = piece
-            staging.flush()
-            device.run([Transfer(staging, target.span(done, piece.size))])
-            done += piece.size
+        upload(device, piece, target.span(done, piece.size))
+        done += piece.size
 
 
 def download(device: Device, source: Allocation, type: TensorType) -> Array:
+    read_into(device, source.span(), contents := np.empty(source.size, np.uint8))
+    return typed(contents, type)
+
+
+def read_into(device: Device, source: Span, contents: Array) -> None:
+    """Wait for some bytes, and raise what earlier kernels found."""
     staging = device.allocate(source.size, on_host=True).span()
-    faults.wait(device, device.run([Transfer(source.span(), staging)] if source.size else []))
+    faults.wait(device, device.run([Transfer(source, staging)] if source.size else []))
     staging.invalidate()
-    return host_view(staging, type).copy()
+    contents[:] = staging.mapped
 
 
 def run_once(
