@@ -12,8 +12,10 @@ from support.oracle import assert_same
 from torch import nn
 
 import pumice
+from pumice.program import dynamo
+from pumice.program.sites import release_memory
 from pumice.runtime import recording
-from pumice.vulkan import open_device
+from pumice.vulkan import open_device, opening
 from pumice.vulkan.binding import vk
 
 ALLOCATING = ("vkAllocate", "vkCreate", "vkMap", "vkBind", "vkBegin", "vkEnd", "vkQueueSubmit")
@@ -23,9 +25,10 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.table = nn.Parameter(torch.randn(16, 8))
+        self.conv = nn.Conv1d(8, 8, 3, padding=1)  # whose weight a kernel packs
 
     def forward(self, ids):
-        return self.table.T[:, ids] + 1
+        return self.conv(self.table[ids].T[None])
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +43,7 @@ def case(tmp_path_factory):
 
 def memory(driver):
     gc.collect(1)
-    open_device().release_spare_memory()
+    release_memory([open_device()])
     return {kind: count for kind, count in driver.live.items() if kind not in ("Pipeline", "CommandPool")}
 
 
@@ -131,8 +134,6 @@ def test_failing_at_any_point_of_a_call(driver, case, monkeypatch, fault, error,
 
 
 def test_failing_while_opening_the_device(driver):
-    from pumice.vulkan import opening
-
     assert at_every_point(
         driver,
         out_of_memory,
@@ -206,8 +207,6 @@ def test_torch_compile_recovers_from_a_lost_device_by_itself(driver):
     driver.hooks.clear()
     assert_same(fast(x), function(x))
     torch.compiler.reset()
-    from pumice.program import dynamo
-
     dynamo._uploads.pop(open_device())
 
 

@@ -3,8 +3,8 @@
 import copy
 import gc
 import itertools
-import os
 import pickle
+import statistics
 import subprocess
 import sys
 import threading
@@ -134,12 +134,11 @@ def test_dropping_a_language_model(driver):
     assert not driver.live["Memory"]
 
 
-def script(saved, code, **environment):
+def script(saved, code):
     start = "import atexit, os, signal, sys, threading, time, numpy as np, pumice\n"
     start += "signal.alarm(100); path, ids = sys.argv[1], np.arange(8)\n"
     result = subprocess.run(
         [sys.executable, "-W", "ignore", "-c", start + code, saved[0]],
-        env=os.environ | environment,
         timeout=120,
         capture_output=True,
         text=True,
@@ -162,11 +161,11 @@ if (child := os.fork()) == 0:
         try: use()
         except pumice.DeviceError as error: print("spawn" in str(error))
     program.close()
-    sys.exit(0)
+    del program, tensor
+    sys.stdout.flush(); os._exit(0)
 print(os.waitpid(child, 0)[1], np.array_equal(program(ids), want))
 """
-    # The validation layer has a thread of its own, for which a child's exit would wait.
-    assert script(saved, code, PUMICE_VALIDATE="0") == [*["True"] * 5, "0 True"]
+    assert script(saved, code) == [*["True"] * 5, "0 True"]
 
 
 def test_vk_tensors_after_a_fork_and_a_data_loaders_workers(saved):
@@ -249,7 +248,8 @@ def test_memory_stays_flat(driver, saved, what, count):
         reserved = device.local_heap.reserved_bytes + device.host_heap.reserved_bytes
         return sys.getallocatedblocks(), (reserved, driver.live, driver.calls["vkAllocateCommandBuffers"])
 
-    blocks, on_device = after(range(count // 5))
-    later_blocks, later_on_device = after(range(count // 5, count))
-    assert later_on_device == on_device
-    assert later_blocks - blocks < count * 0.4  # half of what keeping one object at each turn would make
+    step = count // 5
+    blocks, on_device = zip(*(after(range(at, at + step)) for at in range(0, count, step)), strict=True)
+    assert all(later == on_device[0] for later in on_device)
+    # Keeping one object at each turn would add `step` to every stretch. Other threads may add a few to some.
+    assert statistics.median(b - a for a, b in itertools.pairwise(blocks)) < step / 2

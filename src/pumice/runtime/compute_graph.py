@@ -78,6 +78,8 @@ class ComputeGraph:
                 in_flight = 0
             progress("Uploading weights", done, len(self.prepack_nodes))
         if self.prepack_nodes:
+            self.device.queue.drain()
+            faults.forget_clean(self.device)
             self.device.release_spare_memory()
 
     def recording(self, sizes: Sizes, from_caller: Sequence[GraphValue] = ()) -> Recording:

@@ -81,12 +81,14 @@ class Recording:
             graph.device.shares_host_memory or self.may_fault or any(x in direct for x in graph.outputs)
         )
         for_host |= any(memory.block.on_host for memory in graph.weights.values())
-        self._batches = batches(
-            [
-                (self._encoder.dispatch(node, graph.pipelines[node]), submits_for(node, sizes, graph.device))
-                for node in nodes
-            ]
-        )
+        work = []
+        for node in nodes:
+            cost = submits_for(node, sizes, graph.device)
+            pipeline = (
+                graph.pipelines[node] if cost <= 1 else graph.device.pipelines.get(node.kernel, in_parts=True)
+            )
+            work.append((self._encoder.dispatch(node, pipeline), cost))
+        self._batches = batches(work)
         self.buffers = [
             graph.device.recorder.record(with_barriers(part for _, part in batch), for_host=for_host)
             for batch in self._batches

@@ -3,7 +3,8 @@
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from pumice.errors import DeviceError
@@ -11,6 +12,10 @@ from pumice.vulkan.binding import chain, check, create, ref, vk
 from pumice.vulkan.physical import COOPERATIVE_MATRIX, HOST_MEMORY, SIZE_CONTROL, PhysicalDevice
 
 RECOVERY = "What it held is gone: compile or load the program again"
+
+
+class _Owner:
+    """Stands for a block of code."""
 
 
 class Context:
@@ -75,8 +80,13 @@ class Context:
             owner, (f"Vk{kind}", f"vkCreate{kind}", f"vkDestroy{kind}"), info, f"create a {kind}"
         )
 
-    def destroyer(self, kind: str, handle: Any) -> Callable[[], object]:
-        return lambda: getattr(vk.lib, f"vkDestroy{kind}")(self.handle, handle, vk.ffi.NULL)
+    @contextmanager
+    def temporary(self, kind: str, info: Any) -> Iterator[Any]:
+        owner = _Owner()
+        try:
+            yield self.create(owner, kind, info)
+        finally:
+            del owner
 
     @property
     def is_closed(self) -> bool:

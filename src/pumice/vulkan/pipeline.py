@@ -10,7 +10,7 @@ from typing import Any
 from pumice import cache
 from pumice.errors import DeviceError
 from pumice.spirv import PUSH_BYTES, Binary
-from pumice.vulkan.binding import chain, check, create, ref, vk
+from pumice.vulkan.binding import chain, check, ref, vk
 from pumice.vulkan.context import Context
 
 _REMEMBERED = 512
@@ -18,10 +18,14 @@ _HEADER_VERSION = 1
 
 
 class Pipeline:
-    def __init__(self, context: Context, layout: object, binary: Binary, cache: Any) -> None:
+    def __init__(self, context: Context, layout: object, binary: Binary, in_parts: bool, cache: Any) -> None:
         self.layout = layout
+        self._flags = vk.VK_PIPELINE_CREATE_DISPATCH_BASE_BIT if in_parts else 0
         source = vk.VkShaderModuleCreateInfo(codeSize=len(binary.code), pCode=binary.code)
-        module = create("ShaderModule", context.handle, source)
+        with context.temporary("ShaderModule", source) as module:
+            self.handle = self._compile(context, binary, module, cache)
+
+    def _compile(self, context: Context, binary: Binary, module: Any, cache: Any) -> Any:
         stage = vk.VkPipelineShaderStageCreateInfo(
             stage=vk.VK_SHADER_STAGE_COMPUTE_BIT, module=module, pName="main"
         )
@@ -31,15 +35,12 @@ class Pipeline:
             )
             stage.flags = vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
             chain(stage, size)
-        info = vk.VkComputePipelineCreateInfo(
-            flags=vk.VK_PIPELINE_CREATE_DISPATCH_BASE_BIT, stage=stage, layout=layout
-        )
+        info = vk.VkComputePipelineCreateInfo(flags=self._flags, stage=stage, layout=self.layout)
         handle, null = vk.ffi.new("VkPipeline*"), vk.ffi.NULL
+        context.own(self, lambda: vk.lib.vkDestroyPipeline(context.handle, handle[0], null))
         result = vk.lib.vkCreateComputePipelines(context.handle, cache, 1, ref(info), null, handle)
-        context.destroyer("ShaderModule", module)()
-        check(result, f"build the kernel {binary.name}")
-        self.handle = handle[0]
-        context.own(self, context.destroyer("Pipeline", self.handle))
+        context.check(result, f"build the kernel {binary.name}")
+        return handle[0]
 
 
 class Pipelines:
@@ -47,35 +48,36 @@ class Pipelines:
 
     def __init__(self, context: Context) -> None:
         self._context, self._lock = context, threading.Lock()
-        self._recent: OrderedDict[bytes, Pipeline] = OrderedDict()
+        self._recent: OrderedDict[tuple[bytes, bool], Pipeline] = OrderedDict()
         self.built = 0
         pushed = vk.VkPushConstantRange(stageFlags=vk.VK_SHADER_STAGE_COMPUTE_BIT, offset=0, size=PUSH_BYTES)
         info = vk.VkPipelineLayoutCreateInfo(pPushConstantRanges=[pushed])
-        self._layout = create("PipelineLayout", context.handle, info)
-        context.own(self, context.destroyer("PipelineLayout", self._layout))
+        self._layout = context.create(self, "PipelineLayout", info)
 
-    def get(self, binary: Binary) -> Pipeline:
+    def get(self, binary: Binary, in_parts: bool = False) -> Pipeline:
+        """Only one that is `in_parts` may be given part of a grid. Each of its dispatches takes longer."""
+        key = binary.code, in_parts
         with self._lock:
-            if binary.code in self._recent:
-                self._recent.move_to_end(binary.code)
-                return self._recent[binary.code]
-        pipeline = self._build(binary)
+            if key in self._recent:
+                self._recent.move_to_end(key)
+                return self._recent[key]
+        pipeline = self._build(binary, in_parts)
         with self._lock:
             self.built += 1
-            self._recent[binary.code] = pipeline
+            self._recent[key] = pipeline
             if len(self._recent) > _REMEMBERED:
                 self._recent.popitem(last=False)
         return pipeline
 
-    def _build(self, binary: Binary) -> Pipeline:
+    def _build(self, binary: Binary, in_parts: bool) -> Pipeline:
         """Each kernel has a driver cache of its own on disk, so that processes never have to merge them."""
-        key = (self._context.physical.identity, binary.code)
+        key = (self._context.physical.identity, binary.code, in_parts)
         saved = cache.load("pipelines", key, bytes)
         if saved is not None and self._is_this_drivers(saved):
             with suppress(DeviceError), self._driver_cache(saved) as handle:  # it may still refuse the data
-                return Pipeline(self._context, self._layout, binary, handle)
+                return Pipeline(self._context, self._layout, binary, in_parts, handle)
         with self._driver_cache(b"") as handle:
-            pipeline = Pipeline(self._context, self._layout, binary, handle)
+            pipeline = Pipeline(self._context, self._layout, binary, in_parts, handle)
             with suppress(DeviceError):
                 cache.store("pipelines", key, self._contents(handle))
         return pipeline
@@ -90,11 +92,8 @@ class Pipelines:
     def _driver_cache(self, data: bytes) -> Iterator[Any]:
         initial = vk.ffi.from_buffer(data) if data else None
         info = vk.VkPipelineCacheCreateInfo(initialDataSize=len(data), pInitialData=initial)
-        handle = create("PipelineCache", self._context.handle, info)
-        try:
+        with self._context.temporary("PipelineCache", info) as handle:
             yield handle
-        finally:
-            self._context.destroyer("PipelineCache", handle)()
 
     def _contents(self, handle: Any) -> bytes:
         device, size = self._context.handle, vk.ffi.new("size_t*")
