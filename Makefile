@@ -11,7 +11,6 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(VULKAN) --testing $(PYTEST) $(ARGS)
-	$(if $(ARGS),,$(MAKE) test-drivers)
 
 test-drivers: $(INSTALLED)
 	$(VULKAN) --testing --driver lavapipe22 $(PYTEST) tests/kernels $(ARGS)

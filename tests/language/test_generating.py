@@ -106,11 +106,12 @@ def test_a_new_length_builds_nothing_and_a_token_is_one_submit(lm, device):
 
 
 def test_steps_share_the_weights_and_write_the_cache_in_place(lm, model):
+    lm.logits(prompt(3, batch=3))  # whose cache the next size replaces
     lm.logits(prompt(3, batch=2))
-    states = {weight for step in lm._session(1)._programs.values() for weight in step.states}
+    programs = [program for session in lm._sessions.values() for program in session._programs.values()]
+    states = {weight for program in programs for weight in program.states}
     weights = [held for weight, held in lm._sites[0].residents.items() if weight not in states]
     assert sum(x.memory.size for x in weights) < 1.02 * 4 * model.num_parameters()
-    programs = [program for session in lm._sessions.values() for program in session._programs.values()]
     for compute in (compute for program in programs for compute in program.computes):
         for node in compute.recording({"s0": 2}).nodes:
             assert node.label in ("scatter", "attention") or all(

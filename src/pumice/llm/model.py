@@ -3,7 +3,7 @@
 import io
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from typing import Any, Literal, Self
 
@@ -166,8 +166,8 @@ class CausalLM:
             self._let_go()
         release_memory(self._devices)
 
-    def __del__(self) -> None:
-        if hasattr(self, "_devices"):
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if hasattr(self, "_devices") and not is_exiting():
             self._let_go()
             for device in self._devices:
                 device.trim(waits=False)
@@ -208,7 +208,8 @@ class CausalLM:
     def _session(self, batch: int) -> Session:
         """Each has a cache, so only the one for a single sequence and the latest other are kept."""
         if batch not in self._sessions:
-            self._sessions = {size: kept for size, kept in self._sessions.items() if size == 1}
+            for size in self._sessions.keys() - {1}:
+                self._sessions.pop(size).close()
             self._sessions[batch] = Session(self._entry, batch, self._sites, self._tune, self._trusted)
         return self._sessions[batch]
 

@@ -1,6 +1,7 @@
 """A KV cache for one batch size, and the programs that fill it."""
 
 from collections.abc import Callable, Generator, Hashable, Sequence
+from itertools import product
 
 import numpy as np
 
@@ -95,6 +96,16 @@ class Session:
         finally:
             if not self._device.has_failed:
                 faults.wait(self._device, tickets[-1])
+
+    def close(self) -> None:
+        """Free the cache and the other states. The weights stay with the sites."""
+        states = [
+            weight_of(self._steps.chosen),
+            *(x for step in self._programs.values() for x in step.states),
+        ]
+        for site, state in product(self._sites, states):
+            site.residents.pop(state, None)
+        self._programs.clear()
 
     def _program(self, key: Hashable, make: Callable[[], Graph]) -> Executor:
         if key not in self._programs:

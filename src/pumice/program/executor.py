@@ -1,7 +1,8 @@
 """Runs a graph's parts in turn, moving values between the devices and the host where they must."""
 
+import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -58,7 +59,9 @@ class Executor:
         }
         self.steps = [self._load(x, abroad, progress) if isinstance(x, Planned) else x for x in planned]
 
-    def __del__(self) -> None:
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_exiting():  # when globals may be gone
+            return
         self._let_go("")
         for device in self.devices:
             device.trim(waits=False)
