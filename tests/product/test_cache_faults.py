@@ -14,6 +14,7 @@ from pumice.doctor.case import Case
 from pumice.errors import DeviceError
 from pumice.ir import build
 from pumice.vulkan import pipeline
+from pumice.vulkan.context import Context
 
 
 @pytest.fixture
@@ -77,24 +78,24 @@ def test_pipeline_data_that_the_driver_refuses_is_replaced(folder, run, monkeypa
     run()
     for path in folder.glob("pipelines/*"):
         path.write_bytes(signed(path, path.read_bytes()[32:] + b"refused"))
-    create, build_pipeline, refused, bad_handles = pipeline.create, pipeline.Pipeline, [], []
+    create, build_pipeline, refused, bad_handles = Context.create, pipeline.Pipeline, [], []
 
     def refuse():
         refused.append(refusing)
         raise DeviceError("VK_ERROR_INITIALIZATION_FAILED")
 
-    def creating(kind, parent, info):
+    def creating(context, owner, kind, info):
         if kind != "PipelineCache":
-            return create(kind, parent, info)
+            return create(context, owner, kind, info)
         is_bad, info.initialDataSize = info.initialDataSize > 0, 0
         if is_bad and refusing == "vkCreatePipelineCache":
             refuse()
-        handle = create(kind, parent, info)
+        handle = create(context, owner, kind, info)
         bad_handles[:] = [handle] if is_bad else []
         return handle
 
     monkeypatch.setattr(os, "cpu_count", lambda: 1)
-    monkeypatch.setattr(pipeline, "create", creating)
+    monkeypatch.setattr(Context, "create", creating)
     monkeypatch.setattr(
         pipeline, "Pipeline", lambda *given: refuse() if given[-1] in bad_handles else build_pipeline(*given)
     )

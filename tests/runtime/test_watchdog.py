@@ -32,8 +32,8 @@ def test_a_long_graph_is_several_and_so_is_a_long_dispatch(device, restrict, mon
     recording, before = compute_of(program).recording({}), device.queue.submitted
     assert_same(program(x + 1), model(x + 1))
     assert device.queue.submitted - before == len(recording.buffers) >= 4 / share
-    parts = [x for x in recording.commands if isinstance(x, Dispatch) and any(x.corner)]
-    assert bool(parts) == (share < 1) and any(x.corner[1] for x in parts) == (max_groups == 4)
+    parts = [x for x in recording.commands if isinstance(x, Dispatch) and x.first_group]
+    assert bool(parts) == (share < 1)
     assert len(program.profile(x).dispatches) == program.report.dispatches
 
 
@@ -48,6 +48,6 @@ def test_no_submit_is_given_more_than_its_time():
         (at, x)
         for batch in batches
         for at, part in batch
-        for x in range(part.corner[0], part.corner[0] + part.grid[0])
+        for x in range(part.first_group, part.first_group + part.grid[0])
     ]
     assert covered == [(at, x) for at in range(6) for x in range(100)]

@@ -81,14 +81,12 @@ class Recording:
             graph.device.shares_host_memory or self.may_fault or any(x in direct for x in graph.outputs)
         )
         for_host |= any(memory.block.on_host for memory in graph.weights.values())
-        work = []
-        for node in nodes:
-            cost = submits_for(node, sizes, graph.device)
-            pipeline = (
-                graph.pipelines[node] if cost <= 1 else graph.device.pipelines.get(node.kernel, in_parts=True)
-            )
-            work.append((self._encoder.dispatch(node, pipeline), cost))
-        self._batches = batches(work)
+        self._batches = batches(
+            [
+                (self._encoder.dispatch(x, graph.pipelines[x]), submits_for(x, sizes, graph.device))
+                for x in nodes
+            ]
+        )
         self.buffers = [
             graph.device.recorder.record(with_barriers(part for _, part in batch), for_host=for_host)
             for batch in self._batches

@@ -39,15 +39,10 @@ def batches(work: Sequence[tuple[Dispatch, float]]) -> list[list[tuple[int, Disp
 
 
 def _parts(dispatch: Dispatch, count: int) -> Iterator[Dispatch]:
-    """A folded grid keeps its rows whole, because its kernel asks how long they are."""
-    width, rows = dispatch.grid
     if count <= 1:
         yield dispatch
-    elif rows > 1:
-        step = max(rows // count, 1)
-        for row in range(0, rows, step):
-            yield dispatch._replace(grid=(width, min(step, rows - row)), corner=(0, row))
-    else:
-        step = max(width // count, 1)
-        for first in range(0, width, step):
-            yield dispatch._replace(grid=(min(step, width - first), 1), corner=(first, 0))
+        return
+    groups = math.prod(dispatch.grid)
+    step = min(max(groups // count, 1), dispatch.grid[0])
+    for first in range(0, groups, step):
+        yield dispatch._replace(grid=(min(step, groups - first), 1), first_group=first)

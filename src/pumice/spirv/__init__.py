@@ -1,6 +1,6 @@
 """The kernel language: typed Python that traces into SPIR-V."""
 
-from pumice.spirv.binary import PUSH_BYTES, Binary, Fault, Parameter, Source
+from pumice.spirv.binary import PARAMETER_BYTES, PUSH_BYTES, Binary, Fault, Parameter, Source
 from pumice.spirv.capabilities import Capabilities, MatrixShape
 from pumice.spirv.collective import combine_across, combine_before
 from pumice.spirv.cooperative import Matrices
@@ -13,7 +13,7 @@ from pumice.spirv.types import BOOL, F32, F64, I32, I64, QUAD, U32, Type
 from pumice.spirv.value import Handle, Value, vector
 
 __all__ = [
-    "BOOL", "F32", "F64", "I32", "I64", "PUSH_BYTES", "QUAD", "U32",
+    "BOOL", "F32", "F64", "I32", "I64", "PARAMETER_BYTES", "PUSH_BYTES", "QUAD", "U32",
     "Binary", "Buffer", "Capabilities", "Fault", "Format", "Glsl", "Handle", "Kernel", "Matrices",
     "MatrixShape", "Op", "Parameter", "Shared", "Source", "Type", "Value", "Variable",
     "combine_across", "combine_before", "pack", "rounded", "unpack", "vector",

@@ -6,6 +6,11 @@ from enum import Enum, IntEnum, auto
 
 PUSH_BYTES = 128
 """The push constants that every device has."""
+PARAMETER_BYTES = PUSH_BYTES - 4
+"""The last word is the number of the first workgroup, so that a grid can be dispatched in parts.
+
+`vkCmdDispatchBase` would need a pipeline flag, and gave wrong results on NVIDIA beside pipelines without it.
+"""
 
 
 class Source(Enum):

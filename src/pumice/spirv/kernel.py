@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from itertools import accumulate
 from typing import cast
 
-from pumice.spirv.binary import PUSH_BYTES, Binary, Fault, Parameter, Source
+from pumice.spirv.binary import PARAMETER_BYTES, Binary, Fault, Parameter, Source
 from pumice.spirv.capabilities import Capabilities
 from pumice.spirv.function import Function, Variable
 from pumice.spirv.module import Module, Words, instruction, string
@@ -38,6 +38,7 @@ class Kernel(Function):
         self.writes: set[int] = set()
         self._faults: dict[Fault, Variable[Value]] = {}
         self._parameters: dict[Parameter, Value] = {}
+        self._first_group = Value(self, self.module.new_id(), U32)
 
     def set_threads(self, threads: int, subgroups: bool = False) -> None:
         """Say how large a workgroup is. With `subgroups`, it is cut into full ones where the device can."""
@@ -67,8 +68,9 @@ class Kernel(Function):
         """This workgroup's number. A `folded` grid has too many for one row, and may end with spare ones."""
         position = self.built_in(BuiltIn.WorkgroupId, U32.vector(3))
         if not folded:
-            return position[0]
-        return position[1] * self.built_in(BuiltIn.NumWorkgroups, U32.vector(3))[0] + position[0]
+            return self._first_group + position[0]
+        width = self.built_in(BuiltIn.NumWorkgroups, U32.vector(3))[0]
+        return self._first_group + position[1] * width + position[0]
 
     def built_in(self, which: BuiltIn, type: Type = U32) -> Value:
         def load() -> Value:
@@ -145,11 +147,12 @@ class Kernel(Function):
     def _load_parameters(self) -> tuple[tuple[Parameter, ...], tuple[Parameter, ...]]:
         ordered = tuple(sorted(self._parameters, key=lambda parameter: -parameter.size))
         ends = list(accumulate(parameter.size for parameter in ordered))
-        spills = bool(ends) and ends[-1] > PUSH_BYTES
-        count = sum(end <= PUSH_BYTES - 8 for end in ends) if spills else len(ordered)
+        spills = bool(ends) and ends[-1] > PARAMETER_BYTES
+        count = sum(end <= PARAMETER_BYTES - 8 for end in ends) if spills else len(ordered)
         pushed, spilled = ordered[:count], ordered[count:]
         with self._writing(self._arguments):
             loaded = self._load_pushed([ADDRESS] * spills + [_type_of(parameter) for parameter in pushed])
+            self._define(self._first_group, loaded.pop())
             offset = 0
             for parameter in spilled:
                 loaded.append(self.read(loaded[0], _type_of(parameter), offset // parameter.size))
@@ -159,13 +162,13 @@ class Kernel(Function):
         return pushed, spilled
 
     def _load_pushed(self, types: list[Type]) -> list[Value]:
-        if not types:
-            return []
+        """Those of `types`, then the first workgroup's number."""
         offsets = accumulate((type.size for type in types), initial=0)
-        block = self.module.block(list(zip(types, offsets, strict=False)))
+        members = [*zip(types, offsets, strict=False), (U32, PARAMETER_BYTES)]
+        block = self.module.block(members)
         variable = self.module.global_variable(StorageClass.PushConstant, block)
         loaded = []
-        for position, type in enumerate(types):
+        for position, (type, _) in enumerate(members):
             pointer = self.module.pointer(StorageClass.PushConstant, type)
             member = self.derive(Op.AccessChain, pointer, variable, self.u32(position))
             loaded.append(self.compute(Op.Load, type, member))

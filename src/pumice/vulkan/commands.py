@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from pumice.spirv import PUSH_BYTES
+from pumice.spirv import PARAMETER_BYTES, PUSH_BYTES
 from pumice.vulkan.binding import check, ref, vk
 from pumice.vulkan.context import Context
 from pumice.vulkan.memory import Span
@@ -24,8 +24,8 @@ class Dispatch(NamedTuple):
     reads: tuple[range, ...]
     writes: tuple[range, ...]
     label: str
-    corner: tuple[int, int] = (0, 0)
-    """The first workgroup, if this is one part of a larger grid."""
+    first_group: int = 0
+    """For one part of a larger grid."""
 
 
 class Transfer(NamedTuple):
@@ -144,13 +144,11 @@ def _barrier(before: int, written: int, after: int, accessed: int) -> tuple[Any,
 def encode(handle: Any, command: Dispatch | Transfer | Update) -> None:
     lib = vk.lib
     if isinstance(command, Dispatch):
-        pipeline, pushed = command.pipeline, command.pushed.ljust(PUSH_BYTES, b"\0")
+        pipeline = command.pipeline
+        pushed = command.pushed.ljust(PARAMETER_BYTES, b"\0") + command.first_group.to_bytes(4, "little")
         lib.vkCmdBindPipeline(handle, vk.VK_PIPELINE_BIND_POINT_COMPUTE, pipeline.handle)
         lib.vkCmdPushConstants(handle, pipeline.layout, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, PUSH_BYTES, pushed)
-        if any(command.corner):
-            lib.vkCmdDispatchBase(handle, *command.corner, 0, *command.grid, 1)
-        else:
-            lib.vkCmdDispatch(handle, *command.grid, 1)
+        lib.vkCmdDispatch(handle, *command.grid, 1)
         return
     buffer, offset = _place(command.target)
     if isinstance(command, Transfer):

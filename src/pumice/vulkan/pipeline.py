@@ -18,9 +18,8 @@ _HEADER_VERSION = 1
 
 
 class Pipeline:
-    def __init__(self, context: Context, layout: object, binary: Binary, in_parts: bool, cache: Any) -> None:
+    def __init__(self, context: Context, layout: object, binary: Binary, cache: Any) -> None:
         self.layout = layout
-        self._flags = vk.VK_PIPELINE_CREATE_DISPATCH_BASE_BIT if in_parts else 0
         source = vk.VkShaderModuleCreateInfo(codeSize=len(binary.code), pCode=binary.code)
         with context.temporary("ShaderModule", source) as module:
             self.handle = self._compile(context, binary, module, cache)
@@ -35,7 +34,7 @@ class Pipeline:
             )
             stage.flags = vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
             chain(stage, size)
-        info = vk.VkComputePipelineCreateInfo(flags=self._flags, stage=stage, layout=self.layout)
+        info = vk.VkComputePipelineCreateInfo(stage=stage, layout=self.layout)
         handle, null = vk.ffi.new("VkPipeline*"), vk.ffi.NULL
         context.own(self, lambda: vk.lib.vkDestroyPipeline(context.handle, handle[0], null))
         result = vk.lib.vkCreateComputePipelines(context.handle, cache, 1, ref(info), null, handle)
@@ -48,36 +47,34 @@ class Pipelines:
 
     def __init__(self, context: Context) -> None:
         self._context, self._lock = context, threading.Lock()
-        self._recent: OrderedDict[tuple[bytes, bool], Pipeline] = OrderedDict()
+        self._recent: OrderedDict[bytes, Pipeline] = OrderedDict()
         self.built = 0
         pushed = vk.VkPushConstantRange(stageFlags=vk.VK_SHADER_STAGE_COMPUTE_BIT, offset=0, size=PUSH_BYTES)
         info = vk.VkPipelineLayoutCreateInfo(pPushConstantRanges=[pushed])
         self._layout = context.create(self, "PipelineLayout", info)
 
-    def get(self, binary: Binary, in_parts: bool = False) -> Pipeline:
-        """Only one that is `in_parts` may be given part of a grid. Each of its dispatches takes longer."""
-        key = binary.code, in_parts
+    def get(self, binary: Binary) -> Pipeline:
         with self._lock:
-            if key in self._recent:
-                self._recent.move_to_end(key)
-                return self._recent[key]
-        pipeline = self._build(binary, in_parts)
+            if binary.code in self._recent:
+                self._recent.move_to_end(binary.code)
+                return self._recent[binary.code]
+        pipeline = self._build(binary)
         with self._lock:
             self.built += 1
-            self._recent[key] = pipeline
+            self._recent[binary.code] = pipeline
             if len(self._recent) > _REMEMBERED:
                 self._recent.popitem(last=False)
         return pipeline
 
-    def _build(self, binary: Binary, in_parts: bool) -> Pipeline:
+    def _build(self, binary: Binary) -> Pipeline:
         """Each kernel has a driver cache of its own on disk, so that processes never have to merge them."""
-        key = (self._context.physical.identity, binary.code, in_parts)
+        key = (self._context.physical.identity, binary.code)
         saved = cache.load("pipelines", key, bytes)
         if saved is not None and self._is_this_drivers(saved):
             with suppress(DeviceError), self._driver_cache(saved) as handle:  # it may still refuse the data
-                return Pipeline(self._context, self._layout, binary, in_parts, handle)
+                return Pipeline(self._context, self._layout, binary, handle)
         with self._driver_cache(b"") as handle:
-            pipeline = Pipeline(self._context, self._layout, binary, in_parts, handle)
+            pipeline = Pipeline(self._context, self._layout, binary, handle)
             with suppress(DeviceError):
                 cache.store("pipelines", key, self._contents(handle))
         return pipeline
