@@ -8,12 +8,13 @@ import time
 import numpy as np
 import pytest
 import torch
+from support.language import small
 from support.oracle import assert_same
 from torch import nn
 
 import pumice
 from pumice.program import dynamo
-from pumice.program.sites import release_memory
+from pumice.program.freeing import release_memory
 from pumice.runtime import recording
 from pumice.vulkan import open_device, opening
 from pumice.vulkan.binding import vk
@@ -191,6 +192,19 @@ def test_a_lost_device(driver, case, tmp_path, where):
     with pytest.raises(pumice.DeviceError, match="was lost"):
         again(kept)
     program.close()
+
+
+@pytest.mark.parametrize("kind", ["program", "language model"])
+def test_a_lost_programs_memory_goes_before_its_successor_loads(driver, case, kind):
+    lost = pumice.load(case[1]) if kind == "program" else pumice.CausalLM(small("gpt2"), 16)
+    heap = open_device().local_heap
+    assert heap.reserved_bytes
+    lose_at(driver, "vkQueueSubmit")
+    with pytest.raises(pumice.DeviceError, match="was lost") as caught:
+        lost(case[2]) if kind == "program" else lost.generate([[1, 2]], max_new_tokens=2)
+    driver.hooks.clear()
+    assert_same(pumice.load(case[1])(case[2]), case[3])
+    assert heap.reserved_bytes == 0 and caught.value.__traceback__ is not None
 
 
 def test_torch_compile_recovers_from_a_lost_device_by_itself(driver):

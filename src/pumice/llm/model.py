@@ -18,10 +18,11 @@ from pumice.llm.steps import Sampler, Shapes
 from pumice.program import saving
 from pumice.program.compiler import report_of, torch_frontend
 from pumice.program.fallback import announce_host_calls
+from pumice.program.freeing import freeing_on_failure, release_memory
 from pumice.program.host import host_array, is_torch_tensor
 from pumice.program.options import Options, supported_dtypes
 from pumice.program.report import Report
-from pumice.program.sites import DeviceChoice, Site, freeing_on_failure, release_memory
+from pumice.program.sites import DeviceChoice, Site
 from pumice.vulkan.opening import is_forked
 
 _DEFAULT_LENGTH = 2048
@@ -189,7 +190,7 @@ class CausalLM:
     def _in_use(self) -> Iterator[None]:
         for device in self._devices:
             device.require()
-        with self._lock:
+        with self._lock, freeing_on_failure():
             if not self._sites:
                 raise PumiceError("This model has been closed")
             yield

@@ -78,10 +78,8 @@ def _choose(bins: Sequence[Bin], current: int, needs: Mapping[ops.Weight, Value]
     fitting = [at for at, x in enumerate(bins) if x.spare_after(needs) >= 0]
     # A bias or a scale stays with the product that it is fused into.
     has_matrix = any(sum(size != 1 for size in x.shape) > 1 for x in needs.values())
-    is_done = (
-        has_matrix
-        and bins[current].used + sum(bins[current].missing(needs).values()) / 2 > bins[current].share
-    )
+    halfway = bins[current].used + sum(bins[current].missing(needs).values()) / 2
+    is_done = has_matrix and halfway > bins[current].share
     onward = [at for at in fitting if at >= current + is_done]
     roomiest = max(range(len(bins)), key=lambda at: bins[at].spare_after(needs))
     return [*settled, *onward, *reversed(fitting), roomiest][0]

@@ -10,13 +10,14 @@ from pumice.ir import Array, DType, Graph, ops
 from pumice.ir.signature import Signature
 from pumice.program.executor import Executor
 from pumice.program.fallback import announce_host_calls
+from pumice.program.freeing import freeing_on_failure
 from pumice.program.host import host_array, is_torch_tensor
 from pumice.program.options import Options, supported_dtypes
 from pumice.program.program import Program
 from pumice.program.progress import show_progress
 from pumice.program.report import Report
 from pumice.program.shared_weights import shared_residents
-from pumice.program.sites import DeviceChoice, freeing_on_failure
+from pumice.program.sites import DeviceChoice
 from pumice.program.tensor import Tensor
 from pumice.runtime import NodeKind
 from pumice.runtime.compute_graph import Progress

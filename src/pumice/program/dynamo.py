@@ -17,10 +17,10 @@ from pumice.ir.types import OPAQUE
 from pumice.program import bridge
 from pumice.program.arguments import Arguments, Kind
 from pumice.program.compiler import build_program
+from pumice.program.freeing import freeing_on_failure
 from pumice.program.options import Options, supported_dtypes
 from pumice.program.program import Program
 from pumice.program.progress import show_progress
-from pumice.program.sites import freeing_on_failure
 from pumice.program.tensor import Tensor, tensor
 from pumice.vulkan import Device
 

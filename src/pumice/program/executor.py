@@ -12,8 +12,9 @@ from pumice.ir import Array, Graph, Value, ops
 from pumice.ir.verify import InvalidGraphError, Obligations
 from pumice.passes.partition import GpuPart, HostPart, is_host_call
 from pumice.program.fitting import Planned, fit
+from pumice.program.freeing import register, release_memory
 from pumice.program.host import host_array
-from pumice.program.sites import Site, home_of, release_memory
+from pumice.program.sites import Site, home_of
 from pumice.runtime import ComputeGraph
 from pumice.runtime.compute_graph import Progress
 from pumice.runtime.nodes import Sizes, Timing
@@ -58,6 +59,7 @@ class Executor:
             x for step in planned if isinstance(step, Planned) and step.part.device for x in step.part.sources
         }
         self.steps = [self._load(x, abroad, progress) if isinstance(x, Planned) else x for x in planned]
+        register(self)
 
     def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if is_exiting():  # when globals may be gone
@@ -115,6 +117,19 @@ class Executor:
         with nullcontext() if is_forked() else self._lock:
             self._let_go("This program has been closed")
         release_memory(self.devices)
+
+    def let_go_if_failed(self) -> None:
+        if (
+            self.sites
+            and any(device.has_failed for device in self.devices)
+            and self._lock.acquire(blocking=False)
+        ):
+            for site in self.sites:
+                site.residents.clear()
+            self._let_go("")
+            self._lock.release()
+            for device in self.devices:
+                device.trim()
 
     def reset(self) -> None:
         self.restore({weight: weight for weight in self.states})

@@ -50,18 +50,12 @@ class _Fitter:
     def __init__(
         self, graph: Graph, sites: Sequence[Site], sizes: Sizes, progress: Progress, tune: bool
     ) -> None:
-        self._graph, self._sites, self._sizes, self._progress, self._tune = (
-            graph,
-            sites,
-            sizes,
-            progress,
-            tune,
+        self._graph, self._sites, self._sizes = graph, sites, sizes
+        self._progress, self._tune, self._lasting = progress, tune, lasting(graph)
+        held = {weight for site in sites for weight in site.residents}
+        self._new_bytes = sum(
+            addressable_bytes(x.type) for key, x in self._lasting.items() if key not in held
         )
-        self._lasting = lasting(graph)
-        new = [
-            x for weight, x in self._lasting.items() if not any(weight in site.residents for site in sites)
-        ]
-        self._new_bytes = sum(addressable_bytes(x.type) for x in new)
         self._weights: list[int] = []
         self._activations: list[int] = []
 
@@ -75,9 +69,8 @@ class _Fitter:
             while len(tried) < most and left not in tried:
                 tried.append(left)
                 steps = self._plan(left)
-                if all(
-                    a + b <= room for a, b, room in zip(self._weights, self._activations, rooms, strict=False)
-                ):
+                totals = zip(self._weights, self._activations, rooms, strict=False)
+                if all(weights + activations <= room for weights, activations, room in totals):
                     return steps
                 left = [room - needed for room, needed in zip(rooms, self._activations, strict=False)]
         return None
@@ -110,18 +103,15 @@ class _Fitter:
             lowering = Lowering(part.graph, sites[at].device, self._progress, orders[at], self._tune)
             new = {weight: held for weight, held in lowering.held.items() if weight not in orders[at]}
             orders[at] |= {weight: held.order for weight, held in new.items()}
-            steps.append(
-                planned := Planned(part, lowering, Layout(lowering.compute, self._sizes).plan.arena_bytes)
-            )
+            arena_bytes = Layout(lowering.compute, self._sizes).plan.arena_bytes
+            steps.append(Planned(part, lowering, arena_bytes))
             self._weights[at] += sum(evaluate(held.value.type.nbytes, {}) for held in new.values())
-            self._activations[at] += planned.arena_bytes
+            self._activations[at] += arena_bytes
         return steps
 
     def _remedies(self) -> list[str]:
-        values, constants = (
-            self._graph.values,
-            [x for x in self._lasting.values() if isinstance(x.op, ops.Constant)],
-        )
+        values = self._graph.values
+        constants = [x for x in self._lasting.values() if isinstance(x.op, ops.Constant)]
         products = [x for x in values if isinstance(x.op, ops.Matmul | ops.Conv)]
         bits = min((x.op.bits for x in values if isinstance(x.op, ops.Dequantize)), default=None)
         has_matrices = bool(constants) and any(isinstance(x.op, ops.Matmul) for x in products)

@@ -8,12 +8,14 @@ from typing import Any, Self
 import numpy as np
 
 from pumice import archive
+from pumice.errors import DeviceError
 from pumice.ir import TensorType, ops
 from pumice.ir.signature import Container, FixedLeaf, OutputLeaf, Signature, SizeLeaf, Tree
 from pumice.ir.symbolic import evaluate
 from pumice.program import bridge
 from pumice.program.arguments import Arguments, Kind
 from pumice.program.executor import Executor
+from pumice.program.freeing import forget_frames
 from pumice.program.host import host_array, is_torch_tensor
 from pumice.program.profile import Profile, summarize
 from pumice.program.report import Report
@@ -104,7 +106,11 @@ class Program:
         return archive.Contents({archive.MAIN: entry}, self._executor.snapshot())
 
     def _call(self, call: Arguments, kind: Kind) -> Any:
-        outputs = self._executor.run(call.inputs, call.sizes, kind >= Kind.VK)
+        try:
+            outputs = self._executor.run(call.inputs, call.sizes, kind >= Kind.VK)
+        except DeviceError as error:
+            forget_frames(error)
+            raise
         described = zip(outputs, self._types, self._shared, strict=True)
         results = [self._for_caller(*output, call.sizes, kind) for output in described]
         for position, output in self._signature.written.items():

@@ -13,10 +13,11 @@ from pumice.ir import DType, ops
 from pumice.program.compiler import capture, report_of
 from pumice.program.executor import Executor
 from pumice.program.fallback import announce_host_calls
+from pumice.program.freeing import freeing_on_failure
 from pumice.program.options import Options
 from pumice.program.program import Program
 from pumice.program.progress import show_progress
-from pumice.program.sites import DeviceChoice, Site, freeing_on_failure, open_sites
+from pumice.program.sites import DeviceChoice, Site, open_sites
 
 FilePath = str | os.PathLike[str]
 

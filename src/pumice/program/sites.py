@@ -1,20 +1,18 @@
 """The devices that a program may use, and what it holds on each."""
 
 import math
-import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from numbers import Real
 from typing import TypeAlias
 from weakref import WeakKeyDictionary, WeakSet
 
-from pumice.errors import DeviceError, InputError, OutOfMemoryError
+from pumice.errors import InputError, OutOfMemoryError
 from pumice.ir import ops
 from pumice.lowering import Resident
+from pumice.program.freeing import free_failed
 from pumice.program.report import readable_bytes
-from pumice.runtime import ComputeGraph, faults
+from pumice.runtime import ComputeGraph
 from pumice.vulkan import Allocation, Device, DeviceInfo, open_device
-from pumice.vulkan.opening import is_forked
 
 DeviceName: TypeAlias = int | str | DeviceInfo
 DeviceChoice: TypeAlias = DeviceName | Sequence[DeviceName] | None
@@ -60,6 +58,7 @@ def open_sites(wanted: DeviceChoice, limit: float | None = None) -> list[Site]:
     is_number = isinstance(limit, Real) and not isinstance(limit, bool)
     if limit is not None and not (is_number and 0 < limit < math.inf):
         raise InputError(f"memory_limit: got {limit!r}, expected a positive number of bytes")
+    free_failed()
     names = [wanted] if isinstance(wanted, str) or not isinstance(wanted, Sequence) else list(wanted)
     devices = list(map(open_device, names))
     if not devices or len(set(devices)) < len(devices):
@@ -69,28 +68,3 @@ def open_sites(wanted: DeviceChoice, limit: float | None = None) -> list[Site]:
 
 def home_of(state: ops.Weight, sites: Sequence[Site]) -> tuple[Device, Allocation]:
     return next((site.device, site.residents[state].memory) for site in sites if state in site.residents)
-
-
-def release_memory(devices: Sequence[Device]) -> None:
-    """Give the drivers back all that nothing holds any more."""
-    for device in [] if is_forked() else devices:
-        try:
-            device.queue.drain()
-            faults.forget_clean(device)
-            device.release_spare_memory()
-        except DeviceError:
-            if device.has_failed:
-                device.let_go()
-
-
-@contextmanager
-def freeing_on_failure() -> Iterator[None]:
-    """An error's traceback keeps its frames' variables, and so device memory that a second try would need."""
-    try:
-        yield
-    except (DeviceError, MemoryError, KeyboardInterrupt) as error:
-        cause: BaseException | None = error
-        while cause is not None:
-            traceback.clear_frames(cause.__traceback__)
-            cause = cause.__context__
-        raise

@@ -1,0 +1,63 @@
+"""Giving device memory back: when asked to, after an error, and once a device has failed."""
+
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Protocol
+from weakref import WeakSet
+
+from pumice.errors import DeviceError
+from pumice.runtime import faults
+from pumice.vulkan import Device
+from pumice.vulkan.opening import is_forked
+
+
+class Holder(Protocol):
+    def let_go_if_failed(self) -> None: ...
+
+
+_holders: WeakSet[Holder] = WeakSet()
+_lock = threading.Lock()
+
+
+def register(holder: Holder) -> None:
+    with _lock:
+        _holders.add(holder)
+
+
+def free_failed() -> None:
+    """A program on a failed device is of no use, but may still be referred to while its successor loads."""
+    if not is_forked():
+        with _lock:
+            holders = list(_holders)
+        for holder in holders:
+            holder.let_go_if_failed()
+
+
+def release_memory(devices: Sequence[Device]) -> None:
+    """Give the drivers back all that nothing holds any more."""
+    for device in [] if is_forked() else devices:
+        try:
+            device.queue.drain()
+            faults.forget_clean(device)
+            device.release_spare_memory()
+        except DeviceError:
+            if device.has_failed:
+                device.let_go()
+
+
+def forget_frames(error: BaseException | None) -> None:
+    """An error's traceback keeps its frames' variables, and so device memory that a second try would need."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+
+
+@contextmanager
+def freeing_on_failure() -> Iterator[None]:
+    try:
+        yield
+    except (DeviceError, MemoryError, KeyboardInterrupt) as error:
+        forget_frames(error)
+        raise
