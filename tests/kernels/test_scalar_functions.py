@@ -155,3 +155,10 @@ def test_conversions_with_and_without_narrow_types(restrict, native):
         rtol=0,
         atol=0,
     )
+
+
+def test_an_integer_linspace_truncates_its_ends_first(device):
+    def spaced(x):
+        return [x.sum().long() + torch.linspace(4.3, -2.7, steps, dtype=torch.int64) for steps in (1, 7, 50)]
+
+    check(spaced, torch.ones(2), fallback=not device.capabilities.float64)

@@ -43,15 +43,24 @@ def arange(start: Operand, _end: Operand, step: Operand = 1, *, out: TensorType)
     return build.iota(out.shape, 0, dtype) * as_value(step, dtype) + as_value(start, dtype)
 
 
-@translates(aten.linspace.Tensor_Tensor, aten.linspace.Tensor_Scalar, aten.linspace.Scalar_Tensor)
+@translates(
+    aten.linspace.default,
+    aten.linspace.Tensor_Tensor,
+    aten.linspace.Tensor_Scalar,
+    aten.linspace.Scalar_Tensor,
+)
 def linspace(start: Operand, end: Operand, _steps: Size, *, out: TensorType) -> Value:
-    """PyTorch's decomposition takes tensors through float64, which a float32 result should not need."""
+    """PyTorch's decomposition keeps the ends' fractions for an integer result, and needs float64 for any."""
     if out.dtype.is_integer:
         start, end = as_value(start, out.dtype), as_value(end, out.dtype)
     wide, last = out.dtype.arithmetic if out.dtype.is_float else DType.FLOAT64, out.shape[0] - 1
     first, final, at = as_value(start, wide), as_value(end, wide), build.iota(out.shape, 0)
     step = (final - first) / as_value(maximum(last, 1), wide)
-    return where(at * 2 <= last, first + step * at.to(wide), final - step * (last - at).to(wide))
+    return where(
+        at < as_value(maximum(out.shape[0] // 2, 1), at.dtype),
+        first + step * at.to(wide),
+        final - step * (last - at).to(wide),
+    )
 
 
 @translates(aten.logspace.Tensor_Tensor, aten.logspace.Tensor_Scalar, aten.logspace.Scalar_Tensor)
