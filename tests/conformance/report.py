@@ -26,8 +26,9 @@ it. It is on the GPU if all its samples run there wholly. A refused one runs in 
 raises `UnsupportedError` under `fallback=False`; what it gives on that path is compared too.
 
 Integers must match exactly; floats to 1e-4 (float32), 1e-7 (float64), 4e-3 (float16) or 3e-2 (bfloat16) of
-the element or of the result's mean size. A half result may instead match eager's float32 one, and `topk`,
-`kthvalue` and `median` may point at any of equal elements.
+the element or of the result's mean size. A half result may instead match eager's float32 one (float64 for a
+remainder, where float32 gives NaN if the quotient overflows). `topk`, `kthvalue` and `median` may point at
+any of equal elements, and a sort may be stable where it need not be.
 """
 
 

@@ -5,7 +5,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support.oracle import check
+from support.oracle import assert_same, check
+
+import pumice
 
 MAGNITUDES = [
     0,
@@ -106,9 +108,21 @@ def test_float_remainders_are_exact():
     check(lambda a, b: (a.fmod(b), a % b), x[:, None], x, rtol=0, atol=0)
 
 
-def test_exact_quotients_are_exact():
-    divisors, quotients = torch.arange(1.0, 200)[:, None], torch.arange(-99.0, 99)
-    check(lambda a, b: (a / b, a // b), divisors * quotients, divisors, rtol=0, atol=0)
+def test_a_remainder_whose_quotient_overflows():
+    a, b = torch.tensor([-8.4375, 3e30]), torch.tensor([2.0**-126, 7e-20])
+    want = a.double().fmod(b.double()).float()  # PyTorch's float32 gives NaN
+    assert_same(pumice.compile(torch.fmod, (a, b), fallback=False)(a, b), want, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_exact_quotients_are_exact(dtype, restrict):
+    restrict(software=False)  # only a GPU's quotients are corrected
+    divisors, quotients = torch.arange(1, 200, dtype=dtype)[:, None], torch.arange(-99, 99, dtype=dtype)
+
+    def divide(a, b):
+        return a / b, a // b, [a[known - 1] / known for known in (3, 49, 103)]
+
+    check(divide, divisors * quotients, divisors, rtol=0, atol=0)
 
 
 def test_a_product_with_zero_keeps_nan():
@@ -162,3 +176,9 @@ def test_an_integer_linspace_truncates_its_ends_first(device):
         return [x.sum().long() + torch.linspace(4.3, -2.7, steps, dtype=torch.int64) for steps in (1, 7, 50)]
 
     check(spaced, torch.ones(2), fallback=not device.capabilities.float64)
+    ends = torch.tensor(50), torch.tensor(1)
+    check(
+        lambda a, b: torch.linspace(a, b, 50, dtype=torch.int64),
+        *ends,
+        fallback=not device.capabilities.float64,
+    )

@@ -6,6 +6,7 @@ import re
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from unittest.mock import patch
 
 import torch
@@ -21,6 +22,10 @@ UNDEFINED = re.compile(r"(new_)?empty(_like|_strided|_permuted)?$|resize_|resize
 HALVES = (torch.float16, torch.bfloat16)
 ANY_OF_EQUALS = ("topk", "kthvalue", "median", "nanmedian")
 """Among equal elements, PyTorch leaves open whose position these return."""
+SORTS = ("sort", "argsort")
+"""Unless asked to be stable, PyTorch leaves the order of equal elements open. Pumice's sort always is."""
+REMAINDERS = ("fmod", "remainder", "__rmod__")
+"""PyTorch's float32 kernels give NaN where the quotient overflows."""
 _BATCH = 12
 
 
@@ -114,29 +119,47 @@ def _run_together(entry, samples):
         for step in steps
     ):
         return Outcome("not deterministic")
-    ours, theirs = model.inputs(), model.inputs()
-    want = model(*theirs)
+    ours = model.inputs()
     try:
         got = program(*ours)
         pickle.dumps(program)  # which verifies the file as a reader would
     except Exception as error:
         return Outcome("crashed", detail=repr(error))
-    # Eager rounds to half after each inner step, and may overflow there. Its float32 result is as right.
-    wide = [x.float() if x.dtype in HALVES else x for x in model.inputs()]
-    precise, changed = want, theirs
-    if any(x.dtype in HALVES for x in theirs):
-        with suppress(RuntimeError):
-            precise, changed = model(*wide), wide
-    for sample, result, *references in zip(
-        [*samples, None], [*got, ours], [*want, theirs], [*precise, changed], strict=True
-    ):
-        errors = [_difference(entry, sample, result, references[0], reference) for reference in references]
-        if all(errors):
-            return Outcome("wrong", detail=f"{errors[0]} in {sample.summary() if sample else 'the inputs'}")
+    if wrong := _first_wrong(entry, samples, got, ours):
+        return Outcome("wrong", detail=wrong)
     reasons = "; ".join(dict.fromkeys(step.reason for step in steps if getattr(step, "reason", "")))
     return Outcome(
         "refused" if program.report.cpu_ops else "gpu", len(samples), program.report.cpu_ops, reasons
     )
+
+
+def _references(entry, samples):
+    """The results and the changed inputs of eager PyTorch, then of each other way that is as right."""
+    model = Calls(entry, samples)
+    found = [(model(*(inputs := model.inputs())), inputs)]
+    if any(x.dtype in HALVES for x in inputs):  # eager rounds after each inner step, and may overflow there
+        wider = torch.float64 if entry.name in REMAINDERS else torch.float32
+        wide = [x.to(wider) if x.dtype in HALVES else x for x in model.inputs()]
+        with suppress(RuntimeError):
+            found.append((model(*wide), wide))
+    if entry.name in SORTS:
+        model.operator = partial(_sort_stably, entry.op)
+        found.append((model(*(inputs := model.inputs())), inputs))
+    return found
+
+
+def _sort_stably(sort, x, *args, **kwargs):
+    return sort(x, **dict(zip(("dim", "descending"), args, strict=False)) | kwargs | {"stable": True})
+
+
+def _first_wrong(entry, samples, results, inputs):
+    """`inputs` are as the calls left them."""
+    references = [[*given, changed] for given, changed in _references(entry, samples)]
+    for sample, result, *allowed in zip([*samples, None], [*results, inputs], *references, strict=True):
+        errors = [_difference(entry, sample, result, allowed[0], reference) for reference in allowed]
+        if all(errors):
+            return f"{errors[0]} in {sample.summary() if sample else 'the inputs'}"
+    return None
 
 
 def _difference(entry, sample, got, eager, reference):
@@ -198,17 +221,8 @@ def run_on_vk(name, dtype, most):
             )
         if draws.called:  # not deterministic
             continue
-        wide = [x.float() if x.dtype in HALVES else x for x in model.inputs()]
-        references = [(want, theirs)]
-        with suppress(RuntimeError):
-            references.append((model(*wide), wide))
-        errors = [
-            _difference(entry, sample, results[0][0], want[0], result[0])
-            or _difference(entry, None, results[1], theirs, changed)
-            for result, changed in references
-        ]
-        if all(errors):
-            return f"{errors[0]} in {sample.summary()}"
+        if wrong := _first_wrong(entry, [sample], *results):
+            return wrong
     return None
 
 

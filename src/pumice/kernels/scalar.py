@@ -40,16 +40,28 @@ def _divide(a: Value, b: Value) -> Value:
         return b.eq(-1).select(-a, quotient)
     if b.literal and abs(math.frexp(b.literal)[0]) == 0.5 and 2.0**-126 < abs(b.literal) < 2.0**126:
         return a * (1 / b.literal)
-    if k.device.software or a.type != F32:
+    if k.device.software:
         return a / b
-    # One correction makes exact quotients exact, which floor and comparisons depend on.
+    # A GPU may multiply by a rounded reciprocal, even in float64 where it knows the divisor. One correction
+    # makes exact quotients exact, which floor and comparisons depend on.
+    rough, refined = _corrected_single(a, b) if a.type == F32 else _corrected_double(a, b)
+    return (abs(refined) < math.inf).select(refined, rough)
+
+
+def _corrected_single(a: Value, b: Value) -> tuple[Value, Value]:
     shrink = (abs(b) > 2.0**100).select(b.like(2.0**-32), 1)
     a, b = a * shrink, b * shrink
-    with k.exact():
+    with a.function.exact():
         reciprocal = 1 / b
         rough = a * reciprocal
-        refined = (-rough).call(Glsl.Fma, b, a).call(Glsl.Fma, reciprocal, rough)
-    return (abs(refined) < math.inf).select(refined, rough)
+        return rough, (-rough).call(Glsl.Fma, b, a).call(Glsl.Fma, reciprocal, rough)
+
+
+def _corrected_double(a: Value, b: Value) -> tuple[Value, Value]:
+    with a.function.exact():
+        rough = a / b
+        rest = (-rough).call(Glsl.Fma, b, a)
+        return rough, rest.eq(0).select(rough, rough + rest / b)
 
 
 def _fmod(a: Value, b: Value) -> Value:
