@@ -154,6 +154,21 @@ def test_a_second_try_within_the_except_block_has_the_memory(driver, case):
     assert memory(driver) == before and caught.value.__traceback__ is not None
 
 
+@pytest.mark.parametrize("stage", ["load", "call"])
+def test_an_error_that_the_caller_is_handling_keeps_its_variables(driver, case, stage):
+    def fails(precious):
+        raise ValueError
+
+    program = pumice.load(case[1])
+    driver.hooks["vkQueueSubmit"] = lambda *_: vk.VK_ERROR_OUT_OF_DEVICE_MEMORY
+    try:
+        fails(7)
+    except ValueError as theirs:
+        with pytest.raises(pumice.OutOfMemoryError):
+            pumice.load(case[1]) if stage == "load" else program(case[2])
+        assert theirs.__traceback__.tb_next.tb_frame.f_locals == {"precious": 7}
+
+
 def lose_at(driver, name):
     lost = open_device()._context.handle
 

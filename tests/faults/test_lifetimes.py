@@ -152,7 +152,7 @@ def test_use_after_a_fork_raises_and_the_parent_goes_on(saved):
 program, tensor = pumice.load(path), pumice.tensor(ids)
 want, holding = program(ids), threading.Event()
 def hold():
-    with program._executor._lock, program._executor.device.stream.lock:
+    with program._executor.lifetime.lock, program._executor.device.stream.lock:
         holding.set(); time.sleep(1)
 threading.Thread(target=hold).start(); holding.wait()
 if (child := os.fork()) == 0:

@@ -57,7 +57,7 @@ def _facts(entry: archive.Entry, outline: Outline) -> dict[str, Any]:
     graph, signature = entry.graph, entry.signature
     calls = [x.op for x in graph.values if isinstance(x.op, ops.HostCall)]
     constants = {x.op.weight for x in graph.values if isinstance(x.op, ops.Constant)}
-    states = {x.op.weight for x in graph.values if isinstance(x.op, ops.State | ops.Assign)}
+    states = set(graph.states())
     return {
         "inputs": {name: _type(leaf, graph) for name, leaf in named_inputs(signature).items()},
         "outputs": {name: _type(leaf, graph) for name, leaf in named_outputs(signature).items()},

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 
 from pumice.ir import ops
+from pumice.ir.types import TensorType
 from pumice.ir.value import Origin, Value
 
 
@@ -31,6 +32,9 @@ class Graph:
             for operand in dict.fromkeys(value.operands):
                 users[operand].append(value)
         return users
+
+    def states(self) -> dict[ops.Weight, TensorType]:
+        return {x.op.weight: x.type for x in self.values if isinstance(x.op, ops.State | ops.Assign)}
 
     def only_user(self, value: Value) -> Value | None:
         """The one value that reads `value`, if nothing else does and it is no output."""

@@ -42,6 +42,10 @@ class Assign(Op):
     weight: Weight
 
 
+Lasting = Constant | State | Assign
+"""The primitives whose `weight` keeps device memory from call to call."""
+
+
 @dataclass(frozen=True, eq=False)
 class HostCall(Op):
     """An operator that PyTorch runs on the CPU.

@@ -47,7 +47,7 @@ def _operand_counts(op: ops.Op) -> range:
 
 def _moving(value: Value) -> Rules:
     op, operands, shape = value.op, value.operands, value.shape
-    if isinstance(op, ops.Constant | ops.State | ops.Assign):
+    if isinstance(op, ops.Lasting):
         yield (op.weight.dtype, op.weight.shape) == (value.dtype.numpy, shape), "the weight has another type"
     if isinstance(op, ops.View | ops.Copy | ops.Assign | ops.Scatter):
         yield operands[0].dtype == value.dtype, "the type changes"

@@ -2,9 +2,8 @@
 
 import io
 import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -18,12 +17,12 @@ from pumice.llm.steps import Sampler, Shapes
 from pumice.program import saving
 from pumice.program.compiler import report_of, torch_frontend
 from pumice.program.fallback import announce_host_calls
-from pumice.program.freeing import freeing_on_failure, release_memory
+from pumice.program.freeing import freeing_on_failure
 from pumice.program.host import host_array, is_torch_tensor
-from pumice.program.options import Options, supported_dtypes
+from pumice.program.lifetime import Lifetime
+from pumice.program.options import Options
 from pumice.program.report import Report
 from pumice.program.sites import DeviceChoice, Site
-from pumice.vulkan.opening import is_forked
 
 _DEFAULT_LENGTH = 2048
 _LEAST_LENGTH = 4
@@ -54,7 +53,7 @@ class CausalLM:
         memory_limit: int | None = None,
     ) -> None:
         options = Options(precision, fallback, tune, device, quantize, memory_limit)
-        dtypes = supported_dtypes(*(site.device for site in options.open_sites()))
+        dtypes = options.dtypes()
         if max_length is None:
             limit = getattr(getattr(model, "config", None), "max_position_embeddings", None)
             max_length = min(limit or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
@@ -84,8 +83,11 @@ class CausalLM:
         self, entry: archive.Entry, about: archive.LanguageModel, sites: list[Site], tune: bool, trusted: bool
     ) -> None:
         self._entry, self._about, self._sites, self._shapes = entry, about, sites, Shapes.of(entry)
-        self._devices = [site.device for site in sites]
-        self._tune, self._trusted, self._lock = tune, trusted, threading.RLock()
+        self._tune, self._trusted, self._lifetime = (
+            tune,
+            trusted,
+            Lifetime([site.device for site in sites], "model"),
+        )
         self._sessions: dict[int, Session] = {}
         try:
             with freeing_on_failure():
@@ -163,15 +165,11 @@ class CausalLM:
 
     def close(self) -> None:
         """Free the weights and the cache now, rather than when this is collected."""
-        with nullcontext() if is_forked() else self._lock:
-            self._let_go()
-        release_memory(self._devices)
+        self._lifetime.close(self._let_go)
 
-    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if hasattr(self, "_devices") and not is_exiting():
-            self._let_go()
-            for device in self._devices:
-                device.trim(waits=False)
+    def __del__(self) -> None:
+        if hasattr(self, "_lifetime"):
+            self._lifetime.collect(self._let_go)
 
     def __enter__(self) -> Self:
         return self
@@ -184,15 +182,11 @@ class CausalLM:
             return from_bytes, (saving.to_bytes(self._contents(self._about)),)
 
     def __repr__(self) -> str:
-        return f"<pumice.CausalLM for {self.max_length} tokens on {self._devices[0].info}>"
+        return f"<pumice.CausalLM for {self.max_length} tokens on {self._lifetime.devices[0].info}>"
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
-        for device in self._devices:
-            device.require()
-        with self._lock, freeing_on_failure():
-            if not self._sites:
-                raise PumiceError("This model has been closed")
+        with self._lifetime.in_use(), freeing_on_failure():
             yield
 
     def _let_go(self) -> None:

@@ -68,9 +68,7 @@ class Lowering:
         """Weights whose order is in `packed` are shared with other graphs, and keep it."""
         graph, self.groups = grouped(graph, device.capabilities)
         self.graph = graph
-        lasting = {
-            x: x.op.weight for x in graph.values if isinstance(x.op, ops.Constant | ops.State | ops.Assign)
-        }
+        lasting = {x: x.op.weight for x in graph.values if isinstance(x.op, ops.Lasting)}
         fixed = {x: packed[weight] for x, weight in lasting.items() if weight in packed}
         fixed |= {x: row_major(x.rank) for x in lasting if not isinstance(x.op, ops.Constant)}
         self.orders = choose_orders(graph, self.groups, fixed)

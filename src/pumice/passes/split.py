@@ -31,7 +31,7 @@ class Bin:
 
 def lasting(graph: Graph) -> dict[ops.Weight, Value]:
     """The graph's constants and states."""
-    return {x.op.weight: x for x in graph.values if isinstance(x.op, ops.Constant | ops.State | ops.Assign)}
+    return {x.op.weight: x for x in graph.values if isinstance(x.op, ops.Lasting)}
 
 
 def split(graph: Graph, bins: Sequence[Bin]) -> dict[Value, int]:
@@ -44,7 +44,7 @@ def split(graph: Graph, bins: Sequence[Bin]) -> dict[Value, int]:
         if isinstance(value.op, ops.Input | ops.HostCall):
             continue
         needs = {weight: x for operand in value.operands for weight, x in reads.get(operand, {}).items()}
-        if isinstance(value.op, ops.Constant | ops.State | ops.Assign):
+        if isinstance(value.op, ops.Lasting):
             needs = {value.op.weight: value} | needs
         changing = [weight for weight, x in needs.items() if not isinstance(x.op, ops.Constant)]
         if all(x in reads for x in value.operands) and (not changing or _is_state(value)):

@@ -12,7 +12,7 @@ from pumice.program.executor import Executor
 from pumice.program.fallback import announce_host_calls
 from pumice.program.freeing import freeing_on_failure
 from pumice.program.host import host_array, is_torch_tensor
-from pumice.program.options import Options, supported_dtypes
+from pumice.program.options import Options
 from pumice.program.program import Program
 from pumice.program.progress import show_progress
 from pumice.program.report import Report
@@ -54,7 +54,7 @@ def compile(
         memory_limit: Bytes that weights and activations may take on each device. By default, what is free.
     """
     options = Options(precision, fallback, tune, device, quantize, memory_limit)
-    dtypes = supported_dtypes(*(site.device for site in options.open_sites()))
+    dtypes = options.dtypes()
     with show_progress() as progress, freeing_on_failure():
         progress("Capturing the model", 0, 0)
         return build_program(*capture(model, args, kwargs, dynamic_shapes, dtypes), options, progress)

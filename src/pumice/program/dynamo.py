@@ -18,7 +18,7 @@ from pumice.program import bridge
 from pumice.program.arguments import Arguments, Kind
 from pumice.program.compiler import build_program
 from pumice.program.freeing import freeing_on_failure
-from pumice.program.options import Options, supported_dtypes
+from pumice.program.options import Options
 from pumice.program.program import Program
 from pumice.program.progress import show_progress
 from pumice.program.tensor import Tensor, tensor
@@ -37,8 +37,7 @@ def backend(
             f"options: got {', '.join(sorted(unknown))}, expected any of {', '.join(names)}{hint}"
         )
     chosen = Options(**(options or {}))
-    dtypes = supported_dtypes(*(site.device for site in chosen.open_sites()))
-    return compile_graph(module, examples, dtypes, partial(_Runner, chosen))
+    return compile_graph(module, examples, chosen.dtypes(), partial(_Runner, chosen))
 
 
 class _Runner:
@@ -86,7 +85,7 @@ class _Runner:
         return results
 
     def _open_devices(self) -> None:
-        self._devices = [site.device for site in self._options.open_sites()]
+        self._devices = self._options.devices()
         self._device = self._devices[0]
         for device in [device for device in _uploads if device.has_failed]:
             _uploads.pop(device, None)

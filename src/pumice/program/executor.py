@@ -1,9 +1,6 @@
 """Runs a graph's parts in turn, moving values between the devices and the host where they must."""
 
-import sys
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,15 +9,15 @@ from pumice.ir import Array, Graph, Value, ops
 from pumice.ir.verify import InvalidGraphError, Obligations
 from pumice.passes.partition import GpuPart, HostPart, is_host_call
 from pumice.program.fitting import Planned, fit
-from pumice.program.freeing import register, release_memory
+from pumice.program.freeing import register
 from pumice.program.host import host_array
+from pumice.program.lifetime import Lifetime
 from pumice.program.sites import Site, home_of
 from pumice.runtime import ComputeGraph
 from pumice.runtime.compute_graph import Progress
 from pumice.runtime.nodes import Sizes, Timing
 from pumice.runtime.transfer import concrete, download, upload_pieces
 from pumice.vulkan import Allocation
-from pumice.vulkan.opening import is_forked
 
 
 @dataclass(frozen=True)
@@ -47,10 +44,10 @@ class Executor:
 
         A graph from a file comes with `obligations`, which each call's sizes must meet.
         """
-        self._lock, self._obligations, self._refusal = threading.RLock(), obligations, ""
-        self.graph, self.sites, self.device = graph, list(sites), sites[0].device
         self.devices = [site.device for site in sites]
-        self.states = {x.op.weight: x.type for x in graph.values if isinstance(x.op, ops.State | ops.Assign)}
+        self.lifetime, self._obligations = Lifetime(self.devices, "program"), obligations
+        self.graph, self.sites, self.device = graph, list(sites), sites[0].device
+        self.states = graph.states()
         self.steps: list[_Lowered | HostPart] = []
         if obligations is not None and sizes:
             _check(obligations, sizes)
@@ -61,12 +58,8 @@ class Executor:
         self.steps = [self._load(x, abroad, progress) if isinstance(x, Planned) else x for x in planned]
         register(self)
 
-    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if is_exiting():  # when globals may be gone
-            return
-        self._let_go("")
-        for device in self.devices:
-            device.trim(waits=False)
+    def __del__(self) -> None:
+        self.lifetime.collect(self._let_go)
 
     @property
     def computes(self) -> list[ComputeGraph]:
@@ -80,9 +73,9 @@ class Executor:
         timings: list[Timing] | None = None,
     ) -> list[Any]:
         """The graph's outputs: arrays, device memory, or what a host call gave. None for an assignment."""
-        self.require()
-        with self._lock:
-            self.require()
+        self.lifetime.require()
+        with self.lifetime.lock:  # `in_use`, without the microseconds that a context manager costs
+            self.lifetime.require()
             if self._obligations is not None and sizes:
                 _check(self._obligations, sizes)
             values: dict[Value, Any] = dict(zip(self.graph.inputs, inputs, strict=True))
@@ -98,36 +91,19 @@ class Executor:
                 values.update(zip(step.part.results, results, strict=True))
             return [values.get(output) for output in self.graph.outputs]
 
-    def require(self) -> None:
-        if self._refusal:
-            raise PumiceError(self._refusal)
-        for device in self.devices:
-            device.require()
-
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """No call runs, and nobody closes it, during the block."""
-        self.require()
-        with self._lock:
-            self.require()
-            yield
-
     def close(self) -> None:
-        """It waits for a call in another thread, and for queued work."""
-        with nullcontext() if is_forked() else self._lock:
-            self._let_go("This program has been closed")
-        release_memory(self.devices)
+        self.lifetime.close(self._let_go)
 
     def let_go_if_failed(self) -> None:
         if (
             self.sites
             and any(device.has_failed for device in self.devices)
-            and self._lock.acquire(blocking=False)
+            and self.lifetime.lock.acquire(blocking=False)
         ):
             for site in self.sites:
                 site.residents.clear()
-            self._let_go("")
-            self._lock.release()
+            self._let_go()
+            self.lifetime.lock.release()
             for device in self.devices:
                 device.trim()
 
@@ -136,20 +112,20 @@ class Executor:
 
     def snapshot(self) -> dict[ops.Weight, ops.Weight]:
         """What each state holds now."""
-        with self.in_use():
+        with self.lifetime.in_use():
             return {
                 weight: ops.Weight(weight.name, download(*home_of(weight, self.sites), type))
                 for weight, type in self.states.items()
             }
 
     def restore(self, snapshot: Mapping[ops.Weight, ops.Weight]) -> None:
-        with self.in_use():
+        with self.lifetime.in_use():
             for weight in snapshot.keys() & self.states.keys():
                 device, memory = home_of(weight, self.sites)
                 upload_pieces(device, snapshot[weight].pieces(), memory)
 
-    def _let_go(self, refusal: str) -> None:
-        self._refusal, self._obligations = refusal, None
+    def _let_go(self) -> None:
+        self._obligations = None
         self.graph, self.sites, self.states, self.steps = Graph((), ()), [], {}, []
 
     def _load(self, planned: Planned, abroad: set[Value], progress: Progress) -> _Lowered:

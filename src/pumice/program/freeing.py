@@ -1,5 +1,6 @@
 """Giving device memory back: when asked to, after an error, and once a device has failed."""
 
+import sys
 import threading
 import traceback
 from collections.abc import Iterator, Sequence
@@ -8,7 +9,7 @@ from typing import Protocol
 from weakref import WeakSet
 
 from pumice.errors import DeviceError
-from pumice.runtime import faults
+from pumice.runtime.compute_graph import release_unused
 from pumice.vulkan import Device
 from pumice.vulkan.opening import is_forked
 
@@ -39,25 +40,27 @@ def release_memory(devices: Sequence[Device]) -> None:
     """Give the drivers back all that nothing holds any more."""
     for device in [] if is_forked() else devices:
         try:
-            device.queue.drain()
-            faults.forget_clean(device)
-            device.release_spare_memory()
+            release_unused(device)
         except DeviceError:
             if device.has_failed:
                 device.let_go()
 
 
-def forget_frames(error: BaseException | None) -> None:
-    """An error's traceback keeps its frames' variables, and so device memory that a second try would need."""
-    while error is not None:
+def forget_frames(error: BaseException | None, earlier: BaseException | None) -> None:
+    """An error's traceback keeps its frames' variables, and so device memory that a second try would need.
+
+    `earlier` is what the caller was already handling. Its frames are theirs, and may be wanted for debugging.
+    """
+    while error is not None and error is not earlier:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
 
 
 @contextmanager
 def freeing_on_failure() -> Iterator[None]:
+    earlier = sys.exception()
     try:
         yield
     except (DeviceError, MemoryError, KeyboardInterrupt) as error:
-        forget_frames(error)
+        forget_frames(error, earlier)
         raise

@@ -15,7 +15,7 @@ from pumice.program.arguments import Arguments
 from pumice.program.compiler import example_array, torch_frontend
 from pumice.program.executor import Executor
 from pumice.program.host import host_array
-from pumice.program.options import Options, supported_dtypes
+from pumice.program.options import Options
 
 if TYPE_CHECKING:
     from pumice.frontend.reference import Step
@@ -41,17 +41,15 @@ class Search:
         tolerance: float,
     ) -> None:
         self._examples, self._options, self._tolerance = examples, options, tolerance
-        devices = [site.device for site in options.open_sites()]
-        self._device = devices[0]
+        self._device = options.devices()[0]
         self._frontend, self._steps = torch_frontend(), dict[str, "Step"]()
 
         def observe(exported: Any) -> None:
             with self._frontend.repeatably():
                 self._steps.update(self._frontend.run_steps(exported, *examples()))
 
-        dtypes = supported_dtypes(*devices)
         graph, self._signature = self._frontend.capture(
-            model, *examples(), dynamic_shapes, example_array, dtypes, observe
+            model, *examples(), dynamic_shapes, example_array, options.dtypes(), observe
         )
         self._graph, self._probes = options.optimized(graph), list[Executor]()
 

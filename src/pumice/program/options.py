@@ -32,6 +32,12 @@ class Options:
     def open_sites(self) -> list[Site]:
         return open_sites(self.device, self.memory_limit)
 
+    def devices(self) -> list[Device]:
+        return [site.device for site in self.open_sites()]
+
+    def dtypes(self) -> set[DType]:
+        return supported_dtypes(*self.devices())
+
     def optimized(self, graph: Graph) -> Graph:
         return optimize(graph, self.half, {"int8": 8, "int4": 4}.get(self.quantize or ""))
 

@@ -1,6 +1,7 @@
 """A compiled model."""
 
 import copy
+import sys
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any, Self
@@ -81,13 +82,13 @@ class Program:
         """
         from pumice.program import saving
 
-        with self._executor.in_use():
+        with self._executor.lifetime.in_use():
             saving.save(path, self._contents())
 
     def __reduce__(self) -> tuple[Any, ...]:
         from pumice.program import saving
 
-        with self._executor.in_use():
+        with self._executor.lifetime.in_use():
             return saving.from_bytes, (saving.to_bytes(self._contents()),)
 
     def __deepcopy__(self, _memo: object) -> "Program":
@@ -106,10 +107,11 @@ class Program:
         return archive.Contents({archive.MAIN: entry}, self._executor.snapshot())
 
     def _call(self, call: Arguments, kind: Kind) -> Any:
+        earlier = sys.exception()
         try:
             outputs = self._executor.run(call.inputs, call.sizes, kind >= Kind.VK)
         except DeviceError as error:
-            forget_frames(error)
+            forget_frames(error, earlier)
             raise
         described = zip(outputs, self._types, self._shared, strict=True)
         results = [self._for_caller(*output, call.sizes, kind) for output in described]

@@ -78,9 +78,7 @@ class ComputeGraph:
                 in_flight = 0
             progress("Uploading weights", done, len(self.prepack_nodes))
         if self.prepack_nodes:
-            self.device.queue.drain()
-            faults.forget_clean(self.device)
-            self.device.release_spare_memory()
+            release_unused(self.device)
 
     def recording(self, sizes: Sizes, from_caller: Sequence[GraphValue] = ()) -> Recording:
         key = (frozenset(sizes.items()), *from_caller)
@@ -183,3 +181,10 @@ class ComputeGraph:
             return 0
         run_once(device, node.pack, {node.pack.reads[0]: uploaded, node.pack.writes[0]: target}, node.sizes)
         return target.size
+
+
+def release_unused(device: Device) -> None:
+    """Wait for queued work, and give the driver back what only that work held."""
+    device.queue.drain()
+    faults.forget_clean(device)
+    device.release_spare_memory()

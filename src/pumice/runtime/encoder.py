@@ -26,6 +26,7 @@ class Encoder:
         faults: Faults,
     ) -> None:
         self._device, self._places, self._sizes, self._faults = device, places, sizes, faults
+        self._nbytes = {value: place.stop - place.start for value, place in places.items()}
         self.slotted = list(dict.fromkeys(x for node in nodes for x in node.arguments if x.indirect))
         self.spilled = b""
         spills = sum(parameter.size for node in nodes for parameter in node.kernel.spilled) + 4 * len(nodes)
@@ -56,15 +57,24 @@ class Encoder:
         return b"".join(self._argument(node, x).to_bytes(x.size, "little") for x in parameters)
 
     def _argument(self, node: ExecuteNode, parameter: Parameter) -> int:
-        if parameter.source is Source.INTEGER:
-            return evaluate(cast(Size, parameter.key), self._sizes) % 2**32
-        if parameter.source is Source.FAULTS:
-            return self._faults.memory.address
-        value = node.arguments[cast(int, parameter.key)]
+        found = argument_of(node, parameter, self._sizes, self._faults, self._nbytes)
+        if isinstance(found, int):
+            return found
         if parameter.source is Source.SLOT:
-            return self.block.address + self.slotted.index(value) * _SLOT_BYTES
-        place = self._places[value]
-        return place.start if parameter.source is Source.ADDRESS else min(place.stop - place.start, 2**32 - 1)
+            return self.block.address + self.slotted.index(found) * _SLOT_BYTES
+        return self._places[found].start
+
+
+def argument_of(
+    node: ExecuteNode, parameter: Parameter, sizes: Sizes, faults: Faults, nbytes: Mapping[GraphValue, int]
+) -> int | GraphValue:
+    """A number, or the value whose place the kernel asks for."""
+    if parameter.source is Source.INTEGER:
+        return evaluate(cast(Size, parameter.key), sizes) % 2**32
+    if parameter.source is Source.FAULTS:
+        return faults.memory.address
+    value = node.arguments[cast(int, parameter.key)]
+    return min(nbytes[value], 2**32 - 1) if parameter.source is Source.BYTES else value
 
 
 def grid_of(node: ExecuteNode, sizes: Sizes, device: Device) -> tuple[int, int]:

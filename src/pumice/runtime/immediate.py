@@ -2,17 +2,16 @@
 
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-from pumice.ir import Size
 from pumice.ir.symbolic import evaluate
 from pumice.runtime.compute_graph import ComputeGraph
-from pumice.runtime.encoder import grid_of
+from pumice.runtime.encoder import argument_of, grid_of
 from pumice.runtime.memory_plan import plan_memory
 from pumice.runtime.nodes import ExecuteNode, GraphValue
 from pumice.runtime.transfer import addressable_bytes, check_counts
 from pumice.runtime.watchdog import submits_for
-from pumice.spirv import PUSH_BYTES, Parameter, Source
+from pumice.spirv import PUSH_BYTES, Parameter
 from pumice.vulkan import Allocation, Pipeline, Update
 from pumice.vulkan.block import aligned
 from pumice.vulkan.stream import ENOUGH_WORK
@@ -100,11 +99,5 @@ class Immediate:
         return _Arguments(struct.Struct(f"{layout}{max(size - struct.calcsize(layout), 0)}x"), terms)
 
     def _term(self, node: ExecuteNode, parameter: Parameter) -> tuple[int, int]:
-        if parameter.source is Source.INTEGER:
-            return _NOWHERE, evaluate(cast(Size, parameter.key), {}) % 2**32
-        if parameter.source is Source.FAULTS:
-            return _NOWHERE, self._graph.faults.memory.address
-        value = node.arguments[cast(int, parameter.key)]
-        if parameter.source is Source.BYTES:
-            return _NOWHERE, min(self._sizes[value], 2**32 - 1)
-        return self._places[self._plan.owners[value]]
+        found = argument_of(node, parameter, {}, self._graph.faults, self._sizes)
+        return (_NOWHERE, found) if isinstance(found, int) else self._places[self._plan.owners[found]]
