@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 VULKAN := $(BIN)/python tools/with_vulkan.py
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-drivers lint conformance models soak benchmark
+.PHONY: demo test test-drivers test-commands test-benchmarks lint conformance models soak benchmark
 
 demo: $(INSTALLED)
 	$(VULKAN) $(BIN)/python examples/classify.py
@@ -15,6 +15,12 @@ test: $(INSTALLED)
 test-drivers: $(INSTALLED)
 	$(VULKAN) --testing --driver lavapipe22 $(PYTEST) tests/kernels $(ARGS)
 	$(VULKAN) --testing --driver swiftshader $(PYTEST) tests/kernels $(ARGS)
+
+test-commands: $(INSTALLED)
+	$(VULKAN) --testing $(PYTEST) tests/manual -m commands $(ARGS)
+
+test-benchmarks: $(INSTALLED)
+	$(BIN)/python -m pytest tests/manual -m benchmarks -rP $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -27,7 +33,7 @@ conformance: $(INSTALLED)
 
 models: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --group models
-	$(VULKAN) $(BIN)/python tools/models.py
+	$(VULKAN) $(BIN)/python tools/models.py $(ARGS)
 
 soak: $(INSTALLED)
 	PYTHONPATH=benchmarks $(BIN)/python tools/soak.py

@@ -32,8 +32,10 @@ def enumerations(folder: Path) -> dict[str, dict[str, int]]:
 def generate(folder: Path) -> str:
     paths = [*(SOURCE / "spirv").glob("*.py"), *(SOURCE / "kernels").rglob("*.py")]
     used = set(re.findall(r"\b([A-Z]\w+)\.([A-Z]\w+)", "".join(path.read_text() for path in paths)))
-    text = HEADER
-    for kind, members in enumerations(folder).items():
+    text, known = HEADER, enumerations(folder)
+    if missing := sorted(f"{kind}.{name}" for kind, name in used if name not in known.get(kind, [name])):
+        sys.exit(f"The grammar in {folder} lacks {', '.join(missing)}. Is it too old?")
+    for kind, members in known.items():
         lines = [f"    {name} = {number}\n" for name, number in members.items() if (kind, name) in used]
         if lines:
             text += f"\n\nclass {kind}(IntEnum):\n{''.join(lines)}"
@@ -41,4 +43,6 @@ def generate(folder: Path) -> str:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
     TARGET.write_text(generate(Path(sys.argv[1])))

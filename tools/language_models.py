@@ -1,4 +1,4 @@
-"""Compares published language models with eager PyTorch, and measures what quantising costs SmolLM2."""
+"""Compares published language models with eager PyTorch, and measures what quantising costs the first."""
 
 import argparse
 import sys
@@ -11,7 +11,7 @@ import transformers as hf
 
 import pumice
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
 PROMPTS = [
     "Pumice is a stone that",
     "def fibonacci(n):",
@@ -43,8 +43,8 @@ def perplexity(logits_of: Any, ids: torch.Tensor) -> float:
     return float(torch.stack(losses).mean().exp())
 
 
-def int8_is_close(text: Path) -> bool:
-    model, tokenizer = load(SMOL)
+def int8_is_close(name: str, text: Path) -> bool:
+    model, tokenizer = load(name)
     ids = torch.tensor(tokenizer(text.read_text(errors="replace")).input_ids[: WINDOW * WINDOWS]).view(
         WINDOWS, WINDOW
     )
@@ -64,8 +64,9 @@ def int8_is_close(text: Path) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help=f"a text of at least {WINDOW * WINDOWS} tokens")
-    text = parser.parse_args().text
-    results = [gives_eagers_tokens(SMOL), gives_eagers_tokens("openai-community/gpt2"), int8_is_close(text)]
+    parser.add_argument("--models", nargs="+", default=MODELS, help="hub names or folders")
+    options = parser.parse_args()
+    results = [*map(gives_eagers_tokens, options.models), int8_is_close(options.models[0], options.text)]
     sys.exit(not all(results))
 
 

@@ -1,8 +1,9 @@
 """Compiles published models wholly for the GPU, compares them with eager PyTorch, and writes docs/models.md.
 
-Usage: python tools/models.py   (Whisper's input is spoken by espeak-ng, which must be installed.)
+Whisper's input is spoken by espeak-ng, which must be installed.
 """
 
+import argparse
 import io
 import re
 import shutil
@@ -36,9 +37,9 @@ INTRODUCTION = """# Models
 
 Written by `make models`. Each model is compiled as published, with `fallback=False`, and compared with
 eager float32. The error is the largest relative norm among all its floating-point results, caches included;
-it matches within 1e-4, or 1e-2 in fp16. Inputs are a photograph, padded sentences, and speech from espeak-
-ng. The UNet has random weights and inputs, and DETR's backbone is loaded into transformers' own ResNet.
-Operators are counted in `torch.export`'s graph.
+it matches within 1e-4, or 1e-2 in fp16. Inputs are a photograph, padded sentences, and speech from
+espeak-ng. The UNet has random weights and inputs, and DETR's backbone is loaded into transformers' own
+ResNet. Operators are counted in `torch.export`'s graph.
 """
 
 
@@ -150,17 +151,26 @@ def rows(name: str) -> list[str]:
 
 
 def main() -> None:
-    if shutil.which("espeak-ng") is None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "part", nargs="?", default="", help="compare only models with this in their name, and write nothing"
+    )
+    part = parser.parse_args().part
+    names = [name for name in MODELS if part in name]
+    if not names:
+        parser.error(f"the models are {', '.join(MODELS)}")
+    if any(MODELS[name] is whisper for name in names) and shutil.which("espeak-ng") is None:
         sys.exit("Whisper's input is spoken by espeak-ng. Install that first.")
     with ProcessPoolExecutor(2, get_context("spawn")) as pool:
-        table = [row for found in pool.map(rows, MODELS) for row in found]
+        table = [row for found in pool.map(rows, names) for row in found]
     lines = [
         INTRODUCTION,
         f"PyTorch {torch.__version__}, transformers {hf.__version__}, {pumice.devices()[0].name}.\n",
         "| Model | Precision | Status | Error | Operators | Dispatches | Seconds to compile |",
         "| --- " * 7 + "|",
     ]
-    PAGE.write_text("\n".join([*lines, *table]) + "\n")
+    if len(names) == len(MODELS):
+        PAGE.write_text("\n".join([*lines, *table]) + "\n")
     sys.exit(not all("| matches |" in row for row in table))
 
 

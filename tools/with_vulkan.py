@@ -26,7 +26,13 @@ DEBIAN_LIBRARIES = {
     "radv": "libvulkan_radeon.so",
     "swiftshader": "libvk_swiftshader.so",
 }
-CONDA_PACKAGES = ["mesa-lavapipe=26", "libvulkan-loader", "vulkan-validation-layers", "spirv-tools"]
+CONDA_PACKAGES = [
+    "mesa-lavapipe=26",
+    "libvulkan-loader",
+    "vulkan-validation-layers",
+    "spirv-tools",
+    "spirv-headers",
+]
 # For each package manager: how it installs, the driver's packages, and those that only tests need.
 SYSTEM_PACKAGES = {
     "apt-get": ("install -y", "libvulkan1 mesa-vulkan-drivers", "vulkan-validationlayers spirv-tools"),
@@ -34,7 +40,7 @@ SYSTEM_PACKAGES = {
     "pacman": ("-S --noconfirm", "vulkan-icd-loader vulkan-swrast", "vulkan-validation-layers spirv-tools"),
     "zypper": ("install -y", "libvulkan1 libvulkan_lvp", "vulkan-validationlayers spirv-tools"),
     "apk": ("add", "vulkan-loader mesa-vulkan-swrast", "vulkan-validation-layers spirv-tools"),
-    "brew": ("install", "vulkan-loader molten-vk", "vulkan-validationlayers spirv-tools"),
+    "brew": ("install", "molten-vk vulkan-loader", "vulkan-validationlayers spirv-tools"),
 }
 
 

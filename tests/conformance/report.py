@@ -61,7 +61,7 @@ def page(outcomes, options):
             dtype,
             total,
             run_samples,
-            f"{counts['gpu']} ({counts['gpu'] / total:.0%})",
+            f"{counts['gpu']} ({counts['gpu'] / max(total, 1):.0%})",
             *(counts[x] for x in COUNTED[1:]),
         ]
         lines.append(f"| {' | '.join(map(str, cells))} |")
@@ -84,16 +84,18 @@ def page(outcomes, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("entries", nargs="*", help="run only these, and print the page instead")
     parser.add_argument("--dtypes", nargs="+", default=["float32"])
     parser.add_argument("--samples", type=int, help="a seeded choice of at most this many for each entry")
     parser.add_argument("--output", type=Path, default=Path(__file__).parents[2] / "docs" / "operators.md")
     options = parser.parse_args()
+    if unknown := set(options.entries) - opinfo.ENTRIES.keys():
+        parser.error(f"PyTorch has no entry {', '.join(sorted(unknown))}")
+    names = options.entries or opinfo.ENTRIES
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        pending = {
-            x: pool.map(run, [(name, x, options.samples) for name in opinfo.ENTRIES]) for x in options.dtypes
-        }
-        outcomes = {dtype: dict(zip(opinfo.ENTRIES, found, strict=True)) for dtype, found in pending.items()}
-    options.output.write_text(page(outcomes, options))
+        pending = {x: pool.map(run, [(name, x, options.samples) for name in names]) for x in options.dtypes}
+        outcomes = {dtype: dict(zip(names, found, strict=True)) for dtype, found in pending.items()}
+    (print if options.entries else options.output.write_text)(page(outcomes, options))
     return any(x.verdict in ("wrong", "crashed") for found in outcomes.values() for x in found.values())
 
 
