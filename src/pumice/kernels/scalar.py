@@ -40,7 +40,7 @@ def _divide(a: Value, b: Value) -> Value:
         return b.eq(-1).select(-a, quotient)
     if b.literal and abs(math.frexp(b.literal)[0]) == 0.5 and 2.0**-126 < abs(b.literal) < 2.0**126:
         return a * (1 / b.literal)
-    if k.device.software:
+    if k.device.software or 0 in (a.literal, b.literal):
         return a / b
     # A GPU may multiply by a rounded reciprocal, even in float64 where it knows the divisor. One correction
     # makes exact quotients exact, which floor and comparisons depend on.

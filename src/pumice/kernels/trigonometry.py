@@ -28,7 +28,8 @@ def atan2(y: Value, x: Value) -> Value:
     )
     angle = past.select(angle + math.pi / 4, angle)
     angle = steep.select(math.pi / 2 - angle, angle)
-    return with_sign_of(y, sign_bit(x).select(math.pi - angle, angle))
+    angle = with_sign_of(y, sign_bit(x).select(math.pi - angle, angle))
+    return x.is_nan().select(x, angle) if y.literal == 0 else angle  # a driver folds that ratio to zero
 
 
 def _sine(x: Value, quarter_turns: int) -> Value:

@@ -85,8 +85,14 @@ class Value(Handle):
         return self._apply("*", right)
 
     def __truediv__(self, other: Operand) -> Value:
+        # Vulkan leaves a division by zero open, and lavapipe makes anything of a literal zero on either side.
+        divisor = self.like(other)
+        if divisor.literal is not None and divisor.literal == 0:
+            return self * math.copysign(math.inf, divisor.literal)
+        if self.literal == 0:
+            return (abs(divisor) > 0).select((divisor < 0).select(-self, self), math.nan)
         with self.function.exact(other is self):
-            return self._apply("/", other)
+            return self._apply("/", divisor)
 
     def __rtruediv__(self, other: Operand) -> Value:
         return self.like(other) / self
