@@ -1,4 +1,4 @@
-"""Drivers rewrite arithmetic with an operand that they know, and have got quotients wrong that way."""
+"""Drivers rewrite arithmetic whose operands they know, or can trace, in ways that change its result."""
 
 import math
 import operator
@@ -52,3 +52,19 @@ def test_floats(dtype):
     check(against([*map(on_tensors, rounding + reflected(rounding))], limits), x, rtol=1e-6, atol=0)
     check(against(DIVIDING, [0.0, 1.0, -1.0, 0.25, 3.0, -49.0]), x, rtol=0, atol=0)
     check(against([operator.pow], [0, 1, 2, 3, -1, -2, 0.5, -0.5, 1.5]), x, rtol=1e-5, atol=0)
+
+
+def test_sums_keep_their_order():
+    def sums(x, y):
+        total = x + y
+        return x + 12582912.0 - 12582912.0, x + 1e30 - 1e30, (total - x) - y, (x - y) + y, x + -x
+
+    x = torch.tensor([0.375, -1.7, 100.5, 2.0**40, math.inf, math.nan])
+    check(sums, x[:, None], x, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32], ids=str)
+def test_an_integer_is_rounded_on_its_way_through_float32(dtype):
+    x = torch.tensor([7, 2**24 + 1, -(2**24) - 3, 2**30 + 1], dtype=dtype)
+    check(lambda x: x.float().long(), x)
+    check(lambda x: x.float().double(), x, rtol=0, atol=0)

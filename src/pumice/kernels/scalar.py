@@ -8,7 +8,7 @@ from typing import cast
 from pumice.ir import DType, Number, Scalar
 from pumice.kernels import transcendental, trigonometry
 from pumice.kernels.access import format_of
-from pumice.spirv import BOOL, F32, I32, Fault, Glsl, Kernel, Op, Value, rounded
+from pumice.spirv import BOOL, F32, I32, U32, Fault, Glsl, Kernel, Op, Value, rounded
 
 
 def literal(k: Kernel, number: Number, dtype: DType) -> Value:
@@ -25,7 +25,25 @@ def apply(function: Scalar, dtype: DType, *operands: Value) -> Value:
 
 def convert(value: Value, dtype: DType) -> Value:
     format = format_of(dtype)
+    if value.type == F32 and format.type != F32 and _made_by(value) in (Op.ConvertSToF, Op.ConvertUToF):
+        # Drivers join two conversions into one, and so lose the rounding between them.
+        value = (value.bitcast(U32) | cast(Kernel, value.function).unknown_zero).bitcast(F32)
     return rounded(format, value.to(format.type))
+
+
+def _made_by(value: Value) -> Op | None:
+    return value.definition[0] if value.definition else None
+
+
+def _in_order(combine: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    """Drivers regroup sums, which undoes `x + big - big` and Kahan's sum. A product may still be fused in."""
+
+    def add(a: Value, b: Value) -> Value:
+        makers = {_made_by(a), _made_by(b)}
+        with a.function.exact(bool(makers & {Op.FAdd, Op.FSub, Op.FNegate}) and Op.FMul not in makers):
+            return combine(a, b)
+
+    return add
 
 
 def _divide(a: Value, b: Value) -> Value:
@@ -106,8 +124,8 @@ def is_less(a: Value, b: Value) -> Value:
 
 
 _RULES: dict[Scalar, Callable[..., Value]] = {
-    Scalar.ADD: operator.add,
-    Scalar.SUB: operator.sub,
+    Scalar.ADD: _in_order(operator.add),
+    Scalar.SUB: _in_order(operator.sub),
     Scalar.MUL: operator.mul,
     Scalar.DIV: _divide,
     Scalar.FMOD: _fmod,
