@@ -54,6 +54,13 @@ def test_floats(dtype):
     check(against([operator.pow], [0, 1, 2, 3, -1, -2, 0.5, -0.5, 1.5]), x, rtol=1e-5, atol=0)
 
 
+def test_nan_is_outside_every_range():
+    def ranges(x):
+        return [x * x >= 0, x.abs() >= 0, x.exp() >= 0, x.abs() > -1, -x.abs() <= 0, x.sigmoid() < 2]
+
+    check(ranges, torch.tensor([-1.5, 0, math.inf, math.nan]))
+
+
 def test_sums_keep_their_order():
     def sums(x, y):
         total = x + y

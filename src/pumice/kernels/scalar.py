@@ -123,6 +123,17 @@ def is_less(a: Value, b: Value) -> Value:
     return ~a & b if a.type == BOOL else a < b
 
 
+def _false_for_nan(compare: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    """A driver settles `abs(x) >= 0` from the range of `abs` alone."""
+
+    def ordered(a: Value, b: Value) -> Value:
+        if a.type.kind != "float" or (a.literal is None and b.literal is None):
+            return compare(a, b)
+        return compare(a, b) & ~(a if a.literal is None else b).is_nan()
+
+    return ordered
+
+
 _RULES: dict[Scalar, Callable[..., Value]] = {
     Scalar.ADD: _in_order(operator.add),
     Scalar.SUB: _in_order(operator.sub),
@@ -160,8 +171,8 @@ _RULES: dict[Scalar, Callable[..., Value]] = {
     Scalar.NOT: operator.invert,
     Scalar.EQ: Value.eq,
     Scalar.NE: Value.ne,
-    Scalar.LT: is_less,
-    Scalar.LE: operator.le,
+    Scalar.LT: _false_for_nan(is_less),
+    Scalar.LE: _false_for_nan(operator.le),
     Scalar.REQUIRE: _require,
     Scalar.WHERE: Value.select,
 }
