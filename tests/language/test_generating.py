@@ -263,3 +263,12 @@ def test_chat_with_a_folder_and_with_a_saved_file(folder, model, monkeypatch, ca
     )
     fails("already", "chat", path, "--quantize", "int4")
     fails("No such file", "chat", tmp_path / "gone.pumice")
+
+
+def test_a_few_logits_need_no_room_for_many():
+    model = hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=8192, n_embd=8, n_layer=1, n_head=1)).eval()
+    lm, ids = pumice.CausalLM(model, 512, memory_limit=8 << 20), prompt(512)
+    assert_same(lm.logits(ids[:, :4]), model(ids[:, :4]).logits)
+    assert_same(lm.logits(ids[:, :40]), model(ids[:, :40]).logits)
+    with pytest.raises(pumice.OutOfMemoryError):
+        lm.logits(ids)

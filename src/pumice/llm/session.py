@@ -52,9 +52,11 @@ class Session:
         return first, self._program(("decode", sampler), lambda: self._steps.decode(sampler))
 
     def score(self, ids: Array, valid: Array) -> Array:
-        program, logits = self._program("score", self._steps.score), []
+        chunks, logits = self._chunks(ids.shape[1]), []
+        # Every position's logits are large, so memory is set aside only for as many as are asked for.
+        program = self._program("score", self._steps.score, chunks[0])
         self._begin(ids, valid, reused=0)
-        for count in self._chunks(ids.shape[1]):
+        for count in chunks:
             logits.append(program.run([], {COUNT: count}, on_device=False)[0])
         self._cached = np.where(valid, ids, -1)
         return np.asarray(logits[0]) if len(logits) == 1 else np.concatenate(logits, 1)
@@ -107,9 +109,9 @@ class Session:
             site.residents.pop(state, None)
         self._programs.clear()
 
-    def _program(self, key: Hashable, make: Callable[[], Graph]) -> Executor:
+    def _program(self, key: Hashable, make: Callable[[], Graph], count: int | None = None) -> Executor:
         if key not in self._programs:
-            graph, sizes = make(), {COUNT: self._steps.most_at_once}
+            graph, sizes = make(), {COUNT: count or self._steps.most_at_once}
             obligations = None if self._trusted else Obligations(graph)
             with show_progress() as progress:
                 self._programs[key] = Executor(graph, self._sites, sizes, progress, self._tune, obligations)
