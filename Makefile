@@ -20,7 +20,7 @@ test-commands: $(INSTALLED)
 	$(VULKAN) --testing $(PYTEST) tests/manual -m commands $(ARGS)
 
 test-benchmarks: $(INSTALLED)
-	$(BIN)/python -m pytest tests/manual -m benchmarks -rP $(ARGS)
+	PUMICE_VALIDATE=0 $(BIN)/python -m pytest tests/manual -m benchmarks -rP $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -36,7 +36,7 @@ models: $(INSTALLED)
 	$(VULKAN) $(BIN)/python tools/models.py $(ARGS)
 
 soak: $(INSTALLED)
-	PYTHONPATH=benchmarks $(BIN)/python tools/soak.py
+	PYTHONPATH=benchmarks$${PYTHONPATH:+:$$PYTHONPATH} $(BIN)/python tools/soak.py
 
 benchmark: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --group benchmark
