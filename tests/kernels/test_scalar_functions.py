@@ -125,6 +125,13 @@ def test_exact_quotients_are_exact(dtype, restrict):
     check(divide, divisors * quotients, divisors, rtol=0, atol=0)
 
 
+def test_corrected_quotients_hold_at_every_size(restrict):
+    restrict(software=False)
+    sizes = torch.logspace(-37, 38, 301) * (1 + torch.rand(301))
+    x = torch.cat([sizes, -sizes, edges(torch.float32)])
+    check(lambda a, b: a / b, x[:, None], x, rtol=4e-7, atol=2e-38)
+
+
 def test_a_product_with_zero_keeps_nan():
     check(lambda x: (x * 0, x - x, x * 0.0 + 1), edges(torch.float32))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import cast
 
 from pumice.ir import DType, Number, Scalar
-from pumice.kernels import transcendental, trigonometry
+from pumice.kernels import quotients, transcendental, trigonometry
 from pumice.kernels.access import format_of
 from pumice.spirv import BOOL, F32, I32, U32, Fault, Glsl, Kernel, Op, Value, rounded
 
@@ -56,30 +56,7 @@ def _divide(a: Value, b: Value) -> Value:
         # A driver that knows the divisor may turn `a - a / b * b` into a remainder, which ignores signs.
         quotient = k.compute(Op.SDiv, a.type, a, divisor + k.unknown_zero.bitcast(I32).to(a.type))
         return b.eq(-1).select(-a, quotient)
-    if b.literal and abs(math.frexp(b.literal)[0]) == 0.5 and 2.0**-126 < abs(b.literal) < 2.0**126:
-        return a * (1 / b.literal)
-    if k.device.software or 0 in (a.literal, b.literal):
-        return a / b
-    # A GPU may multiply by a rounded reciprocal, even in float64 where it knows the divisor. One correction
-    # makes exact quotients exact, which floor and comparisons depend on.
-    rough, refined = _corrected_single(a, b) if a.type == F32 else _corrected_double(a, b)
-    return (abs(refined) < math.inf).select(refined, rough)
-
-
-def _corrected_single(a: Value, b: Value) -> tuple[Value, Value]:
-    shrink = (abs(b) > 2.0**100).select(b.like(2.0**-32), 1)
-    a, b = a * shrink, b * shrink
-    with a.function.exact():
-        reciprocal = 1 / b
-        rough = a * reciprocal
-        return rough, (-rough).call(Glsl.Fma, b, a).call(Glsl.Fma, reciprocal, rough)
-
-
-def _corrected_double(a: Value, b: Value) -> tuple[Value, Value]:
-    with a.function.exact():
-        rough = a / b
-        rest = (-rough).call(Glsl.Fma, b, a)
-        return rough, rest.eq(0).select(rough, rough + rest / b)
+    return quotients.divide(a, b)
 
 
 def _fmod(a: Value, b: Value) -> Value:

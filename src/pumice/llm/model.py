@@ -83,11 +83,8 @@ class CausalLM:
         self, entry: archive.Entry, about: archive.LanguageModel, sites: list[Site], tune: bool, trusted: bool
     ) -> None:
         self._entry, self._about, self._sites, self._shapes = entry, about, sites, Shapes.of(entry)
-        self._tune, self._trusted, self._lifetime = (
-            tune,
-            trusted,
-            Lifetime([site.device for site in sites], "model"),
-        )
+        self._tune, self._trusted = tune, trusted
+        self._lifetime = Lifetime([site.device for site in sites], "model")
         self._sessions: dict[int, Session] = {}
         try:
             with freeing_on_failure():

@@ -34,6 +34,8 @@ class Capabilities:
     preserves_specials: frozenset[int] = frozenset()
     """Float widths for which infinities, NaN and signed zeros can be kept."""
     rounds_half_to_even: bool = False
+    fuses_fma: bool = False
+    """A float32 `Fma` is known to round only once."""
     exp_keeps_nan: bool = True
     loop_turns: int | None = None
     """How often all the loops of one thread may turn in all, where the driver cuts them short after that."""

@@ -1,4 +1,4 @@
-"""What drivers get wrong and do not say. Nothing else in Pumice asks which driver it runs on."""
+"""What is known of drivers that they do not say. Nothing else in Pumice asks which driver it runs on."""
 
 import math
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from pumice.spirv import Capabilities
 
-_SWIFTSHADER, _LAVAPIPE = 10, 13  # VkDriverId
+_NVIDIA, _SWIFTSHADER, _LAVAPIPE = 4, 10, 13  # VkDriverId
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,8 @@ QUIRKS = (
     Quirk(_LAVAPIPE, lambda offered: replace(offered, int64=False, atomics64=False), absent_from=26),
     # Its exp and exp2 of NaN are infinity.
     Quirk(_SWIFTSHADER, lambda offered: replace(offered, exp_keeps_nan=False)),
+    # Vulkan lets Fma round its product first, as lavapipe 22 does. This driver does not.
+    Quirk(_NVIDIA, lambda offered: replace(offered, fuses_fma=True)),
 )
 
 

@@ -1,0 +1,55 @@
+"""Floating-point division in which an exact quotient is exact, as floor and comparisons need.
+
+A GPU may multiply by a rounded reciprocal, even in float64 where it knows the divisor. So the quotient is
+corrected once, by what it leaves of the dividend.
+"""
+
+import math
+
+from pumice.spirv import F32, U32, Glsl, Value
+
+_UPPER_HALF = 0xFFFFF000
+"""Twelve of a float32's 24 significant bits."""
+_TINY = 2.0**-75
+"""Below this, a lower half or a product of two may be flushed to zero."""
+
+
+def divide(a: Value, b: Value) -> Value:
+    if b.literal and abs(math.frexp(b.literal)[0]) == 0.5 and 2.0**-126 < abs(b.literal) < 2.0**126:
+        return a * (1 / b.literal)
+    if a.function.module.device.software or 0 in (a.literal, b.literal):
+        return a / b
+    rough, refined = _single(a, b) if a.type == F32 else _double(a, b)
+    return (abs(refined) < math.inf).select(refined, rough)
+
+
+def _single(a: Value, b: Value) -> tuple[Value, Value]:
+    shrink = (abs(b) > 2.0**100).select(b.like(2.0**-32), 1)
+    a, b = a * shrink, b * shrink
+    with a.function.exact():
+        reciprocal = 1 / b
+        rough = a * reciprocal
+        return rough, _rest(a, b, rough).call(Glsl.Fma, reciprocal, rough)
+
+
+def _rest(a: Value, b: Value, quotient: Value) -> Value:
+    """`a - quotient * b`, with no rounding of the product."""
+    if a.function.module.device.fuses_fma:
+        return (-quotient).call(Glsl.Fma, b, a)
+    rest = a
+    for left in _halves(quotient):
+        for right in _halves(b):
+            rest = rest - left * right
+    return ((abs(a) > _TINY) & (abs(b) > _TINY) & (abs(quotient) > _TINY)).select(rest, 0)
+
+
+def _halves(x: Value) -> tuple[Value, Value]:
+    upper = (x.bitcast(U32) & _UPPER_HALF).bitcast(F32)
+    return upper, x - upper
+
+
+def _double(a: Value, b: Value) -> tuple[Value, Value]:
+    with a.function.exact():
+        rough = a / b
+        rest = (-rough).call(Glsl.Fma, b, a)
+        return rough, rest.eq(0).select(rough, rough + rest / b)
