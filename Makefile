@@ -10,9 +10,10 @@ demo: $(INSTALLED)
 	$(VULKAN) $(BIN)/python examples/classify.py
 
 test: $(INSTALLED)
-	$(VULKAN) --testing $(PYTEST) $(ARGS)
+	$(VULKAN) --testing $(PYTEST) --ignore tests/drivers $(ARGS)
 
 test-drivers: $(INSTALLED)
+	$(VULKAN) --testing $(PYTEST) tests/drivers $(ARGS)
 	$(VULKAN) --testing --driver lavapipe22 $(PYTEST) tests/kernels $(ARGS)
 	$(VULKAN) --testing --driver swiftshader $(PYTEST) tests/kernels $(ARGS)
 

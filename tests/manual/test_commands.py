@@ -149,7 +149,10 @@ def test_ci_runs_the_checks_themselves():
 @pytest.mark.parametrize(
     ("line", "chosen"),
     [
-        ('make test ARGS="-k test_amd -rP --show-capture=stdout"', "test_amd.py::test_no_pipeline_spills"),
+        (
+            'make test ARGS="tests/drivers/test_amd.py -rP --show-capture=stdout"',
+            "test_amd.py::test_no_pipeline_spills",
+        ),
         ("make test-benchmarks", "test_benchmarks.py::test_whole_models"),
         (".venv/bin/python -m pytest -n 8", "test_products.py::test_every_tiling"),
     ],
