@@ -37,7 +37,7 @@ models: $(INSTALLED)
 	$(VULKAN) $(BIN)/python tools/models.py $(ARGS)
 
 soak: $(INSTALLED)
-	PYTHONPATH=benchmarks$${PYTHONPATH:+:$$PYTHONPATH} $(BIN)/python tools/soak.py
+	PYTHONPATH=benchmarks$${PYTHONPATH:+:$$PYTHONPATH} $(BIN)/python tools/soak.py $(ARGS)
 
 benchmark: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --group benchmark

@@ -1,8 +1,9 @@
 """Checks that need a real GPU with 16 GiB: repeatability, huge tensors, and running out of memory.
 
-Usage: PYTHONPATH=benchmarks python tools/soak.py
+Run it with `make soak`.
 """
 
+import argparse
 import gc
 import sys
 import time
@@ -19,15 +20,15 @@ import workloads
 import pumice
 from pumice.vulkan import open_device
 
-CALLS = 1000
 HUGE = 2**31 + 4096
+THREADS = 8
 
 
 def host_mib() -> float:
     return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 2**20
 
 
-def repeats(name: str, precision: Literal["fp16"] | None) -> str:
+def repeats(name: str, precision: Literal["fp16"] | None, calls: int) -> str:
     model, inputs = workloads.build(name)
     with pumice.compile(model, inputs, precision=precision, fallback=False) as program:
         first, heap = program(*inputs).numpy().tobytes(), open_device().local_heap
@@ -37,11 +38,12 @@ def repeats(name: str, precision: Literal["fp16"] | None) -> str:
 
         differs(0)
         host, device = host_mib(), heap.reserved_bytes
-        assert not any(map(differs, range(CALLS))), "results differ"
+        assert not any(map(differs, range(calls))), "results differ"
         growth = f"host {host_mib() - host:+.1f} MiB, device {heap.reserved_bytes - device:+} bytes"
-        with ThreadPoolExecutor(8) as pool:
-            assert not any(pool.map(differs, range(CALLS // 5))), "results differ between threads"
-    return f"{CALLS} calls are bit-identical, and so are eight threads' ({growth})"
+        with ThreadPoolExecutor(THREADS) as pool:
+            turns = range(max(calls // 5, THREADS))
+            assert not any(pool.map(differs, turns)), "results differ between threads"
+    return f"{calls} calls are bit-identical, and so are {THREADS} threads' ({growth})"
 
 
 def right_or_refused(work: Callable[[], bool]) -> str:
@@ -94,10 +96,10 @@ def runs_out_of_memory() -> str:
     raise AssertionError("it was not refused")
 
 
-def main() -> int:
+def all_checks(calls: int) -> dict[str, Callable[[], str]]:
     precisions: list[Literal["fp16"] | None] = ["fp16", None]
     checks: dict[str, Callable[[], str]] = {
-        f"{name} {precision or 'float32'}": partial(repeats, name, precision)
+        f"{name} {precision or 'float32'}": partial(repeats, name, precision, calls)
         for name in ("resnet50-b1", "bert-base-b1")
         for precision in precisions
     }
@@ -109,7 +111,20 @@ def main() -> int:
         "2^32 elements that never reach memory": sums_rows_of_a_product,
     }
     checks |= {name: partial(right_or_refused, work) for name, work in large.items()}
-    checks |= {"a long product": multiplies_in_several_submits, "a full device": runs_out_of_memory}
+    return checks | {"a long product": multiplies_in_several_submits, "a full device": runs_out_of_memory}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", nargs="?", default="", help="run only the checks with this in their name")
+    parser.add_argument("--calls", type=int, default=1000, help="how often each model is called")
+    chosen = parser.parse_args()
+    known = all_checks(chosen.calls)
+    checks = {name: check for name, check in known.items() if chosen.part in name}
+    if not checks:
+        parser.error(f"the checks are: {'; '.join(known)}")
+    if chosen.calls < 1:
+        parser.error("--calls must be at least 1")
     print(open_device().info)
     failures = 0
     for name, check in checks.items():

@@ -76,6 +76,13 @@ def test_models(checkout):
     assert (checkout.folder / "docs/models.md").read_text() == (ROOT / "docs/models.md").read_text()
 
 
+def test_a_short_soak(checkout):
+    printed = checkout.run("make soak", "ARGS='resnet50-b1 float32' --calls 2")
+    assert re.findall(r"^(.*): 2 calls are bit-identical.*device \+0 bytes", printed, re.MULTILINE) == [
+        "resnet50-b1 float32"
+    ]
+
+
 def test_perplexities(checkout, files):
     """With a small model in place of the published ones, which are slow on a software driver."""
     (checkout.folder / "TEXT").write_text(" ".join(f"w{3 + at * at % 97}" for at in range(2048)))
