@@ -6,6 +6,7 @@ os.environ.setdefault("PUMICE_VALIDATE", "1")
 os.environ.setdefault("PUMICE_CHECK_BOUNDS", "1")
 os.environ["PUMICE_CACHE"] = "off"
 
+import gc
 from dataclasses import replace
 
 import hypothesis
@@ -14,11 +15,25 @@ import torch
 from support.barrier_checker import check_barriers
 
 from pumice.runtime import recording
-from pumice.vulkan import commands, instance, open_device
+from pumice.vulkan import commands, instance, open_device, opening
 
 hypothesis.settings.register_profile("seeded", deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+def assert_layer_silent():
+    messages, instance.validation_messages[:] = list(instance.validation_messages), []
+    assert not messages, "the validation layer complained"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def watched_exit():
+    """What the exit does, while a complaint can still fail the run."""
+    yield
+    gc.collect()
+    opening._close_all()
+    assert_layer_silent()
 
 
 @pytest.fixture(autouse=True)
@@ -36,8 +51,7 @@ def watched(monkeypatch):
     torch.manual_seed(0)
     with torch.no_grad():
         yield
-    messages, instance.validation_messages[:] = list(instance.validation_messages), []
-    assert not messages, "the validation layer complained"
+    assert_layer_silent()
 
 
 @pytest.fixture

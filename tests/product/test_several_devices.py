@@ -29,7 +29,10 @@ LAYER = 4 * (64 * 64 + 64)
 def twins():
     first = open_device()
     infos = [replace(first.info, index=at, name=f"twin {at}") for at in (1, 2)]
-    return {info: Device(info, first._context.physical) for info in infos}
+    devices = {info: Device(info, first._context.physical) for info in infos}
+    yield devices
+    for device in devices.values():  # nothing else waits for a device that `open_device` did not open
+        device.queue.drain()
 
 
 @pytest.fixture
