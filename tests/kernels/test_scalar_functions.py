@@ -114,22 +114,33 @@ def test_a_remainder_whose_quotient_overflows():
     assert_same(pumice.compile(torch.fmod, (a, b), fallback=False)(a, b), want, rtol=0, atol=0)
 
 
+@pytest.fixture
+def check_corrected(device, restrict):
+    """Only a GPU's quotients are corrected. A driver that fuses Fma can run both ways of doing so."""
+    ways = {False, device.capabilities.fuses_fma}
+
+    def run(*given, **named):
+        for fuses_fma in ways:
+            restrict(software=False, fuses_fma=fuses_fma)
+            check(*given, **named)
+
+    return run
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_exact_quotients_are_exact(dtype, restrict):
-    restrict(software=False)  # only a GPU's quotients are corrected
+def test_exact_quotients_are_exact(dtype, check_corrected):
     divisors, quotients = torch.arange(1, 200, dtype=dtype)[:, None], torch.arange(-99, 99, dtype=dtype)
 
     def divide(a, b):
         return a / b, a // b, [a[known - 1] / known for known in (3, 49, 103)]
 
-    check(divide, divisors * quotients, divisors, rtol=0, atol=0)
+    check_corrected(divide, divisors * quotients, divisors, rtol=0, atol=0)
 
 
-def test_corrected_quotients_hold_at_every_size(restrict):
-    restrict(software=False)
+def test_corrected_quotients_hold_at_every_size(check_corrected):
     sizes = torch.logspace(-37, 38, 301) * (1 + torch.rand(301))
     x = torch.cat([sizes, -sizes, edges(torch.float32)])
-    check(lambda a, b: a / b, x[:, None], x, rtol=4e-7, atol=2e-38)
+    check_corrected(lambda a, b: a / b, x[:, None], x, rtol=4e-7, atol=2e-38)
 
 
 def test_a_product_with_zero_keeps_nan():
