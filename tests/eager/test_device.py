@@ -11,6 +11,7 @@ from support.oracle import assert_same
 from torch import nn
 
 from pumice.eager import operators
+from pumice.runtime import watchdog
 
 
 def test_factories_printing_and_reading():
@@ -203,3 +204,15 @@ def test_another_package_holds_the_slot():
         'DeviceError: PyTorch has one slot for an outside device, and "npu"'
         in python_without([], code).stderr
     )
+
+
+def test_a_long_operator_is_cut_for_the_watchdog(device, monkeypatch):
+    monkeypatch.setattr(watchdog, "SUBMIT_SECONDS", 1e-9)
+    a, b = torch.randn(301, 77), torch.randn(77, 203)
+    left, right, at = a.to("vk"), b.to("vk"), torch.arange(9000, 1, -1).clamp(max=301).to("vk")
+    before = device.queue.submitted
+    product = left @ right
+    assert device.queue.submitted - before > 2
+    assert_same(product.cpu(), a @ b)
+    with pytest.raises(IndexError):
+        left.index_select(0, at)[-1].cpu()

@@ -23,7 +23,7 @@ def test_a_hand_written_row_sum(device, subgroups):
     row, _ = k.launch(groups=3, threads=128, subgroups=subgroups)
     source, target = Buffer(k, 0, Format.FLOAT32), Buffer(k, 1, Format.FLOAT32)
     total = k.variable(k.constant(F32, 0))
-    with k.loop(k.local_index, 1000, step=128) as column:
+    with k.loop(k.local_index, 1000, step=128, turns=8) as column:
         total.set(total.get() + source.load(k.integer(row * 1000) + column)[0])
     result = combine_across(k, [total.get()], lambda a, b: a + b, team=128)
     with k.when(k.local_index.eq(0)):
@@ -56,7 +56,7 @@ def test_loops_run_to_their_end_or_raise(device):
     source, target = Buffer(k, 0, Format.INT32), Buffer(k, 1, Format.INT32)
     total = k.variable(k.constant(I32, 0))
     for _ in range(2):
-        with k.loop(0, 40_000) as turn:
+        with k.loop(0, 40_000, turns=40_000) as turn:
             total.set(total.get() + source.load(turn & 1)[0])
     target.store(k.u32(0), [total.get()])
     arrays = np.ones(2, np.int32), np.zeros(1, np.int32)

@@ -4,7 +4,7 @@ from support.barrier_checker import check_barriers
 from support.oracle import check, compute_of
 from torch import nn
 
-from pumice.runtime import recording
+from pumice.runtime import schedule
 from pumice.vulkan import Barrier
 
 
@@ -23,14 +23,14 @@ def test_every_barrier_is_needed():
 
 
 def test_a_runtime_that_forgets_a_barrier_fails_any_test(monkeypatch):
-    place = recording.with_barriers
+    place = schedule.with_barriers
 
     def forgetful(work):
         commands = place(work)
         commands.remove(Barrier())
         return commands
 
-    monkeypatch.setattr(recording, "with_barriers", forgetful)
+    monkeypatch.setattr(schedule, "with_barriers", forgetful)
     with pytest.raises(AssertionError, match="race"):
         compile_chain()
 

@@ -1,9 +1,11 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from support.oracle import assert_same, check, compute_of
 from torch import nn
 
 import pumice
+from pumice.lowering import codegen
 from pumice.runtime import watchdog
 from pumice.vulkan import Dispatch
 
@@ -38,16 +40,50 @@ def test_a_long_graph_is_several_and_so_is_a_long_dispatch(device, restrict, mon
 
 
 def test_no_submit_is_given_more_than_its_time():
-    def dispatch(width):
-        return Dispatch(None, b"", (width, 1), (), (), "")
-
-    work = [(dispatch(100), cost) for cost in (0.2, 0.7, 0.3, 7.5, 0.1, 1.0)]
+    work = [((100, 1), cost) for cost in (0.2, 0.7, 0.3, 7.5, 0.1, 1.0)]
     batches = watchdog.batches(work)
-    assert all(sum(work[at][1] * part.grid[0] / 100 for at, part in batch) <= 1 for batch in batches)
+    assert all(sum(work[x.place][1] * x.grid[0] / 100 for x in batch) <= 1 for batch in batches)
     covered = [
-        (at, x)
+        (part.place, x)
         for batch in batches
-        for at, part in batch
+        for part in batch
         for x in range(part.first_group, part.first_group + part.grid[0])
     ]
     assert covered == [(at, x) for at in range(6) for x in range(100)]
+
+
+def seconds_of(function, *args, **options):
+    compute = compute_of(pumice.compile(function, args, fallback=False, **options))
+    return watchdog.SUBMIT_SECONDS * sum(
+        watchdog.submits_for(x, {}, compute.device) for x in compute.execute_nodes
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "steps"),
+    [
+        pytest.param(lambda x: (x[:, None] - x).abs().sum(2), torch.float32, 256**3, id="distances"),
+        pytest.param(lambda x: x @ x, torch.int32, 256**3, id="product of integers"),
+        pytest.param(lambda x: x @ x, torch.float64, 16 * 256**3, id="product in float64"),
+        pytest.param(lambda x: F.avg_pool2d(x[None], 65, 1), torch.float32, (192 * 65) ** 2, id="window"),
+        pytest.param(lambda x: x.sort().indices, torch.float32, 256**2 * 128, id="sort"),
+    ],
+)
+def test_work_that_moves_few_bytes_counts(device, monkeypatch, function, dtype, steps):
+    for kind in "CORE", "OTHER":
+        monkeypatch.setattr(watchdog, f"_{kind}_BYTES", float("inf"))
+    monkeypatch.setattr(watchdog, "_CORE_OPERATIONS", 1 / device.capabilities.cores)
+    monkeypatch.setattr(watchdog, "_OTHER_OPERATIONS", 1)
+    monkeypatch.setattr(watchdog, "SUBMIT_SECONDS", 1e30)
+    assert steps <= seconds_of(function, torch.ones(256, 256, dtype=dtype)) <= 200 * steps
+
+
+def test_tuning_cuts_its_runs_too(device, monkeypatch):
+    layer, x, measured = nn.Linear(64, 64, bias=False), torch.randn(300, 64), []
+    monkeypatch.setattr(codegen, "_CANDIDATES", 2)
+    monkeypatch.setattr(watchdog, "SUBMIT_SECONDS", seconds_of(layer, x) / 8)
+    measure = device.measure
+    monkeypatch.setattr(device, "measure", lambda *args: measured.append(args[0]) or measure(*args))
+    check(layer, x, tune=True)
+    assert {len(commands) for commands in measured} == {1}
+    assert any(part.first_group for (part,) in measured)

@@ -144,7 +144,7 @@ class _Workgroup:
         with k.when(k.guard(0, blocks)[0]):
             fetch(0)
         queries = self._query_fragments(query_words)
-        with k.loop(0, visible) as counter:
+        with k.loop(0, visible, turns=blocks) as counter:
             first = k.bind(counter, blocks) * block
             k.barrier()
             for tile, variables, start in zip(tiles, held, (self.key_start, self.value_start), strict=True):

@@ -11,7 +11,7 @@ from functools import reduce
 from pumice.ir import Index, Size
 from pumice.ir.indexing import broadcast_index, unflatten
 from pumice.ir.ops import Attention
-from pumice.ir.symbolic import hint, product
+from pumice.ir.symbolic import ceil_div, hint, product
 from pumice.kernels.access import Loader, Run, Storer, lane
 from pumice.kernels.reduce import power_of_two
 from pumice.kernels.scores import first_query, greater, masked, scaled
@@ -57,7 +57,8 @@ class _Workgroup:
             visible = visible.call(Glsl.UMin, first_query(k, self.start, keys) + k.integer(self.row[-1] + 1))
         query = self._load(self.query, self.row)
         at_once = max(_RUNS_IN_FLIGHT // len(self._stretch(self.key)), 1)
-        with k.loop(0, visible, at_once * self.teams) as first:
+        step = at_once * self.teams
+        with k.loop(0, visible, step, turns=ceil_div(keys, step)) as first:
             wanted = [first + k.integer(turn * self.teams + self.own_team) for turn in range(at_once)]
             places = [k.bind(x.call(Glsl.UMin, visible - 1), keys) for x in wanted]
             with k.loads_only():

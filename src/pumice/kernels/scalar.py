@@ -68,7 +68,7 @@ def _power(base: Value, exponent: Value) -> Value:
         return transcendental.power(base, exponent)
     k = base.function
     result, square = k.variable(base.like(1)), k.variable(base)
-    with k.loop(0, base.type.bits - 1) as bit:
+    with k.loop(0, base.type.bits - 1, turns=base.type.bits) as bit:
         wanted = (exponent >> bit.to(I32).to(base.type) & 1).eq(1)
         result.set(wanted.select(result.get() * square.get(), result.get()))
         square.set(square.get() * square.get())

@@ -2,6 +2,7 @@
 
 from pumice.ir import Index
 from pumice.ir.ops import Sort
+from pumice.ir.symbolic import ceil_div, minimum
 from pumice.kernels import scalar
 from pumice.kernels.access import Loader, Storer
 from pumice.kernels.pointwise import own_run
@@ -31,12 +32,13 @@ def merge_runs(k: TensorKernel, op: Sort, keys: Loader, order: Loader, store: St
 
         first = position - position % (op.run * op.ways)
         place = k.variable(first)
-        with k.loop(first, (first + op.run * op.ways).call(Glsl.UMin, end), op.run) as start:
+        last, runs = (first + op.run * op.ways).call(Glsl.UMin, end), ceil_div(length, op.run)
+        with k.loop(first, last, op.run, turns=minimum(runs, op.ways)) as start:
             if op.run == 1:
                 place.set(place.get() + comes_first(start).to(U32))
             else:
                 low, high = k.variable(start), k.variable((start + op.run).call(Glsl.UMin, end))
-                with k.repeat(lambda: low.get() < high.get()):
+                with k.repeat(lambda: low.get() < high.get(), turns=op.run.bit_length()):
                     middle = low.get() + high.get() >> 1
                     is_earlier = comes_first(middle)
                     low.set(is_earlier.select(middle + 1, low.get()))

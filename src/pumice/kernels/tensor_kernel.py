@@ -1,8 +1,9 @@
 """A kernel whose indices are symbolic expressions, so that they simplify before any code is made."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
+from typing import cast
 
 from pumice.ir.symbolic import (
     Atom,
@@ -19,6 +20,7 @@ from pumice.ir.symbolic import (
     hint,
     minimum,
     polynomial,
+    product,
     terms,
     variable,
 )
@@ -45,6 +47,12 @@ class TensorKernel(Kernel):
             self.return_if(group >= self.integer(groups))
         return self.bind(group, groups), self.bind(self.local_index, threads)
 
+    @property
+    def instructions(self) -> Size:
+        """How many a workgroup of the finished kernel runs, if it takes every branch."""
+        nests = cast(Mapping[tuple[Size, ...], int], self.costs)
+        return self.threads * sum(count * product(turns) for turns, count in nests.items())
+
     def bind(self, value: Value, extent: Size) -> Size:
         """An index that stands for `value`, which must be below `extent` wherever the index is used."""
         name = f"v{value.id}"
@@ -67,7 +75,7 @@ class TensorKernel(Kernel):
     @contextmanager
     def over(self, extent: Size) -> Iterator[Size]:
         """A loop in the kernel, with its counter as an index."""
-        with self.loop(0, self.integer(extent)) as counter:
+        with self.loop(0, self.integer(extent), turns=extent) as counter:
             yield self.bind(counter, extent)
 
     def each(self, extent: Size, unroll: int) -> Iterator[Size]:

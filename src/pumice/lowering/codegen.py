@@ -5,7 +5,7 @@ from collections import ChainMap
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from copy import copy
 from functools import partial
-from typing import Self
+from typing import NamedTuple, Self
 
 from pumice import cache
 from pumice.ir import DType, Order, Size, Value, ops
@@ -37,6 +37,12 @@ Tuner = Callable[[ExecuteNode, Callable[[], Sequence[ExecuteNode]]], int]
 _CANDIDATES = 8
 
 
+class _Built(NamedTuple):
+    kernel: Binary
+    groups: Size
+    instructions: Size
+
+
 class Codegen:
     """Groups that differ only in which tensors they touch, like a model's layers, share one kernel."""
 
@@ -49,7 +55,7 @@ class Codegen:
     ) -> None:
         self._device, self._orders, self._tuner = device, orders, tuner
         self._direct = direct
-        self._chosen: dict[Hashable, tuple[Binary, Size]] = {}
+        self._chosen: dict[Hashable, _Built] = {}
 
     def with_order(self, value: Value, order: Order) -> Self:
         """The same generator, finding `value` laid out in `order`."""
@@ -76,15 +82,16 @@ class Codegen:
         first = (group.core or group.epilogue)[0]
         read = [_bytes_read(source, [x for x in inlined if source in x.operands]) for source in sources]
 
-        def as_node(built: tuple[Binary, Size]) -> ExecuteNode:
+        def as_node(built: _Built) -> ExecuteNode:
             module, traffic = first.origin.module if first.origin else "", (*read, target.type.nbytes)
             return ExecuteNode(
-                built[0],
+                built.kernel,
                 arguments,
-                built[1],
-                label=built[0].name,
+                built.groups,
+                label=built.kernel.name,
                 module=module,
                 flops=sum(map(_flops, group.core)),
+                instructions=built.instructions,
                 traffic=traffic,
             )
 
@@ -98,19 +105,16 @@ class Codegen:
             self._chosen[key] = build(choice)
         return as_node(self._chosen[key])
 
-    def _cached(
-        self, key: Hashable, build: Callable[[int], tuple[Binary, Size]], choice: int
-    ) -> tuple[Binary, Size]:
+    def _cached(self, key: Hashable, build: Callable[[int], _Built], choice: int) -> _Built:
         full_key = (cache.source_version(), self._device, key, choice)
-        match cache.load("kernels", full_key, pickle.loads):
-            case (Binary() as binary, groups):
-                return binary, groups
+        if isinstance(known := cache.load("kernels", full_key, pickle.loads), _Built):
+            return known
         cache.store("kernels", full_key, pickle.dumps(built := build(choice)))
         return built
 
     def _build(
         self, group: Group, sources: list[Value], arguments: tuple[GraphValue, ...], order: Order, choice: int
-    ) -> tuple[Binary, Size]:
+    ) -> _Built:
         """`choice` picks among a template's tilings: 0 is the likeliest to be fastest."""
         name = type(group.core[0].op).__name__.lower() if group.core else "pointwise"
         k = TensorKernel(name, self._device)
@@ -132,7 +136,7 @@ class Codegen:
             )
         else:
             pointwise(k, inliner.loader(group.root), inliner.storer(group.root, (), target, order))
-        return k.finish(), k.groups
+        return _Built(k.finish(), k.groups, k.instructions)
 
 
 def _emit_core(

@@ -10,11 +10,13 @@ from pumice import cache
 from pumice.ir import Array, TensorType
 from pumice.ir.symbolic import Symbol, hint, leaves
 from pumice.runtime import ExecuteNode
-from pumice.runtime.barriers import addresses, with_barriers
+from pumice.runtime.barriers import addresses
 from pumice.runtime.encoder import Encoder
 from pumice.runtime.faults import Faults
+from pumice.runtime.schedule import Schedule
 from pumice.runtime.transfer import concrete, download, upload
-from pumice.vulkan import Barrier, Device, Update
+from pumice.runtime.watchdog import submits_for
+from pumice.vulkan import Device, Update
 
 _REPEATS = 9
 _WORTH_SWITCHING = 0.97
@@ -47,9 +49,8 @@ class _Bench:
     def __init__(self, device: Device, node: ExecuteNode) -> None:
         sizes = [size for value in node.arguments for size in value.type.shape]
         sizes += [parameter.key for parameter in (*node.kernel.pushed, *node.kernel.spilled)]  # type: ignore[misc]
-        symbols = [
-            leaf for size in (*sizes, node.groups) for leaf in leaves(size) if isinstance(leaf, Symbol)
-        ]
+        sizes += [node.groups, node.flops, node.instructions, *node.traffic]
+        symbols = [leaf for size in sizes for leaf in leaves(size) if isinstance(leaf, Symbol)]
         self.device, self.sizes = device, {symbol.name: symbol.hint for symbol in symbols}
         self.types = {value: concrete(value.type, self.sizes) for value in node.arguments}
         self.memory = {value: device.allocate(hint(type.nbytes)) for value, type in self.types.items()}
@@ -65,8 +66,8 @@ class _Bench:
         dispatch = encoder.dispatch(node, device.pipelines.get(node.kernel))
         if contents := encoder.contents([places[value].start for value in encoder.slotted]):
             device.run([Update(contents, encoder.block.span(0, len(contents)))])
-        seconds = device.measure([*with_barriers([dispatch] * _REPEATS), Barrier()])
-        each = [run + wait for run, wait in zip(seconds[::2], seconds[1::2], strict=True)]
+        repeats = Schedule([(dispatch, submits_for(node, self.sizes, device))] * _REPEATS)
+        each = repeats.measure(device, before=[], keep=(self, encoder))
         return statistics.median(each), download(device, self.memory[target], self.types[target])
 
 

@@ -10,8 +10,8 @@ from pumice.runtime.encoder import argument_of, grid_of
 from pumice.runtime.memory_plan import plan_memory
 from pumice.runtime.nodes import ExecuteNode, GraphValue
 from pumice.runtime.transfer import addressable_bytes, check_counts
-from pumice.runtime.watchdog import submits_for
-from pumice.spirv import PUSH_BYTES, Parameter
+from pumice.runtime.watchdog import Part, batches, submits_for
+from pumice.spirv import PARAMETER_BYTES, Parameter
 from pumice.vulkan import Allocation, Pipeline, Update
 from pumice.vulkan.block import aligned
 from pumice.vulkan.stream import ENOUGH_WORK
@@ -36,6 +36,12 @@ class _Step(NamedTuple):
     grid: tuple[int, int]
     spilled: tuple[int, _Arguments] | None
 
+    def only(self, part: Part) -> "_Step":
+        """With the last of its push constants: the first workgroup's number."""
+        layout, terms = self.pushed
+        pushed = _Arguments(struct.Struct(f"{layout.format}I"), [*terms, (_NOWHERE, part.first_group)])
+        return self._replace(pushed=pushed, grid=part.grid)
+
 
 class Immediate:
     """The graph must be static, and lowered with `direct`. `given` are the values that each call brings."""
@@ -56,10 +62,11 @@ class Immediate:
         self._places |= {value: (self._scratch, self._inlined + 16 * at) for at, value in enumerate(inlined)}
         self.scratch_bytes = self._inlined + (aligned(16 * len(inlined)) if inlined else 0)
         nodes = [node for node in plan.nodes if evaluate(node.groups, {}) > 0]
-        self._steps = [self._step(node) for node in nodes]
+        steps, costs = [self._step(node) for node in nodes], [submits_for(x, {}, graph.device) for x in nodes]
+        cut = batches([(step.grid, cost) for step, cost in zip(steps, costs, strict=True)])
+        self._batches = [[steps[part.place].only(part) for part in batch] for batch in cut]
         self._may_fault = any(node.kernel.may_fault for node in nodes)
-        submits = sum(submits_for(node, {}, graph.device) for node in nodes)
-        self._work = len(nodes) + sum(self._sizes.values()) // _SMALL_BYTES + submits * ENOUGH_WORK
+        self._work = len(nodes) + sum(self._sizes.values()) // _SMALL_BYTES + sum(costs) * ENOUGH_WORK
 
     def __call__(
         self, addresses: list[int], scratch: Allocation | None, inlined: bytes, keep: object
@@ -71,20 +78,22 @@ class Immediate:
         with stream.lock:
             if inlined and scratch:
                 stream.update(Update(inlined, scratch.span(self._inlined, len(inlined))))
-            for pipeline, pushed, grid, spilled in self._steps:
-                if spilled and scratch:
-                    stream.update(Update(spilled[1].pack(addresses), scratch.span(spilled[0])))
-                stream.dispatch(pipeline, pushed.pack(addresses), grid)
-            ticket = stream.added(self._work, (self, keep, scratch))
-            if self._may_fault:
-                self._graph.faults.defer(ticket)
+            for steps in self._batches:
+                for pipeline, pushed, grid, spilled in steps:
+                    if spilled and scratch:
+                        stream.update(Update(spilled[1].pack(addresses), scratch.span(spilled[0])))
+                    stream.dispatch(pipeline, pushed.pack(addresses), grid)
+                # The work of several batches is enough to end a submit with each.
+                ticket = stream.added(self._work, (self, keep, scratch))
+                if self._may_fault:
+                    self._graph.faults.defer(ticket)
 
     def _step(self, node: ExecuteNode) -> _Step:
         kernel, spilled, first = node.kernel, None, []
         if kernel.spilled:
             spilled, first = (self.scratch_bytes, self._arguments(node, kernel.spilled)), [self.scratch_bytes]
             self.scratch_bytes += aligned(spilled[1].layout.size)
-        pushed = self._arguments(node, kernel.pushed, first, PUSH_BYTES)
+        pushed = self._arguments(node, kernel.pushed, first, PARAMETER_BYTES)
         return _Step(self._graph.pipelines[node], pushed, grid_of(node, {}, self._graph.device), spilled)
 
     def _arguments(

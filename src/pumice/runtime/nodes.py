@@ -51,6 +51,8 @@ class ExecuteNode:
     module: str = ""
     """The user's module that most of its work comes from."""
     flops: Size = 0
+    instructions: Size = 0
+    """That each workgroup runs."""
     traffic: tuple[Size, ...] = ()
     """The bytes that it moves, for each argument."""
 

@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING
 
 from pumice.ir.symbolic import evaluate
 from pumice.runtime.arena import page_of, within_page
-from pumice.runtime.barriers import addresses, with_barriers
+from pumice.runtime.barriers import addresses
 from pumice.runtime.encoder import Encoder
 from pumice.runtime.memory_plan import plan_memory
 from pumice.runtime.nodes import GraphValue, Sizes, Timing
+from pumice.runtime.schedule import Schedule
 from pumice.runtime.shipment import Shipment, Staging
 from pumice.runtime.transfer import addressable_bytes, check_counts, concrete, host_view
-from pumice.runtime.watchdog import batches, submits_for
-from pumice.vulkan import Allocation, Barrier, Command, CommandBuffer, Dispatch, Update
+from pumice.runtime.watchdog import submits_for
+from pumice.vulkan import Allocation, Barrier, Command, CommandBuffer, Update
 from pumice.vulkan.block import aligned
 
 if TYPE_CHECKING:
@@ -81,16 +82,13 @@ class Recording:
             graph.device.shares_host_memory or self.may_fault or any(x in direct for x in graph.outputs)
         )
         for_host |= any(memory.block.on_host for memory in graph.weights.values())
-        self._batches = batches(
+        self._schedule = Schedule(
             [
                 (self._encoder.dispatch(x, graph.pipelines[x]), submits_for(x, sizes, graph.device))
                 for x in nodes
             ]
         )
-        self.buffers = [
-            graph.device.recorder.record(with_barriers(part for _, part in batch), for_host=for_host)
-            for batch in self._batches
-        ]
+        self.buffers = [graph.device.recorder.record(x, for_host=for_host) for x in self._schedule.submits]
         self._slots = [(plan.owners[value], places[value].start) for value in self._encoder.slotted]
         self._bound: list[int] | None = None
         self._keep = (list(graph.weights.values()), graph.faults)
@@ -124,14 +122,7 @@ class Recording:
         return ticket
 
     def _timings(self, first: Sequence[CommandBuffer], keep: object) -> list[Timing]:
-        """A barrier's time goes to the dispatch that it waits for."""
-        totals, place = [0.0] * len(self.nodes), 0
-        for batch, buffer in zip(self._batches, self.buffers, strict=True):
-            seconds, first = self._device.measure(buffer.commands, first, keep), []
-            places = (place for place, _ in batch)
-            for command, taken in zip(buffer.commands, seconds, strict=True):
-                place = next(places) if isinstance(command, Dispatch) else place
-                totals[place] += taken
+        totals = self._schedule.measure(self._device, first, keep)
         return [
             Timing(
                 node,

@@ -2,47 +2,60 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeAlias
 
 from pumice.ir.symbolic import evaluate
 from pumice.runtime.nodes import ExecuteNode, Sizes
-from pumice.vulkan import Device, Dispatch
+from pumice.vulkan import Device
 
 SUBMIT_SECONDS = 0.5
 # Rates that the slowest of each kind should reach: for each core of a discrete GPU, and for any other device.
-_CORE_FLOPS, _CORE_BYTES = 25e9, 2e9
-_OTHER_FLOPS, _OTHER_BYTES = 20e9, 4e9
+_CORE_OPERATIONS, _CORE_BYTES = 25e9, 2e9
+_OTHER_OPERATIONS, _OTHER_BYTES = 20e9, 4e9
+
+Grid: TypeAlias = tuple[int, int]
+
+
+class Part(NamedTuple):
+    """Some or all of the workgroups of the dispatch at `place`."""
+
+    place: int
+    grid: Grid
+    first_group: int
 
 
 def submits_for(node: ExecuteNode, sizes: Sizes, device: Device) -> float:
     """How much of a submit's time the node may take."""
     cores, is_discrete = device.capabilities.cores, device.info.kind == "discrete"
-    flops, bandwidth = (
-        (cores * _CORE_FLOPS, cores * _CORE_BYTES) if is_discrete else (_OTHER_FLOPS, _OTHER_BYTES)
-    )
+    rate = cores * _CORE_OPERATIONS if is_discrete else _OTHER_OPERATIONS
+    bandwidth = cores * _CORE_BYTES if is_discrete else _OTHER_BYTES
+    # One instruction may be a whole product of matrices, and a kernel may have no product at all.
+    instructions = evaluate(node.groups, sizes) * evaluate(node.instructions, sizes)
+    operations = max(evaluate(node.flops, sizes), instructions)
     traffic = sum(evaluate(x, sizes) for x in node.traffic)
-    return (evaluate(node.flops, sizes) / flops + traffic / bandwidth) / SUBMIT_SECONDS
+    return (operations / rate + traffic / bandwidth) / SUBMIT_SECONDS
 
 
-def batches(work: Sequence[tuple[Dispatch, float]]) -> list[list[tuple[int, Dispatch]]]:
-    """Each dispatch comes with its `submits_for`, and leaves, perhaps in parts, with its place in `work`."""
-    made: list[list[tuple[int, Dispatch]]] = [[]]
+def batches(work: Sequence[tuple[Grid, float]]) -> list[list[Part]]:
+    """The parts for each submit, given every dispatch's grid and its `submits_for`."""
+    made: list[list[Part]] = [[]]
     filled = 0.0
-    for place, (dispatch, cost) in enumerate(work):
-        for part in _parts(dispatch, math.ceil(cost)):
-            share = cost * math.prod(part.grid) / math.prod(dispatch.grid)
+    for place, (grid, cost) in enumerate(work):
+        for part in _parts(place, grid, math.ceil(cost)):
+            share = cost * math.prod(part.grid) / max(math.prod(grid), 1)
             if made[-1] and filled + share > 1:
                 made.append([])
                 filled = 0
-            made[-1].append((place, part))
+            made[-1].append(part)
             filled += share
     return made
 
 
-def _parts(dispatch: Dispatch, count: int) -> Iterator[Dispatch]:
+def _parts(place: int, grid: Grid, count: int) -> Iterator[Part]:
     if count <= 1:
-        yield dispatch
+        yield Part(place, grid, 0)
         return
-    groups = math.prod(dispatch.grid)
-    step = min(max(groups // count, 1), dispatch.grid[0])
+    groups = math.prod(grid)
+    step = min(max(groups // count, 1), grid[0])
     for first in range(0, groups, step):
-        yield dispatch._replace(grid=(min(step, groups - first), 1), first_group=first)
+        yield Part(place, (min(step, groups - first), 1), first)

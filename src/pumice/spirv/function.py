@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import struct
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar, cast
 
 from pumice.spirv.module import Module, Words, instruction
 from pumice.spirv.opcodes import Decoration, LoopControl, Op, StorageClass
-from pumice.spirv.types import F32, I64, U32, Opaque, Type
+from pumice.spirv.types import F32, F64, I64, U32, Opaque, Type
 from pumice.spirv.value import Handle, Operand, Value
 from pumice.spirv.word_pairs import emulate
 
@@ -18,6 +19,11 @@ T = TypeVar("T")
 H = TypeVar("H", bound=Handle)
 _ROUNDING = (Op.FAdd, Op.FSub, Op.FMul, Op.FDiv)
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
+_FLOAT64_COST = 16
+"""In other instructions. Most GPUs have few units for it."""
+
+Nest: TypeAlias = tuple[Hashable, ...]
+"""The turns of each loop around an instruction."""
 
 
 class _Instruction(NamedTuple):
@@ -25,6 +31,7 @@ class _Instruction(NamedTuple):
     result: Handle | None
     operands: tuple[Handle | int, ...]
     exact: bool = False
+    nest: Nest = ()
 
 
 class Variable(Generic[H]):
@@ -53,8 +60,10 @@ class Function:
         self._scopes: list[dict[Hashable, Any]] = [{}]
         self._everywhere: dict[Hashable, Any] = {}
         self._exact = False
-        self._depth = 0
+        self._nest: Nest = ()
         self.has_loops = False
+        self.costs: Counter[Nest] = Counter()
+        """The instructions in each nest of loops, once the function is encoded."""
 
     def constant(self, type: Type, number: float) -> Value:
         if type == F32:
@@ -97,8 +106,8 @@ class Function:
     def fresh(self, op: Op, type: Type | Opaque, *operands: Handle | int) -> Handle:
         """An instruction whose result may differ each time. It is dropped if nothing uses the result."""
         result = (Value if isinstance(type, Type) else Handle)(self, self.module.new_id(), type)
-        result.definition, result.depth = (op, operands), self._depth
-        self._body.append(_Instruction(op, result, operands, self._exact and op in _ROUNDING))
+        result.definition, result.depth = (op, operands), len(self._nest)
+        self._body.append(_Instruction(op, result, operands, self._exact and op in _ROUNDING, self._nest))
         return result
 
     def derive(self, op: Op, type: Type | Opaque, *operands: Handle | int) -> Handle:
@@ -120,7 +129,7 @@ class Function:
         return cast(Value, self.derive(op, type, *operands))
 
     def effect(self, op: Op, *operands: Handle | int) -> None:
-        self._body.append(_Instruction(op, None, operands))
+        self._body.append(_Instruction(op, None, operands, nest=self._nest))
 
     def variable(self, initial: H) -> Variable[H]:
         type = self.module.pointer(StorageClass.Function, initial.type)
@@ -180,28 +189,31 @@ class Function:
         self.effect(Op.Label, merge)
 
     @contextmanager
-    def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
+    def loop(self, start: Operand, stop: Operand, step: Operand = 1, *, turns: Hashable) -> Iterator[Value]:
         """A loop in the kernel, with an unsigned counter. A Python loop unrolls instead."""
         counter = self.variable(self.u32(start))
-        with self.repeat(lambda: counter.get() < stop):
+        with self.repeat(lambda: counter.get() < stop, turns=turns):
             current = counter.get()
             yield current
             counter.set(current + step)
 
     @contextmanager
-    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
-        """A loop that runs while `condition`, which must not branch, holds."""
+    def repeat(self, condition: Callable[[], Value], *, turns: Hashable) -> Iterator[None]:
+        """A loop that runs while `condition`, which must not branch, holds.
+
+        `turns` is how often it may be expected to at most, as a number or a size. It is only for `costs`.
+        """
         header, body, advance, merge = (self.module.new_id() for _ in range(4))
         self.effect(Op.Branch, header)
         self.effect(Op.Label, header)
-        self._depth += 1
+        self._nest += (turns,)
         self.has_loops = True
         goes_on = condition()
         self.effect(Op.LoopMerge, merge, advance, LoopControl.DontUnroll)
         self.effect(Op.BranchConditional, goes_on, body, merge)
         with self._block(body, then=advance):
             yield
-        self._depth -= 1
+        self._nest = self._nest[:-1]
         self.effect(Op.Label, advance)
         self.effect(Op.Branch, header)
         self.effect(Op.Label, merge)
@@ -216,10 +228,10 @@ class Function:
 
     @contextmanager
     def _writing(self, section: list[_Instruction]) -> Iterator[None]:
-        body, scopes = self._body, self._scopes
-        self._body, self._scopes = section, [{}]
+        body, scopes, nest = self._body, self._scopes, self._nest
+        self._body, self._scopes, self._nest = section, [{}], ()
         yield
-        self._body, self._scopes = body, scopes
+        self._body, self._scopes, self._nest = body, scopes, nest
 
     def _define(self, placeholder: Handle, value: Handle) -> None:
         self._body.append(_Instruction(Op.CopyObject, placeholder, (value,)))
@@ -228,12 +240,13 @@ class Function:
         """The instructions that have an effect, and those that they depend on."""
         used: set[int] = set()
         live: list[Words] = []
-        for op, result, operands, exact in reversed(
+        for op, result, operands, exact, nest in reversed(
             [*self._variables, *self._arguments, *self._prologue, *self._body]
         ):
             if result is not None and result.id not in used:
                 continue
             used.update(x.id for x in operands if isinstance(x, Handle))
+            self.costs[nest] += _FLOAT64_COST if result is not None and result.type == F64 else 1
             head = [] if result is None else [self.module.type_id(result.type), result.id]
             live.append(instruction(op, *head, *(x.id if isinstance(x, Handle) else x for x in operands)))
             if exact:

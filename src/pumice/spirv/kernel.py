@@ -140,7 +140,7 @@ class Kernel(Function):
     def _report_spent_turns(self) -> None:
         """If any loop was cut short, so is this last one."""
         turns = self.variable(self.u32(0))
-        with self.loop(0, self.unknown_zero + 2) as turn:
+        with self.loop(0, self.unknown_zero + 2, turns=2) as turn:
             turns.set(turns.get() * 2 | turn)
         self.report(Fault.LOOP_CUT_SHORT, turns.get().eq(0))
 

@@ -61,7 +61,7 @@ class Buffer:
             pointer, relaxed = k.element(self._address, unit, word, read_only=False), k.u32(0)
             seen = k.variable(cast(Value, k.fresh(Op.AtomicLoad, unit, pointer, self._scope, relaxed)))
             pending = k.variable(k.constant(BOOL, True))
-            with k.repeat(pending.get):
+            with k.repeat(pending.get, turns=32):
                 old = seen.get()
                 if format.size == 8:
                     new = change(old.bitcast(format.type)).bitcast(unit)

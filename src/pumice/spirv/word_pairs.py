@@ -86,7 +86,7 @@ def _divide(a: Value, b: Value) -> Value:
         # The dividend's bits leave at the top as the quotient's enter at the bottom.
         quotient.set(dividend)
         rest = k.variable(a.like(0))
-        with k.loop(0, 64):
+        with k.loop(0, 64, turns=64):
             bits = quotient.get()
             doubled = rest.get() << 1 | (bits < 0).to(I64)
             fits = ~_is_less(doubled, divisor, signed=False)
