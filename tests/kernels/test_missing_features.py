@@ -13,6 +13,7 @@ EDGES = torch.tensor([0, -(2**63), *SIZES, *(-size for size in SIZES)])
 @pytest.fixture(autouse=True)
 def least(restrict):
     restrict(int64=False, atomics64=False, float16=False, storage8=False, storage16=False, matrix_shapes=())
+    restrict(atomic_float_add=False)
 
 
 def random_int64(*shape):

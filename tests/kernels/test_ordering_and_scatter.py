@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from support.oracle import check
@@ -28,17 +30,49 @@ def test_the_last_of_several_writes_wins():
 
 
 @pytest.mark.parametrize(
-    "dtype", [torch.float32, torch.float64, torch.int64, torch.int16, torch.uint8, torch.bool]
+    "dtype", [torch.float32, torch.float64, torch.int64, torch.int32, torch.int16, torch.uint8, torch.bool]
 )
 def test_accumulating_under_contention(dtype):
-    def accumulate(x, positions, values):
-        return x.scatter_add(0, positions, values), x.scatter_reduce(
-            0, positions, values, "amin", include_self=False
+    def accumulate(x, positions, values, factors):
+        extremes = [
+            x.scatter_reduce(0, positions, values, way, include_self=False) for way in ("amin", "amax")
+        ]
+        return x.scatter_add(0, positions, values), extremes, x.scatter_reduce(0, positions, factors, "prod")
+
+    values, factors = torch.randint(-9, 9, (2000,)), torch.randint(2, (2000,)) * 2 - 1
+    factors[::97] = 2
+    x, positions = torch.ones(6, dtype=dtype), torch.randint(5, (2000,))
+    check(accumulate, x, positions, values.to(dtype), factors.to(dtype), rtol=0, atol=0)
+
+
+@pytest.fixture(params=["as offered", "by swapping"])
+def float_atomics(request, restrict):
+    if request.param == "by swapping":
+        restrict(atomic_float_add=False)
+
+
+def test_a_crowd_in_one_place_loses_no_update(device, float_atomics):
+    count = 4000 if device.capabilities.software else 1 << 20
+
+    def crowd(x, at, values):
+        return (
+            x.index_add(0, at, values % 3),
+            x.scatter_reduce(0, at, values, "amax"),
+            x.scatter(0, at, values),
         )
 
-    check(
-        accumulate, torch.ones(6, dtype=dtype), torch.randint(5, (2000,)), torch.randint(3, (2000,)).to(dtype)
-    )
+    check(crowd, torch.zeros(2), torch.ones(count).long(), torch.arange(float(count)), rtol=0, atol=0)
+
+
+def test_accumulating_keeps_special_values(float_atomics):
+    def accumulate(x, at, values):
+        return torch.stack([x.scatter_reduce(0, at, values, way) for way in ("sum", "prod", "amin", "amax")])
+
+    specials = torch.tensor([0.0, -0.0, 1, -1, math.inf, -math.inf, math.nan])
+    x, *values = torch.cartesian_prod(specials, specials, specials).T.contiguous()
+    given = x, torch.arange(len(x)).repeat(2), torch.cat(values)
+    got, want = check(accumulate, *given, rtol=0, atol=0)(*given)[:2], accumulate(*given)[:2]
+    assert torch.equal(got.signbit()[want == 0], want.signbit()[want == 0])
 
 
 def test_a_bad_position_writes_nothing():

@@ -3,14 +3,19 @@
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
+
 from pumice.ir import DType, Index, Order, Scalar, Shape, TensorType
 from pumice.ir.indexing import broadcast_index, flatten, unflatten
 from pumice.ir.ops import Gather, Scatter
+from pumice.ir.scalar import identity
 from pumice.kernels import scalar
 from pumice.kernels.access import Loader, run_length, store_run
 from pumice.kernels.pointwise import own_run
 from pumice.kernels.tensor_kernel import Condition, TensorKernel, all_of
-from pumice.spirv import I32, U32, Buffer, Fault
+from pumice.spirv import I32, U32, Buffer, Fault, Op, Value
+
+_INTEGER_ATOMICS = {Scalar.ADD: Op.AtomicIAdd, Scalar.MIN: Op.AtomicSMin, Scalar.MAX: Op.AtomicSMax}
 
 
 def scatter(
@@ -30,14 +35,8 @@ def scatter(
             run, address = updates(index, count), flatten(place, type.shape, order)
             if op.kind is None:
                 store_run(k, target, address, run)
-            elif adds_integers and not target.atomic:
-                target.add_by_words(k.integer(address), run[0])
             else:
-                update, combine = (
-                    target.update if target.atomic else target.update_alone,
-                    partial(scalar.apply, op.kind, type.dtype),
-                )
-                update(k.integer(address), lambda old: combine(old, run[0]))
+                _accumulate(target, k.integer(address), run[0], op.kind, type.dtype)
 
     if op.kind is None or target.atomic or adds_integers:
         with own_run(k, updates, count) as index:
@@ -46,6 +45,21 @@ def scatter(
         k.launch(groups=1, threads=1)
         for number in k.each(updates.type.numel, unroll=1):
             write(unflatten(number, updates.shape, updates.order))
+
+
+def _accumulate(target: Buffer, position: Value, value: Value, kind: Scalar, dtype: DType) -> None:
+    combine = partial(scalar.apply, kind, dtype)
+    if not target.atomic and (kind, dtype) == (Scalar.ADD, DType.INT64):
+        target.add_by_words(position, value)
+    elif not target.atomic:
+        target.merge_alone(position, value, combine)
+    elif dtype in (DType.INT32, DType.INT64) and kind in _INTEGER_ATOMICS:
+        target.apply(_INTEGER_ATOMICS[kind], position, value)
+    elif (kind, dtype) == (Scalar.ADD, DType.FLOAT32) and target.k.device.atomic_float_add:
+        target.apply(Op.AtomicFAddEXT, position, value)
+    else:
+        nothing = -0.0 if kind is Scalar.ADD and dtype.is_float else identity(kind, dtype)  # 0.0 changes -0.0
+        target.merge(position, value, combine, np.array(nothing, dtype.numpy).tobytes())
 
 
 def look_up(

@@ -29,6 +29,7 @@ class Capabilities:
     int64: bool = False
     """Without it, kernels compute on pairs of words."""
     atomics64: bool = False
+    atomic_float_add: bool = False
     storage8: bool = False
     storage16: bool = False
     preserves_specials: frozenset[int] = frozenset()

@@ -1,14 +1,17 @@
 """Buffers in device memory, and arrays shared by a workgroup."""
 
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import TypeAlias, cast
 
 from pumice.spirv.binary import Fault, Source
 from pumice.spirv.formats import Format, pack, unpack
 from pumice.spirv.kernel import ADDRESS, Kernel
 from pumice.spirv.opcodes import Capability, MemoryAccess, Op, Scope, StorageClass
-from pumice.spirv.types import BOOL, I64, PAIR, U8, U16, U32, Opaque, Type
+from pumice.spirv.types import I64, PAIR, U8, U16, U32, Opaque, Type
 from pumice.spirv.value import Handle, Operand, Value, vector
+
+Combine: TypeAlias = Callable[[Value, Value], Value]
+_TURNS_WHEN_CONTENDED = 32
 
 
 class Buffer:
@@ -48,37 +51,47 @@ class Buffer:
             else:
                 self._store_atomically(position, size, words[0])
 
-    def update(self, position: Value, change: Callable[[Value], Value]) -> None:
-        """Replace one element by `change` of it, atomically. The buffer must be `atomic`."""
-        k, format = self.k, self.format
+    def merge(self, position: Value, value: Value, combine: Combine, nothing: bytes) -> None:
+        """Combine `value` into one element of an `atomic` buffer. `nothing` is an element that changes none.
+
+        A thread takes the element out, leaving `nothing`, and swaps the combination in. If that displaces
+        another thread's, it goes on with that one. So values that collide join on the way, whereas with a
+        compare-and-swap all but one would start again, which takes minutes when many meet in one place.
+        """
+        k, size = self.k, self.format.size
         assert self.atomic
         k.writes.add(self.number)
-        word, shift = _locate(position, format.size) if format.size < 4 else (position, k.u32(0))
-        unit, mask = I64 if format.size == 8 else U32, (1 << 8 * min(format.size, 4)) - 1
-        if format.size == 8:
-            k.module.capabilities.add(Capability.Int64Atomics)
-        with k.when(self._check(position, format.size)):
-            pointer, relaxed = k.element(self._address, unit, word, read_only=False), k.u32(0)
-            seen = k.variable(cast(Value, k.fresh(Op.AtomicLoad, unit, pointer, self._scope, relaxed)))
-            pending = k.variable(k.constant(BOOL, True))
-            with k.repeat(pending.get, turns=32):
-                old = seen.get()
-                if format.size == 8:
-                    new = change(old.bitcast(format.type)).bitcast(unit)
-                else:
-                    (field,) = pack(format, [change(unpack(format, [old >> shift], 1)[0])])
-                    new = old & ~(k.u32(mask) << shift) | (field & mask) << shift
-                swap = (pointer, self._scope, relaxed, relaxed, new, old)
-                seen.set(cast(Value, k.fresh(Op.AtomicCompareExchange, unit, *swap)))
-                pending.set(seen.get().ne(old))
+        unit = I64 if size == 8 else U32
+        empty = k.constant(unit, int.from_bytes(nothing * (unit.size // size), "little"))
+        if size >= 4:
+            word, own = position, value.bitcast(unit)
+        else:
+            (word, shift), mask = _locate(position, size), (1 << 8 * size) - 1
+            own = empty ^ ((empty ^ pack(self.format, [value])[0]) & mask) << shift
+        with k.when(self._check(position, size)):
+            held = k.variable(own)
+            with k.repeat(lambda: held.get().ne(empty), turns=_TURNS_WHEN_CONTENDED):
+                taken = self._atomically(Op.AtomicExchange, word, empty)
+                joined = _joined(self.format, taken, held.get(), combine)
+                held.set(self._atomically(Op.AtomicExchange, word, joined))
 
-    def update_alone(self, position: Value, change: Callable[[Value], Value]) -> None:
-        """Like `update`, for a 64-bit element that no other thread touches."""
+    def apply(self, op: Op, position: Value, value: Value) -> None:
+        """Like `merge`, by an atomic instruction that the device has for whole elements of this type."""
+        k = self.k
+        k.writes.add(self.number)
+        if op is Op.AtomicFAddEXT:
+            k.module.capabilities.add(Capability.AtomicFloat32AddEXT)
+            k.module.extensions.add("SPV_EXT_shader_atomic_float_add")
+        with k.when(self._check(position, self.format.size)):
+            self._atomically(op, position, value)
+
+    def merge_alone(self, position: Value, value: Value, combine: Combine) -> None:
+        """Like `merge`, for a 64-bit element that no other thread touches."""
         k = self.k
         k.writes.add(self.number)
         with k.when(self._check(position, self.format.size)):
             old = k.read(self._address, PAIR, position, read_only=False).bitcast(self.format.type)
-            k.write(self._address, position, change(old).bitcast(PAIR))
+            k.write(self._address, position, combine(old, value).bitcast(PAIR))
 
     def add_by_words(self, position: Value, addend: Value) -> None:
         """Add to an int64 element. Whoever overflows its low word carries, so the sum is right in the end."""
@@ -123,11 +136,21 @@ class Buffer:
 
     def _atomically(self, op: Op, word: Value, operand: Value) -> Value:
         """Returns what the word held. The instruction stays even if nothing uses that."""
-        k = self.k
-        before = Value(k, k.module.new_id(), U32)
-        pointer = k.element(self._address, U32, word, read_only=False)
-        k.effect(op, k.module.type_id(U32), before.id, pointer, self._scope, k.u32(0), operand)
+        k, unit = self.k, operand.type
+        if unit == I64:
+            k.module.capabilities.add(Capability.Int64Atomics)
+        before = Value(k, k.module.new_id(), unit)
+        pointer = k.element(self._address, unit, word, read_only=False)
+        k.effect(op, k.module.type_id(unit), before.id, pointer, self._scope, k.u32(0), operand)
         return before
+
+
+def _joined(format: Format, a: Value, b: Value, combine: Combine) -> Value:
+    """Two words, combined element by element."""
+    if format.size >= 4:
+        return combine(a.bitcast(format.type), b.bitcast(format.type)).bitcast(a.type)
+    left, right = (unpack(format, [word], 4 // format.size) for word in (a, b))
+    return pack(format, list(map(combine, left, right)))[0]
 
 
 def _locate(position: Value, size: int) -> tuple[Value, Value]:

@@ -84,9 +84,10 @@ class Op(IntEnum):
     BitFieldSExtract = 202
     BitFieldUExtract = 203
     ControlBarrier = 224
-    AtomicLoad = 227
-    AtomicCompareExchange = 230
+    AtomicExchange = 229
     AtomicIAdd = 234
+    AtomicSMin = 236
+    AtomicSMax = 238
     AtomicAnd = 240
     AtomicOr = 241
     LoopMerge = 246
@@ -100,6 +101,7 @@ class Op(IntEnum):
     CooperativeMatrixLoadKHR = 4457
     CooperativeMatrixStoreKHR = 4458
     CooperativeMatrixMulAddKHR = 4459
+    AtomicFAddEXT = 6035
 
 
 class Glsl(IntEnum):
@@ -206,6 +208,7 @@ class Capability(IntEnum):
     VulkanMemoryModel = 5345
     PhysicalStorageBufferAddresses = 5347
     CooperativeMatrixKHR = 6022
+    AtomicFloat32AddEXT = 6033
 
 
 class CooperativeMatrixLayout(IntEnum):

@@ -9,7 +9,13 @@ from typing import Any
 
 from pumice.errors import DeviceError
 from pumice.vulkan.binding import chain, check, create, ref, vk
-from pumice.vulkan.physical import COOPERATIVE_MATRIX, HOST_MEMORY, SIZE_CONTROL, PhysicalDevice
+from pumice.vulkan.physical import (
+    COOPERATIVE_MATRIX,
+    FLOAT_ATOMICS,
+    HOST_MEMORY,
+    SIZE_CONTROL,
+    PhysicalDevice,
+)
 
 RECOVERY = "What it held is gone: compile or load the program again"
 
@@ -134,6 +140,9 @@ def _create_device(physical: PhysicalDevice) -> Any:
     if offers.matrix_shapes:
         extensions.append(COOPERATIVE_MATRIX)
         features.append(vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR(cooperativeMatrix=True))
+    if offers.atomic_float_add:
+        extensions.append(FLOAT_ATOMICS)
+        features.append(vk.VkPhysicalDeviceShaderAtomicFloatFeaturesEXT(shaderBufferFloat32AtomicAdd=True))
     queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=physical.queue_family, pQueuePriorities=[1.0])
     basic = vk.VkPhysicalDeviceFeatures(
         shaderInt16=offers.storage16, shaderInt64=offers.int64, shaderFloat64=offers.float64

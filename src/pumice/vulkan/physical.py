@@ -15,6 +15,7 @@ from pumice.vulkan.quirks import corrected
 
 SIZE_CONTROL = "VK_EXT_subgroup_size_control"
 COOPERATIVE_MATRIX = "VK_KHR_cooperative_matrix"
+FLOAT_ATOMICS = "VK_EXT_shader_atomic_float"
 HOST_MEMORY = "VK_EXT_external_memory_host"
 _KINDS = {2: "discrete", 1: "integrated", 3: "virtual", 0: "other", 4: "software"}  # best first
 _discovery = threading.Lock()
@@ -85,15 +86,15 @@ class PhysicalDevice:
             )
             return made
 
-        self._all_features, self.features11, self.features12, self._size_features, self._matrix_features = (
-            structures(
-                ("Features2", None),
-                ("Vulkan11Features", None),
-                ("Vulkan12Features", None),
-                ("SubgroupSizeControlFeatures", SIZE_CONTROL),
-                ("CooperativeMatrixFeaturesKHR", COOPERATIVE_MATRIX),
-            )
+        self._all_features, self.features11, self.features12, *optional = structures(
+            ("Features2", None),
+            ("Vulkan11Features", None),
+            ("Vulkan12Features", None),
+            ("SubgroupSizeControlFeatures", SIZE_CONTROL),
+            ("CooperativeMatrixFeaturesKHR", COOPERATIVE_MATRIX),
+            ("ShaderAtomicFloatFeaturesEXT", FLOAT_ATOMICS),
         )
+        self._size_features, self._matrix_features, self._atomic_features = optional
         vk.lib.vkGetPhysicalDeviceFeatures2(self.handle, ref(self._all_features))
         head, self.properties11, self.properties12, self._sizes, nvidia, amd, host = structures(
             ("Properties2", None),
@@ -142,6 +143,7 @@ class PhysicalDevice:
             float64=bool(features.shaderFloat64),
             int64=bool(features.shaderInt64),
             atomics64=bool(self.features12.shaderBufferInt64Atomics and features.shaderInt64),
+            atomic_float_add=bool(self._atomic_features.shaderBufferFloat32AtomicAdd),
             storage8=bool(self.features12.storageBuffer8BitAccess and self.features12.shaderInt8),
             storage16=bool(self.features11.storageBuffer16BitAccess and features.shaderInt16),
             preserves_specials=frozenset(preserved),
