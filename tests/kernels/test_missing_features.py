@@ -6,6 +6,8 @@ import pytest
 import torch
 from support.oracle import assert_same, check
 
+import pumice
+
 SIZES = [1, 2, 3, 31, 2**16 + 1, 2**31 - 1, 2**31, 2**32 - 1, 2**32, 2**32 + 1, 10**15 + 37, 2**62, 2**63 - 1]
 EDGES = torch.tensor([0, -(2**63), *SIZES, *(-size for size in SIZES)])
 
@@ -108,3 +110,16 @@ def test_steps_between_tensors_need_no_float64(restrict):
         return torch.linspace(a, b, 8), torch.linspace(a, 3, 1), torch.logspace(-1, b, 5, base=2)
 
     check(spaced, torch.tensor(-0.3), torch.tensor(7))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.bool])
+def test_copies_convert_without_float64(restrict, dtype):
+    restrict(float64=False)
+    want, row = torch.zeros(2, 3, dtype=dtype), torch.tensor([0, -2.75, 1e6], dtype=torch.float64)
+    got = pumice.tensor(want)
+    for ours, theirs in (
+        (1.5, torch.tensor(1.5)),
+        (pumice.tensor(row), row),
+        (pumice.tensor(row.int()), row.int()),
+    ):
+        assert got.copy_(ours).clone().numpy().tolist() == want.copy_(theirs).tolist()

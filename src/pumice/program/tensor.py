@@ -57,9 +57,12 @@ class Tensor:
 
         `source` is another Tensor, or anything that `pumice.tensor` takes.
         """
-        if not isinstance(source, Tensor) or source._device is not self._device:
+        if not (isinstance(source, Tensor) and self._takes_on_device(source)):
             array = _elements(source)
             self._check_broadcast(array.shape)
+            if not self._has_kernel_from(dtype_of(array)):
+                with np.errstate(all="ignore"):
+                    array = np.broadcast_to(array.astype(self.dtype, copy=False), self._shape)
             if (dtype_of(array), array.shape) == (self._dtype, self._shape):
                 upload(self._device, array, self._memory.span())
                 return self
@@ -91,6 +94,13 @@ class Tensor:
     @property
     def _type(self) -> TensorType:
         return TensorType(self._dtype, self._shape)
+
+    def _takes_on_device(self, source: Tensor) -> bool:
+        is_alike = source._dtype is self._dtype and source._memory.size == self._memory.size
+        return source._device is self._device and (is_alike or self._has_kernel_from(source._dtype))
+
+    def _has_kernel_from(self, dtype: DType) -> bool:
+        return self._device.capabilities.float64 or DType.FLOAT64 not in (dtype, self._dtype)
 
     def _check_broadcast(self, shape: tuple[int, ...]) -> None:
         pairs = zip(reversed(shape), reversed(self._shape), strict=False)
