@@ -92,7 +92,7 @@ def runs_out_of_memory() -> str:
     except pumice.OutOfMemoryError as error:
         held.clear()
         pumice.compile(layer, (torch.ones(2, 16384),)).close()
-        return f"{error} Afterwards {(device.free_bytes() - free) / 2**20:+.0f} MiB are free."
+        return f"{error} Free memory has since changed by {(device.free_bytes() - free) / 2**20:+.0f} MiB."
     raise AssertionError("it was not refused")
 
 

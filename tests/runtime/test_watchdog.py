@@ -5,8 +5,9 @@ from support.oracle import assert_same, check, compute_of
 from torch import nn
 
 import pumice
+from pumice.doctor import CHECKS, examine
 from pumice.lowering import codegen
-from pumice.runtime import watchdog
+from pumice.runtime import schedule, watchdog
 from pumice.vulkan import Dispatch
 
 
@@ -37,6 +38,14 @@ def test_a_long_graph_is_several_and_so_is_a_long_dispatch(device, restrict, mon
     parts = [x for x in recording.commands if isinstance(x, Dispatch) and x.first_group]
     assert bool(parts) == (share < 1)
     assert len(program.profile(x).dispatches) == program.report.dispatches
+
+
+def test_every_family_of_kernels_can_be_cut(device, monkeypatch):
+    def halves(work):
+        return watchdog.batches([(grid, 2) for grid, _ in work])
+
+    monkeypatch.setattr(schedule, "batches", halves)
+    assert {name: examine(case, device).problems for name, case in CHECKS.items()} == {x: [] for x in CHECKS}
 
 
 def test_no_submit_is_given_more_than_its_time():

@@ -96,12 +96,14 @@ def gather_and_scatter(case: Case) -> None:
     table, updates = case.normal(19, 12), case.normal(50, 12)
     rows = case.random.integers(0, 19, 50, np.int32)
     x, y, sources = case.given(table), case.given(updates), (case.given(rows[:, None]), 1)
-    added, replaced = table.astype(np.float64), table.copy()
+    added, greatest, replaced = table.astype(np.float64), table.copy(), table.copy()
     np.add.at(added, rows, updates)
+    np.maximum.at(greatest, rows, updates)
     for row, update in zip(rows, updates, strict=True):
         replaced[row] = update
     case.expect("gather", build.gather(x, sources, updates.shape), table[rows])
     case.expect("add", build.scatter(x, sources, y, Scalar.ADD), added, SINGLE)
+    case.expect("maximum", build.scatter(x, sources, y, Scalar.MAX), greatest)
     case.expect("replace", build.scatter(x, sources, y), replaced)
 
 
