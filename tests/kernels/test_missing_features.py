@@ -103,6 +103,19 @@ def test_a_python_float_that_varies_needs_no_float64(restrict):
         assert_same(compiled(x, share), blend(x, share))
 
 
+def test_a_float_made_from_a_dynamic_size_needs_no_float64(restrict):
+    restrict(float64=False)
+
+    def scaled(x):
+        return x / len(x) ** 0.5 + math.sqrt(x.numel())
+
+    compiled = torch.compile(scaled, backend="pumice", options={"fallback": False})
+    for x in torch.randn(2, 3), torch.randn(5, 3), torch.randn(7, 3):
+        assert_same(compiled(x), scaled(x))
+    with pytest.raises(pumice.UnsupportedError, match="float64"):
+        pumice.compile(lambda x: x.sum().double().sqrt(), (x,), fallback=False)
+
+
 def test_steps_between_tensors_need_no_float64(restrict):
     restrict(float64=False)
 

@@ -59,7 +59,24 @@ class HostSide:
         result, *given = (x.meta.get("val") for x in (node, *varying))
         if not (given and all(isinstance(x, torch.Tensor) and x.ndim == 0 for x in (result, *given))):
             return False
-        return all(x is not None and x.dtype == torch.float64 and self._type_of(x) == OPAQUE for x in given)
+
+        def is_float(x: Any) -> bool:
+            return bool(x.dtype == torch.float64) and self._type_of(x) == OPAQUE
+
+        return all(map(is_float, given)) or (is_float(result) and self._comes_from_numbers(node))
+
+    def _comes_from_numbers(self, node: Node) -> bool:
+        """Such as sizes, on which Dynamo computes with tensors too."""
+        pending, seen = [node], {node}
+        while pending:
+            example = (current := pending.pop()).meta.get("val")
+            if current in self.fixed or not isinstance(example, torch.Tensor | tuple | list):
+                continue
+            if current.op != "call_function" or getattr(example, "ndim", None) != 0:
+                return False
+            pending += set(current.all_input_nodes) - seen
+            seen.update(current.all_input_nodes)
+        return True
 
     def _argument(self, node: Node) -> Any:
         """What a host call takes for `node`. Constants, and views of what the host has, skip the GPU."""
