@@ -201,7 +201,7 @@ class Function:
     def repeat(self, condition: Callable[[], Value], *, turns: Hashable) -> Iterator[None]:
         """A loop that runs while `condition`, which must not branch, holds.
 
-        `turns` is how often it may be expected to at most, as a number or a size. It is only for `costs`.
+        `turns` is a generous guess at how often it does, as a number or a size. It is only for `costs`.
         """
         header, body, advance, merge = (self.module.new_id() for _ in range(4))
         self.effect(Op.Branch, header)

@@ -56,7 +56,7 @@ class Buffer:
 
         A thread takes the element out, leaving `nothing`, and swaps the combination in. If that displaces
         another thread's, it goes on with that one. So values that collide join on the way, whereas with a
-        compare-and-swap all but one would start again, which takes minutes when many meet in one place.
+        compare-and-swap all but one would start again.
         """
         k, size = self.k, self.format.size
         assert self.atomic
