@@ -35,6 +35,8 @@ def scatter(
             run, address = updates(index, count), flatten(place, type.shape, order)
             if op.kind is None:
                 store_run(k, target, address, run)
+            elif adds_integers and not target.atomic:
+                target.add_by_words(k.integer(address), run[0])
             else:
                 _accumulate(target, k.integer(address), run[0], op.kind, type.dtype)
 
@@ -49,9 +51,7 @@ def scatter(
 
 def _accumulate(target: Buffer, position: Value, value: Value, kind: Scalar, dtype: DType) -> None:
     combine = partial(scalar.apply, kind, dtype)
-    if not target.atomic and (kind, dtype) == (Scalar.ADD, DType.INT64):
-        target.add_by_words(position, value)
-    elif not target.atomic:
+    if not target.atomic:
         target.merge_alone(position, value, combine)
     elif dtype in (DType.INT32, DType.INT64) and kind in _INTEGER_ATOMICS:
         target.apply(_INTEGER_ATOMICS[kind], position, value)

@@ -11,6 +11,7 @@ from pumice.errors import InputError
 from pumice.ir import Array, DType, TensorType
 from pumice.lowering.strided_copy import row_major_strides, strided_copy
 from pumice.program.host import dtype_of, host_array
+from pumice.program.options import supported_dtypes
 from pumice.runtime.transfer import addressable_bytes, download, run_once, upload
 from pumice.vulkan import Allocation, Device, DeviceInfo, Transfer, open_device
 
@@ -70,11 +71,10 @@ class Tensor:
         self._check_broadcast(source.shape)
         if source is self or self._memory.size == 0:
             return self
-        same_bytes = (source._dtype, source._memory.size) == (self._dtype, self._memory.size)
         is_large = (
             self._memory.size in _KERNEL_COPY_BYTES and self._dtype.itemsize < 8
         )  # 64 bits are optional
-        if same_bytes and not is_large:
+        if self._takes_bytes_of(source) and not is_large:
             self._device.run([Transfer(source._memory.span(), self._memory.span())])
         else:
             self._convert_from(source)
@@ -96,11 +96,14 @@ class Tensor:
         return TensorType(self._dtype, self._shape)
 
     def _takes_on_device(self, source: Tensor) -> bool:
-        is_alike = source._dtype is self._dtype and source._memory.size == self._memory.size
-        return source._device is self._device and (is_alike or self._has_kernel_from(source._dtype))
+        is_here = source._device is self._device
+        return is_here and (self._takes_bytes_of(source) or self._has_kernel_from(source._dtype))
+
+    def _takes_bytes_of(self, source: Tensor) -> bool:
+        return (source._dtype, source._memory.size) == (self._dtype, self._memory.size)
 
     def _has_kernel_from(self, dtype: DType) -> bool:
-        return self._device.capabilities.float64 or DType.FLOAT64 not in (dtype, self._dtype)
+        return {dtype, self._dtype} <= supported_dtypes(self._device)
 
     def _check_broadcast(self, shape: tuple[int, ...]) -> None:
         pairs = zip(reversed(shape), reversed(self._shape), strict=False)
