@@ -4,7 +4,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Protocol
 from weakref import WeakSet
 
@@ -49,10 +49,14 @@ def release_memory(devices: Sequence[Device]) -> None:
 def forget_frames(error: BaseException | None, earlier: BaseException | None) -> None:
     """An error's traceback keeps its frames' variables, and so device memory that a second try would need.
 
-    `earlier` is what the caller was already handling. Its frames are theirs, and may be wanted for debugging.
+    Only Pumice's own frames are cleared: any other may be wanted for debugging, and clearing a generator's
+    would close it. `earlier` is what the caller was already handling, and is left whole.
     """
     while error is not None and error is not earlier:
-        traceback.clear_frames(error.__traceback__)
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if str(frame.f_globals.get("__name__")).partition(".")[0] == "pumice":
+                with suppress(RuntimeError):  # it is still running
+                    frame.clear()
         error = error.__context__
 
 
