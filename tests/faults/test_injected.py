@@ -4,6 +4,7 @@ import gc
 import itertools
 import threading
 import time
+import traceback
 
 import numpy as np
 import pytest
@@ -169,6 +170,24 @@ def test_an_error_that_the_caller_is_handling_keeps_its_variables(driver, case, 
         assert theirs.__traceback__.tb_next.tb_frame.f_locals == {"precious": 7}
 
 
+def test_the_callers_frames_within_a_traceback_keep_their_variables():
+    def fails(precious):
+        raise ValueError
+
+    def model(x):
+        try:
+            fails(7)
+        except ValueError as cause:
+            raise KeyboardInterrupt from cause
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        pumice.compile(model, (torch.ones(1),))
+    frames = [x for x, _ in traceback.walk_tb(caught.value.__traceback__)]
+    variables = {frame.f_code.co_name: frame.f_locals for frame in frames}
+    assert "x" in variables["model"] and not variables["capture"]
+    assert caught.value.__cause__.__traceback__.tb_next.tb_frame.f_locals == {"precious": 7}
+
+
 def lose_at(driver, name):
     lost = open_device()._context.handle
 
@@ -207,6 +226,40 @@ def test_a_lost_device(driver, case, tmp_path, where):
     with pytest.raises(pumice.DeviceError, match="was lost"):
         again(kept)
     program.close()
+
+
+@pytest.mark.parametrize(
+    ("polls", "waited", "excess"),
+    [
+        (True, "SUCCESS", 2**64),
+        (True, "SUCCESS", 1),
+        (False, "SUCCESS", 2**64),
+        (False, "SUCCESS", -1),
+        (False, "TIMEOUT", 2**64),
+    ],
+)
+def test_a_reset_driver_that_reports_success(driver, case, polls, waited, excess):
+    """It runs nothing, so the staging memory still holds the result of the call before."""
+    _, path, ids, want = case
+    program, queue = pumice.load(path), open_device().queue
+    assert_same(program(ids), want)
+    queue._polls, queue.timeout = polls, 1
+
+    def counter(_function, _device, _semaphore, value):
+        value[0] = min(queue.submitted + excess, 2**64 - 1)
+        return vk.VK_SUCCESS
+
+    driver.hooks = {
+        "vkQueueSubmit": lambda *_: vk.VK_SUCCESS,
+        "vkWaitSemaphores": lambda *_: getattr(vk, f"VK_{waited}"),
+        "vkGetSemaphoreCounterValue": counter,
+    }
+    for _ in range(2):
+        with pytest.raises(pumice.DeviceError, match="was lost"):
+            program(ids.flip(0))
+    queue._accepted = queue.finished  # what the real driver, which was never reset, has been given
+    driver.hooks.clear()
+    assert_same(pumice.load(path)(ids), want)
 
 
 @pytest.mark.parametrize("kind", ["program", "language model"])
@@ -270,9 +323,14 @@ def test_slow_progress_is_no_hang(driver):
     device, waits = open_device(), itertools.count()
     device.queue.timeout, device.queue._polls = 0.3, False
 
-    def counter(_function, _device, _semaphore, value):
-        value[0] = next(waits) // 4
-        return 0
+    for _ in range(12):
+        device.queue.submit([])
+
+    def counter(function, handle, semaphore, value):
+        result = function(handle, semaphore, value)
+        if (turn := next(waits)) < 40:
+            value[0] = turn // 4
+        return result
 
     driver.hooks = {
         "vkWaitSemaphores": lambda function, *given: vk.VK_TIMEOUT if next(waits) < 40 else function(*given),

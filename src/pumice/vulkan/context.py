@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 from pumice.errors import DeviceError
 from pumice.vulkan.binding import chain, check, create, ref, vk
@@ -48,12 +48,15 @@ class Context:
         """For the commands that can find the device lost."""
         if result < 0:
             if result == vk.VK_ERROR_DEVICE_LOST:
-                self.failure = self.failure or (
-                    f"{self.physical.name} was lost (VK_ERROR_DEVICE_LOST): its driver was reset, "
-                    f"perhaps by the system's watchdog. {RECOVERY}"
-                )
-                self.require()
+                self.lose("VK_ERROR_DEVICE_LOST")
             check(result, action)
+
+    def lose(self, evidence: str) -> NoReturn:
+        self.failure = self.failure or (
+            f"{self.physical.name} was lost ({evidence}): its driver was reset, "
+            f"perhaps by the system's watchdog. {RECOVERY}"
+        )
+        raise DeviceError(self.failure)
 
     def own(self, owner: object, destroy: Callable[[], object]) -> None:
         """Call `destroy` when `owner` is collected or the device closes, whichever comes first."""

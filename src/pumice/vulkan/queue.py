@@ -76,8 +76,7 @@ class Queue:
         deadline, result = time.perf_counter() + _POLL_SECONDS, 0
         while value[0] < ticket and result == 0 and time.perf_counter() < deadline and self._polls:
             result = lib.vkGetSemaphoreCounterValue(context.handle, self._semaphore[0], value)
-        context.check(result, "finish its work")
-        if value[0] < ticket:
+        if self._checked(result, value[0]) < ticket:
             self._sleep_until(ticket)
         with context.lock:
             while self._in_flight and self._in_flight[0][0] <= ticket:
@@ -105,8 +104,7 @@ class Queue:
         info, reached, stalled = vk.ffi.new("VkSemaphoreWaitInfo*", fields), -1, 0
         while (result := vk.lib.vkWaitSemaphores(context.handle, info, _WAIT_NANOSECONDS)) == vk.VK_TIMEOUT:
             context.require()
-            earlier, (result, reached) = reached, self._position()
-            context.check(result, "finish its work")
+            earlier, reached = reached, self._checked(*self._position())
             # Waits are counted rather than time, which also passes while the process is suspended.
             stalled = stalled + _WAIT_NANOSECONDS if reached == earlier else 0
             if stalled >= self.timeout * 1e9:
@@ -116,6 +114,16 @@ class Queue:
                 )
                 raise DeviceError(context.failure)
         context.check(result, "finish its work")
+        # On a lost device a wait may report success, so only the counter shows that the work ran.
+        if self._checked(*self._position()) < ticket:
+            context.lose("a wait ended before its work did")
+
+    def _checked(self, result: int, counter: int) -> int:
+        """Some drivers release all waiters after a reset, by setting the counter to 2^64 - 1."""
+        self._context.check(result, "finish its work")
+        if counter > self.submitted:
+            self._context.lose("it reports work that was never queued")
+        return counter
 
     def _position(self) -> tuple[int, int]:
         value = vk.ffi.new("uint64_t*")
