@@ -51,7 +51,10 @@ def prefilled(lm, monkeypatch):
         {},
         {"max_new_tokens": 1},
         {"max_length": 12, "max_new_tokens": None},
+        {"max_length": 12},
+        {"max_length": 500},
         {"repetition_penalty": 1.8, "num_beams": 1},
+        {"encoder_repetition_penalty": 1.0, "use_cache": False, "renormalize_logits": True},
     ],
     ids=str,
 )
@@ -68,6 +71,25 @@ def test_a_left_padded_batch_whose_rows_end_apart(lm, model):
     settings = {"eos_token_id": [int(free[row, 9 + 2 * row]) for row in range(3)], "pad_token_id": 7}
     assert torch.equal(ended := lm.generate(**inputs, **settings), model.generate(**inputs, **settings))
     assert ended.shape[1] < free.shape[1]
+
+
+def test_the_penalty_leaves_out_left_padding_and_nothing_else(lm, model):
+    """Rows are compared with themselves unpadded, as older releases of transformers penalise the padding."""
+    ids, mask, starts = prompt(7, batch=3), torch.ones(3, 7, dtype=torch.long), (0, 4, 2)
+    mask[2, 4] = 0  # a hole, which does count
+    for row, start in enumerate(starts):  # what is hidden is the token that the row would say first
+        mask[row, :start] = 0
+        ids[row, mask[row] == 0] = model.generate(ids[row, None], attention_mask=mask[row, None])[0, 7]
+    got = lm.generate(ids, mask, repetition_penalty=3.0)
+    for row, start in enumerate(starts):
+        alone = {"input_ids": ids[row, None, start:], "attention_mask": mask[row, None, start:]}
+        assert torch.equal(got[row, start:], model.generate(**alone, repetition_penalty=3.0)[0])
+
+
+def test_a_prompt_that_ends_in_padding(lm, model):
+    ids = prompt(8).masked_fill(torch.arange(8) > 5, 0)
+    assert torch.equal(text := lm.generate(ids), model.generate(ids))
+    assert torch.equal(lm.generate(text), model.generate(text)), "its reply's keys must not be reused"
 
 
 def test_the_streamer_sees_what_transformers_gives_it(lm, model):
@@ -234,6 +256,13 @@ def test_a_version_1_language_model_still_loads():
     assert pumice.load(SAVED).generate([[5, 6, 7]], max_new_tokens=8).tolist() == [
         [5, 6, 7, 92, 92, 71, 71, 79, 79, 76, 70]
     ]  # eager's
+
+
+def test_a_version_1_language_model_does_not_penalise_padding():
+    lm, settings = pumice.load(SAVED), {"max_new_tokens": 4, "repetition_penalty": 5.0}
+    alone = lm.generate([[5, 6, 7]], **settings)[0].tolist()
+    padded = lm.generate([[alone[3], 5, 6, 7]], [[0, 1, 1, 1]], **settings)[0].tolist()
+    assert padded[1:] == alone
 
 
 @pytest.fixture(scope="module")

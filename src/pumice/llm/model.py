@@ -40,6 +40,9 @@ class CausalLM:
         precision, quantize, fallback, tune, device, memory_limit: As in `pumice.compile`.
     """
 
+    _context: int | None = None
+    """The model's own limit on tokens. A saved file does not hold it."""
+
     def __init__(
         self,
         model: Any,
@@ -54,9 +57,9 @@ class CausalLM:
     ) -> None:
         options = Options(precision, fallback, tune, device, quantize, memory_limit)
         dtypes = options.dtypes()
+        self._context = getattr(getattr(model, "config", None), "max_position_embeddings", None)
         if max_length is None:
-            limit = getattr(getattr(model, "config", None), "max_position_embeddings", None)
-            max_length = min(limit or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
+            max_length = min(self._context or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
         if not isinstance(max_length, int | np.integer) or max_length < _LEAST_LENGTH:
             raise InputError(
                 f"max_length: got {max_length!r}, expected an integer of at least {_LEAST_LENGTH}"
@@ -122,7 +125,7 @@ class CausalLM:
         What the prompt shares with the last call's text, as a chat's earlier turns, is not computed again.
         """
         ids, as_given = self._ids(input_ids), _like(input_ids)
-        found = settings.settle(self._about.generation, chosen, ids.shape[1], self.max_length)
+        found = settings.settle(self._about.generation, chosen, ids.shape[1], self.max_length, self._context)
         infers_padding = attention_mask is None and found.pad is not None and found.pad not in found.eos
         valid = ids != found.pad if infers_padding else _mask(attention_mask, ids)
         random, columns, running = _generator(seed, found.do_sample), [ids], np.ones(len(ids), bool)

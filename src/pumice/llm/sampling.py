@@ -8,9 +8,10 @@ NO_TOKEN = -1
 """What is chosen from logits that hold NaN or have overflowed."""
 
 
-def penalized(logits: Value, tokens: Value, count: Value, penalty: Value) -> Value:
-    """The first `count` of each row's `tokens` become less likely."""
-    marks = build.broadcast((build.iota(tokens.shape, 1) < count).to(DType.INT32), tokens.shape)
+def penalized(logits: Value, tokens: Value, start: Value, end: Value, penalty: Value) -> Value:
+    """Each row's `tokens[start:end]` become less likely."""
+    places = build.iota(tokens.shape, 1)
+    marks = build.broadcast(((places >= start) & (places < end)).to(DType.INT32), tokens.shape)
     seen = build.scatter(fill(0, DType.INT32, logits.shape), [0, tokens], marks, Scalar.MAX)
     return where(seen > 0, where(logits < 0, logits * penalty, logits / penalty), logits)
 

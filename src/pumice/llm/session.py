@@ -71,7 +71,7 @@ class Session:
         known = np.where(valid, ids, -1)
         reused = min(_common_length(self._cached, known), length - 1)
         self._begin(ids, valid, reused)
-        self._configure(settings, length, random)
+        self._configure(settings, valid, random)
         for count in self._chunks(length - reused):
             prefill.run([], {COUNT: count}, on_device=True)
         first.run([], {}, on_device=True)
@@ -88,7 +88,9 @@ class Session:
                     raise PumiceError(
                         "the model's logits are NaN or infinite; in fp16, try its own precision"
                     )
-                self._cached, known = known, np.column_stack([known, tokens])
+                self._cached = known
+                if valid[:, -1].all():  # else new tokens get positions that no later prompt would give them
+                    known = np.column_stack([known, tokens])
                 yield tokens
         except DeviceError:
             raise
@@ -120,15 +122,18 @@ class Session:
     def _begin(self, ids: Array, valid: Array, reused: int) -> None:
         self._cached, steps = self._cached[:, :reused], self._steps
         rest = (0, 0), (0, self._shapes.capacity - ids.shape[1])
-        valid = np.pad(valid, rest, constant_values=True)
+        # As in transformers, padding has position 0, and new tokens count on from the prompt's last place.
+        positions = np.where(valid, valid.cumsum(1) - 1, 0)
+        later = positions[:, -1:] + 1 + np.arange(self._shapes.capacity - ids.shape[1])
         self._set(steps.tokens, np.pad(ids, rest))
-        self._set(steps.valid, valid)
-        self._set(steps.positions, np.where(valid, valid.cumsum(1) - 1, 0))
+        self._set(steps.valid, np.pad(valid, rest, constant_values=True))
+        self._set(steps.positions, np.concatenate([positions, later], 1))
         self._set(steps.length, reused)
 
-    def _configure(self, settings: Settings, length: int, random: np.random.Generator) -> None:
-        steps, vocabulary = self._steps, self._shapes.vocabulary
+    def _configure(self, settings: Settings, valid: Array, random: np.random.Generator) -> None:
+        steps, vocabulary, length = self._steps, self._shapes.vocabulary, valid.shape[1]
         self._set(steps.numbers, [settings.temperature, settings.top_p, settings.repetition_penalty])
+        self._set(steps.left_padding, valid.argmax(1)[:, None])
         if settings.do_sample:
             uniforms = random.random((self._shapes.capacity - length, steps.batch), np.float32).T
             self._set(steps.uniforms, np.pad(uniforms, ((0, 0), (length, 0))))

@@ -61,6 +61,7 @@ class Steps:
             _state(name, DType.INT32, batch, capacity) for name in ("tokens", "positions", "chosen")
         )
         self.valid = _state("valid", DType.BOOL, batch, capacity)
+        self.left_padding = _state("left padding", DType.INT32, batch, 1)
         self.uniforms = _state("uniforms", DType.FLOAT32, batch, capacity)
         self.numbers = _state("temperature, top_p and penalty", DType.FLOAT32, 3)
         self._logits = _state("logits", DType.FLOAT32, batch, self._shapes.vocabulary)
@@ -114,7 +115,7 @@ class Steps:
     def _choose(self, sampler: Sampler, logits: Value, place: Value) -> list[Value]:
         temperature, top_p, penalty = (build.narrow(self.numbers, 0, at, 1) for at in range(3))
         if sampler.penalizes:
-            logits = sampling.penalized(logits, self.tokens, place, penalty)
+            logits = sampling.penalized(logits, self.tokens, self.left_padding, place, penalty)
         if sampler.random:
             uniform = build.gather(self.uniforms, [0, place], (self.batch, 1))
             token = sampling.sampled(logits, temperature, self.top_k, top_p, uniform)
