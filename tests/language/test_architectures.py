@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers as hf
 from measuring import simulate_quantization
-from support.language import COMMON, CONFIGS, SIZES, prompt, small
+from support.language import COMMON, CONFIGS, SIZES, SLIDING, prompt, small
 from support.oracle import assert_same, relative_error
 
 import pumice
@@ -56,10 +56,42 @@ def test_a_bfloat16_model_in_training_mode_is_left_as_it_was():
     assert all(relative_error(logits, model.eval()(ids).logits) < 2e-2 for logits in results)
 
 
+DYNAMIC = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}
+LONGROPE = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.5] * 4, "long_factor": [6.0] * 4}
+CHANGING_ROPES = {
+    "dynamic": lambda: hf.LlamaConfig(**COMMON, max_position_embeddings=16, rope_parameters=dict(DYNAMIC)),
+    "longrope": lambda: hf.Phi3Config(
+        **COMMON, eos_token_id=2, original_max_position_embeddings=16, rope_parameters=dict(LONGROPE)
+    ),
+    "by layer type": lambda: hf.Gemma3TextConfig(
+        **SLIDING | {"head_dim": 8},
+        max_position_embeddings=16,
+        rope_parameters={"sliding_attention": dict(LONGROPE), "full_attention": dict(DYNAMIC)},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CHANGING_ROPES)
+def test_rotary_embeddings_that_a_long_call_has_changed(name):
+    model, ids = hf.AutoModelForCausalLM.from_config(CHANGING_ROPES[name]()).eval(), prompt(5)
+    expected, rope = model.generate(ids, max_length=16, eos_token_id=None), model.model.rotary_emb
+    logits, short = model(expected).logits, copy.deepcopy(dict(rope.named_buffers()))
+    model(prompt(60))
+    buffers, kinds = copy.deepcopy((dict(rope.named_buffers()), rope.rope_type))
+    assert any(not torch.equal(short[key], buffers[key]) for key in short)
+    lm = pumice.CausalLM(model, 16, fallback=False)
+    assert rope.rope_type == kinds
+    assert_same(dict(rope.named_buffers()), buffers, rtol=0, atol=0)
+    assert torch.equal(lm.generate(ids, max_length=16, eos_token_id=None), expected)
+    assert_same(lm.logits(expected), logits)
+    with pytest.raises(pumice.UnsupportedError, match="beyond 16 tokens"):
+        pumice.CausalLM(model, 17)
+
+
 def test_what_is_no_plain_language_model_is_refused():
-    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
-    changing = hf.Phi3Config(**COMMON, original_max_position_embeddings=16, rope_parameters=rope)
-    for config, cause in (hf.MambaConfig(**SIZES), "just keys and values"), (changing, "beyond 16 tokens"):
+    claims_more = CHANGING_ROPES["dynamic"]()
+    claims_more.rope_parameters["original_max_position_embeddings"] = 64  # which this kind does not read
+    for config, cause in (hf.MambaConfig(**SIZES), "just keys and values"), (claims_more, "beyond 16 tokens"):
         with pytest.raises(pumice.UnsupportedError, match=cause):
             pumice.CausalLM(hf.AutoModelForCausalLM.from_config(config), 32)
     with pytest.raises(pumice.InputError, match="causal language model of transformers, got a LlamaModel"):

@@ -1,8 +1,10 @@
 """Any causal language model of transformers as one step over a KV cache, captured by torch.export."""
 
 import inspect
+import sys
+import warnings
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,12 +16,14 @@ from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
 
 from pumice.errors import InputError, UnsupportedError
 from pumice.frontend.capture import capture
+from pumice.frontend.workarounds import tracing_lock
 from pumice.ir import DType, Graph
 from pumice.ir.signature import Signature
 
 _NAME = "pumice"
 _NOT_HANDLED = ("s_aux", "position_bias", "alibi", "head_mask")
 """Arguments by which a model changes its attention in ways that the primitive cannot."""
+_CHANGING_ROPES = ("longrope", "dynamic")
 _PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
 _current: ContextVar[tuple[Tensor, bool]] = ContextVar("step")
 """The cache's filled length, and whether to cap scores. Not every model hands arguments to its attention."""
@@ -40,7 +44,8 @@ def capture_step(
     ):
         raise InputError(f"expected a causal language model of transformers, got a {type(model).__name__}")
     _check_rotation(model.config.get_text_config(), max_length)
-    with _prepared(model) as caches:
+    # The lock also keeps another thread from capturing the model while it is altered.
+    with tracing_lock, _fixed_rotation(model), _prepared(model) as caches:
         ids, batch = torch.zeros(2, 3, dtype=torch.int64), {0: torch.export.Dim.DYNAMIC}
         empty = [
             torch.zeros(2, x.shape[1], max_length, x.shape[3], dtype=torch.half if half else x.dtype)
@@ -55,21 +60,92 @@ def capture_step(
 
 
 def load_pretrained(name: str) -> Any:
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        name, dtype=torch.float32, trust_remote_code=False
-    )
+    """From a hub or a folder. Weights that transformers would fill with random numbers are an error."""
+    quantization = None
+    try:
+        with _without_reports():
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            quantization = getattr(config, "quantization_config", None)
+            loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+                name,
+                dtype=torch.float32,
+                trust_remote_code=False,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+        model, found = loaded
+        _check_weights(found, is_quantized=bool(quantization))
+    except Exception as error:  # each reader and each quantizer has errors of its own
+        cause = str(error) or type(error).__name__
+        if isinstance(quantization, dict):
+            method = quantization.get("quant_method", "bitsandbytes")  # whose early configs name no method
+            cause = f"it is quantised with {method}; use the original model, with --quantize ({cause})"
+        raise InputError(f"Cannot load a causal language model from {name}: {cause}") from error
+    return model
+
+
+def _check_weights(found: dict[str, Any], is_quantized: bool) -> None:
+    if missing := found["missing_keys"]:
+        raise ValueError(f"its checkpoint lacks {len(missing)} of the weights, such as {min(missing)}")
+    if mismatched := found["mismatched_keys"]:
+        key, stored, wanted = min(mismatched)
+        raise ValueError(f"{key} has the shape {list(stored)}, and its config needs {list(wanted)}")
+    if unused := found["unexpected_keys"]:
+        message = f"the model does not use {len(unused)} of its checkpoint's tensors, such as {min(unused)}"
+        if is_quantized:  # transformers skips a method that it does not know, and so drops the scales
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=3)
+
+
+@contextmanager
+def _without_reports() -> Iterator[None]:
+    """Silences transformers' tables of odd weights, and its progress bars unless someone is watching."""
+    logging = transformers.utils.logging
+    with ExitStack() as undo:
+        undo.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity_error()
+        if logging.is_progress_bar_enabled() and not sys.stderr.isatty():
+            undo.callback(logging.enable_progress_bar)
+            logging.disable_progress_bar()
+        yield
 
 
 def _check_rotation(config: Any, max_length: int) -> None:
     """Two kinds of rotary embedding change with the text's length, which outdates the keys in a cache."""
     settings = getattr(config, "rope_parameters", None) or {}
     for rope in settings, *(x for x in settings.values() if isinstance(x, dict)):
-        if (kind := rope.get("rope_type")) in ("longrope", "dynamic"):
-            limit = rope.get("original_max_position_embeddings") or config.max_position_embeddings
-            if max_length > limit:
+        if (kind := rope.get("rope_type")) in _CHANGING_ROPES:
+            original = rope.get("original_max_position_embeddings") if kind == "longrope" else None
+            if max_length > (limit := original or config.max_position_embeddings):
                 raise UnsupportedError(
                     f"its {kind} positions change beyond {limit} tokens; set max_length to at most that"
                 )
+
+
+@contextmanager
+def _fixed_rotation(model: Any) -> Iterator[None]:
+    """Makes rotary embeddings that change with the length keep the frequencies of their original context.
+
+    Their update branches on the positions, which cannot be exported, and a long call may have changed them.
+    """
+    with ExitStack() as undo:
+
+        def replace(module: Any, name: str, new: Any) -> None:
+            undo.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, new)
+
+        for module in model.modules():
+            kinds = getattr(module, "rope_type", None)
+            by_prefix = (
+                {f"{x}_": kind for x, kind in kinds.items()} if isinstance(kinds, dict) else {"": kinds}
+            )
+            for prefix, kind in by_prefix.items():
+                original = getattr(module, f"{prefix}original_inv_freq", None)
+                if kind in _CHANGING_ROPES and original is not None:
+                    replace(module, f"{prefix}inv_freq", original.clone())
+                    fixed = module.rope_type | {prefix[:-1]: "default"} if prefix else "default"
+                    replace(module, "rope_type", fixed)
+        yield
 
 
 class _Layer(StaticLayer):
