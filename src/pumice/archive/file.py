@@ -49,7 +49,10 @@ def write(file: BinaryIO, contents: Contents) -> None:
             "source": about.source,
             "tokenizer": tokenizer,
         }
-    text = json.dumps(document | weights.tables, separators=(",", ":"), allow_nan=False)
+    try:
+        text = json.dumps(document | weights.tables, separators=(",", ":"), allow_nan=False)
+    except ValueError as error:
+        raise UnsupportedError(f"this program has a setting that cannot be saved: {error}") from error
     try:  # better to refuse now than to write what cannot be loaded
         _read_document(text, {name: weight.elsewhere() for name, weight in weights.tensors.items()})
     except FormatError as error:

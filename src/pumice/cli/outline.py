@@ -13,15 +13,7 @@ from pumice.ir.symbolic import hint
 from pumice.ir.types import OPAQUE
 from pumice.lowering import grouped
 from pumice.passes.partition import GpuPart, HostPart, partition
-from pumice.spirv import Capabilities, MatrixShape
-
-_TYPICAL_GPU = Capabilities(
-    subgroup_size=32,
-    matrix_shapes=(MatrixShape(16, 16, 16),),
-    max_threads=1024,
-    shared_bytes=48 << 10,
-    cores=64,
-)
+from pumice.program.saving import TYPICAL_GPU
 
 
 @dataclass(eq=False)
@@ -67,7 +59,7 @@ class Outline:
         return {"on": "CPU", "operators": list(dict.fromkeys(named))}
 
     def _on_gpu(self, part: GpuPart) -> dict[str, Any]:
-        graph, groups = grouped(part.graph, _TYPICAL_GPU)
+        graph, groups = grouped(part.graph, TYPICAL_GPU)
         makers = {x: self._makers[source] for x, source in zip(graph.inputs, part.sources, strict=True)}
         first, last = dict.fromkeys(makers, 0), dict.fromkeys(makers, 0)
 

@@ -9,7 +9,10 @@ from typing import Any, BinaryIO, Literal
 
 from pumice import archive
 from pumice.errors import FormatError, PumiceError, UnsupportedError
-from pumice.ir import DType, ops
+from pumice.ir import DType, Graph, ops
+from pumice.lowering import grouped
+from pumice.lowering.counts import large_counts
+from pumice.passes.partition import GpuPart, partition
 from pumice.program.compiler import capture, report_of
 from pumice.program.executor import Executor
 from pumice.program.fallback import announce_host_calls
@@ -18,8 +21,19 @@ from pumice.program.options import Options
 from pumice.program.program import Program
 from pumice.program.progress import show_progress
 from pumice.program.sites import DeviceChoice, Site, open_sites
+from pumice.runtime.nodes import Sizes
+from pumice.runtime.transfer import addressable_bytes, check_counts, concrete
+from pumice.spirv import Capabilities, MatrixShape
 
 FilePath = str | os.PathLike[str]
+TYPICAL_GPU = Capabilities(
+    subgroup_size=32,
+    matrix_shapes=(MatrixShape(16, 16, 16),),
+    max_threads=1024,
+    shared_bytes=48 << 10,
+    cores=64,
+)
+"""Stands in for a device, to tell without one which tensors a graph's kernels keep in memory."""
 
 
 def export(
@@ -40,7 +54,9 @@ def export(
     options = Options(precision, fallback, quantize=quantize)
     graph, signature = capture(model, args, kwargs, dynamic_shapes, set(DType))
     announce_host_calls(graph, options.fallback, stacklevel=3)
-    save(path, archive.Contents({archive.MAIN: archive.Entry(options.optimized(graph), signature)}))
+    graph = options.optimized(graph)
+    _check_sizes(graph, signature.typical_sizes)
+    save(path, archive.Contents({archive.MAIN: archive.Entry(graph, signature)}))
 
 
 def save(path: FilePath, contents: archive.Contents) -> None:
@@ -105,6 +121,17 @@ def program_from(contents: archive.Contents, sites: list[Site], tune: bool) -> P
         )
     executor.restore(contents.current)
     return Program(entry.signature, executor, report_of(executor, entry.signature.typical_sizes))
+
+
+def _check_sizes(graph: Graph, sizes: Sizes) -> None:
+    """The limits that loading puts on tensors. A program that was compiled for a device has met them."""
+    for part in partition(graph):
+        if isinstance(part, GpuPart):
+            expanded, groups = grouped(part.graph, TYPICAL_GPU)
+            weights = [x for x in expanded.values if isinstance(x.op, ops.Lasting)]
+            for value in *weights, *expanded.inputs, *groups, *expanded.outputs:  # the rest are fused away
+                addressable_bytes(concrete(value.type, sizes))
+            check_counts(large_counts(expanded), sizes)
 
 
 def _check_host_calls(contents: archive.Contents, loading: bool = False) -> None:
