@@ -1,9 +1,11 @@
 import json
+import zipfile
 from html.parser import HTMLParser
 
 import numpy as np
 import pytest
 import safetensors.numpy
+import safetensors.torch
 import torch
 import transformers as hf
 from support.commands import command, fails, succeeds
@@ -43,6 +45,41 @@ def test_each_command_has_help_with_an_example(name):
 
 def test_the_help_says_that_an_archive_must_be_trusted():
     assert all("you trust" in " ".join(succeeds(name, "--help").split()) for name in ("export", "verify"))
+
+
+def test_the_version():
+    assert succeeds("--version") == f"pumice {pumice.__version__}\n"
+
+
+def test_entries_that_no_input_needs_are_not_read(scorer, tmp_path, monkeypatch):
+    model, x, ids, expected = scorer
+    monkeypatch.chdir(tmp_path)
+    np.savez("named.npz", x=x, ids=ids, settings={"rate": 0.1})
+    np.savez("in order.npz", x, ids, settings={"rate": 0.1})
+    with zipfile.ZipFile("named.npz", "a") as archive:
+        archive.writestr("notes.txt", "café".encode("latin-1"))
+        archive.writestr("cut.npy", b"\x93NUMPY\x01")
+    scales = torch.ones(2).to(torch.float8_e4m3fn)
+    safetensors.torch.save_file(
+        {"x": torch.tensor(x), "ids": torch.tensor(ids), "s": scales}, "a.safetensors"
+    )
+    for inputs in ["named.npz"], ["in order.npz"], ["a.safetensors"], ["x=named.npz", "ids=a.safetensors"]:
+        succeeds("run", model, *inputs, "-o", "y.npy")
+        np.testing.assert_allclose(np.load("y.npy"), expected, atol=1e-5)
+        (tmp_path / "y.npy").unlink()
+    np.savez("objects.npz", x=x, ids={"rate": 0.1})
+    safetensors.torch.save_file({"s": scales}, "scales.safetensors")
+    fails("Cannot read ids in objects.npz", "run", model, "objects.npz")
+    fails("'F8_E4M3' is unknown", "run", model, "x=scales.safetensors", "ids=named.npz")
+    fails("no input s;", "run", model, "named.npz", "scales.safetensors")
+
+
+def test_names_from_a_file_do_not_command_the_terminal(tmp_path):
+    pumice.export(lambda x: {"a\x1b[2J": -x}, (torch.ones(1),), model := tmp_path / "m.pumice")
+    np.save(tmp_path / "x.npy", np.ones(1))
+    for args in ("inspect", model), ("run", model, tmp_path / "x.npy"):
+        assert "a\\x1b[2J" in succeeds(*args)
+    fails("a\\x1b[2J", "run", model, tmp_path / "a\x1b[2J")
 
 
 def test_run_takes_arrays_as_people_save_them(scorer, tmp_path, monkeypatch):
@@ -155,9 +192,15 @@ def test_inspect_needs_neither_torch_nor_vulkan(tmp_path):
 
 def test_verify_fails_and_says_where(scorer, tmp_path):
     assert succeeds("verify", scorer[0].with_suffix(".pt2"), "--json")["matches"]
-    model = Scorer()
-    model.linear.weight.data *= 1e6
-    torch.export.save(torch.export.export(model, (torch.randn(4, 6), torch.arange(4))), tmp_path / "m.pt2")
+
+    class Rescorer(Scorer):  # a result keeps its type, so the overflow must come before it
+        def forward(self, x, ids):
+            return self.linear(super().forward(x, ids))
+
+    model = Rescorer()
+    model.linear.weight.data *= 1e4
+    examples = torch.randn(4, 6) * 1e3, torch.arange(4)
+    torch.export.save(torch.export.export(model, examples), tmp_path / "m.pt2")
     printed, complaint = command("verify", tmp_path / "m.pt2", "--precision", "fp16")
     assert "overflows float16" in printed and "self.linear(x + self.table(ids))" in printed
     assert complaint.endswith("aten.linear.default")

@@ -10,9 +10,10 @@ import pytest
 from pumice import cli
 
 
-def command(*args):
+def command(*args, is_terminal=False):
     """What it prints, and its exit status or complaint."""
     with pytest.MonkeyPatch.context() as patch, redirect_stdout(io.StringIO()) as printed:
+        printed.isatty = lambda: is_terminal
         patch.setattr(sys, "argv", ["pumice", *map(str, args)])
         patch.setattr(cli.warnings, "formatwarning", cli.warnings.formatwarning)
         with pytest.raises(SystemExit) as stop:
@@ -28,4 +29,4 @@ def succeeds(*args):
 
 def fails(cause, *args):
     complaint = command(*args)[1]
-    assert complaint.startswith("pumice: ") and cause in complaint and "\n" not in complaint
+    assert complaint.startswith("pumice: ") and cause in complaint and "\n" not in complaint, complaint

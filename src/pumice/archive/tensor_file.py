@@ -65,28 +65,38 @@ class TensorFile:
         self._start = 8 + len(text)
 
     def tensors(self) -> dict[str, Elsewhere]:
-        found, spans = {}, []
-        for name, entry in self._header.items():
-            with fields.reading(f"the tensor {name[:80]!r}"):
-                dtype, shape = (
-                    numpy_type(fields.choice(_TYPES, entry["dtype"])),
-                    fields.dimensions(entry["shape"]),
-                )
-                start, end = fields.integers(entry["data_offsets"])
-                if end - start != math.prod(shape) * dtype.itemsize:
-                    raise ValueError("its shape does not fit its bytes")
-            spans.append((start, end))
-            found[name] = Elsewhere(
-                dtype, shape, partial(self._pieces, self._start + start, self._start + end)
+        return {name: self.tensor(name) for name in self.names()}
+
+    def tensor(self, name: str) -> Elsewhere:
+        """One of `names()`. The others may be of types that are unknown here."""
+        entry = self._header[name]
+        with fields.reading(f"the tensor {name[:80]!r}"):
+            dtype, shape = (
+                numpy_type(fields.choice(_TYPES, entry["dtype"])),
+                fields.dimensions(entry["shape"]),
             )
-        spans.sort()
+            start, end = self._span(name)
+            if end - start != math.prod(shape) * dtype.itemsize:
+                raise ValueError("its shape does not fit its bytes")
+        return Elsewhere(dtype, shape, partial(self._pieces, self._start + start, self._start + end))
+
+    def names(self) -> list[str]:
+        """Also checks that the tensors fill the file exactly."""
+        spans = sorted(map(self._span, self._header))
         ends = [0, *(end for _, end in spans)]
         if any(start != end for (start, _), end in zip(spans, ends, strict=False)):
             raise FormatError("it is damaged: its tensors overlap or leave gaps")
         if (expected := self._start + ends[-1]) != self._size:
             cause = "it is cut short" if expected > self._size else "something has been added to it"
             raise FormatError(f"{cause}: it has {self._size:,} bytes, and should have {expected:,}")
-        return found
+        return list(self._header)
+
+    def _span(self, name: str) -> tuple[int, int]:
+        with fields.reading(f"the tensor {name[:80]!r}"):
+            start, end = fields.integers(self._header[name]["data_offsets"])
+            if end < start:
+                raise ValueError("it ends before it starts")
+        return start, end
 
     def _header_text(self) -> bytes:
         self._file.seek(0)

@@ -2,9 +2,12 @@
 
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from tokenize import TokenError
+from typing import BinaryIO
 
 import numpy as np
 
@@ -15,25 +18,41 @@ from pumice.ir import Array, DType
 from pumice.ir.weight import Weight
 
 _SUFFIXES = (".npy", ".npz", ".safetensors")
+Reader = Callable[[], Array]
 
 
-def read_arrays(path: Path) -> dict[str, Array]:
-    """By name; that of a .npy file's array is empty. The contents decide the format, not the suffix."""
-    with path.open("rb") as file:
-        start = file.read(9)
-        file.seek(0)
-        try:
-            if start.startswith(b"\x93NUMPY"):
-                return {"": np.load(file)}
-            if start.startswith(b"PK"):
-                return {name: np.asarray(array) for name, array in np.load(file).items()}
-            if start[8:] == b"{":
-                return {name: tensor.read() for name, tensor in TensorFile(file).tensors().items()}
-        except (FormatError, ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error) as error:
-            raise InputError(f"Cannot read {path}: {error}") from error
+def array_readers(path: Path, file: BinaryIO) -> dict[str, Reader]:
+    """By name; that of a .npy file's array is empty. The contents decide the format, not the suffix.
+
+    An entry is read only when its reader is called, so the others may hold anything.
+    """
+
+    def read(load: Callable[[str], object], name: str) -> Array:
+        with _reading(f"{name} in {path}" if name else path):
+            return np.asarray(load(name))
+
+    start = file.read(9)
+    file.seek(0)
+    with _reading(path):
+        if start.startswith(b"\x93NUMPY"):
+            return {"": partial(read, lambda _: np.load(file), "")}
+        if start.startswith(b"PK"):
+            archive = np.load(file)
+            return {name: partial(read, archive.__getitem__, name) for name in archive}
+        if start[8:] == b"{":
+            tensors = TensorFile(file)
+            return {name: partial(read, lambda x: tensors.tensor(x).read(), name) for name in tensors.names()}
     raise InputError(
         f"Cannot read {path}: it is {'no .npy, .npz or .safetensors file' if start else 'empty'}"
     )
+
+
+@contextmanager
+def _reading(what: object) -> Iterator[None]:
+    try:
+        yield
+    except (FormatError, ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"Cannot read {what}: {error}") from error
 
 
 def check_output(path: Path, names: list[str]) -> None:

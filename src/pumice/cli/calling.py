@@ -1,12 +1,13 @@
 """A program's nested arguments and results as flat, named arrays."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pumice.cli.arrays import read_arrays
+from pumice.cli.arrays import Reader, array_readers
 from pumice.errors import InputError
 from pumice.ir import Array
 from pumice.ir.signature import Container, FixedLeaf, InputLeaf, Signature, SizeLeaf, Tree, leaves_of
@@ -54,30 +55,45 @@ def _nested(tree: Tree, values: Iterator[Any]) -> Any:
     return tree.value if isinstance(tree, FixedLeaf) else next(values)
 
 
-def _read(names: list[str], files: Sequence[str]) -> dict[str, Array]:
+def _read(names: list[str], items: Sequence[str]) -> dict[str, Array]:
+    with ExitStack() as files:
+        sources = []
+        for item in items:
+            name, is_named, path = item.partition("=")
+            if not is_named or Path(item).exists():
+                name, path = "", item
+            readers = array_readers(Path(path), files.enter_context(Path(path).open("rb")))
+            if name and len(readers) != 1 and name not in readers:
+                raise InputError(f"{path} holds {', '.join(readers) or 'nothing'}; which is {name}?")
+            sources.append((name, readers))
+        return _matched(names, sources)
+
+
+def _matched(names: list[str], sources: list[tuple[str, dict[str, Reader]]]) -> dict[str, Array]:
+    """The entry for each input. A source is a file's entries, and the input that it was given for, if any."""
     named: dict[str, Array] = {}
     unnamed: list[Array] = []
-    for item in files:
-        name, is_named, path = item.partition("=")
-        if not is_named or Path(item).exists():
-            name, path = "", item
-        arrays = read_arrays(Path(path))
+    unknown: list[str] = []
+    unused: list[str] = []
+    for name, readers in sources:
         if name:
-            if len(arrays) != 1 and name not in arrays:
-                raise InputError(f"{path} holds {', '.join(arrays) or 'nothing'}; which is {name}?")
-            arrays = {name: arrays[name] if name in arrays else arrays.popitem()[1]}
-        elif (
-            list(arrays) == [f"arr_{at}" for at in range(len(arrays))]
-            or "" in arrays
-            or len(arrays) == len(names) == 1
-        ):
-            unnamed += arrays.values()
-            continue
-        if repeated := named.keys() & arrays.keys():
+            chosen = {name: (readers.get(name) or next(iter(readers.values())))()}
+        elif chosen := {key: read() for key, read in readers.items() if key in names}:
+            unused += [key for key in readers if key not in chosen]
+        elif "" in readers or len(readers) == len(names) == 1:
+            unnamed += [read() for read in readers.values()]
+        elif "arr_0" in readers:  # what `savez` calls its positional arguments
+            unnamed += [readers[key]() for at in range(len(readers)) if (key := f"arr_{at}") in readers]
+        else:
+            unknown += readers
+        if repeated := named.keys() & chosen.keys():
             raise InputError(f"the input {repeated.pop()} is given twice")
-        named |= arrays
+        named |= chosen
     missing, expected = [name for name in names if name not in named], ", ".join(names) or "none"
-    if unknown := [name for name in named if name not in names]:
+    unknown += [name for name in named if name not in names]
+    if len(unnamed) < len(missing):  # then an unused entry may be a misspelt input
+        unknown += unused
+    if unknown:
         raise InputError(f"the model has no input {unknown[0]}; its inputs are {expected}")
     if len(unnamed) != len(missing):
         lack = (

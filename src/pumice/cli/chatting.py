@@ -1,5 +1,6 @@
 """`pumice chat`."""
 
+import io
 import os
 import sys
 import time
@@ -13,6 +14,7 @@ import typer
 
 import pumice
 from pumice.cli import options
+from pumice.cli.terminal import one_line, printable
 from pumice.errors import InputError
 
 if TYPE_CHECKING:
@@ -56,7 +58,10 @@ def chat(
       pumice chat HuggingFaceTB/SmolLM2-135M-Instruct --quantize int8
     """
     from pumice.llm import tokenizing
+    from pumice.llm.model import causal_frontend
 
+    for name, text in ("--prompt", prompt), ("--system", system):
+        _check_text(name, text or "", sys.getfilesystemencoding())
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     if Path(model).is_file() or model.endswith(".pumice"):
         if max_length or precision or quantize:
@@ -69,7 +74,7 @@ def chat(
         words = tokenizing.published(tokenizer or model)
         half = None if precision is ChatPrecision.FP32 else options.Precision.FP16
         lm = pumice.CausalLM(
-            _pretrained(model),
+            causal_frontend().load_pretrained(model),
             max_length,
             device=device or None,
             memory_limit=memory_limit,
@@ -81,27 +86,31 @@ def chat(
     conversation = _Conversation(lm, words, system, max_new_tokens, sampling | {"seed": seed})
     for message in _typed() if prompt is None else [prompt]:
         try:
+            if prompt is None:
+                _check_text("the message", message, sys.stdin.encoding)
             conversation.answer(message)
         except InputError as error:
             if prompt is not None or not sys.stdin.isatty():
                 raise
-            print(f"pumice: {error}", file=sys.stderr)
+            print(f"pumice: {one_line(error)}", file=sys.stderr)
 
 
-def _pretrained(name: str) -> Any:
-    from pumice.llm.model import causal_frontend
-
-    frontend = causal_frontend()
+def _check_text(name: str, text: str, encoding: str) -> None:
+    """Python keeps a byte that it cannot decode as a lone surrogate, which no tokenizer takes."""
     try:
-        return frontend.load_pretrained(name)
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot load a causal language model from {name}: {error}") from error
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{name} is not valid {encoding.upper()}, at character {error.start + 1}; convert it"
+        ) from error
 
 
 def _typed() -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper) and sys.stdin.errors == "strict":
+        sys.stdin.reconfigure(errors="surrogateescape")  # or a bad byte would lose the lines around it
     with suppress(EOFError, KeyboardInterrupt):
         while True:
-            if message := input("> " if sys.stdin.isatty() else "").strip():
+            if message := input("> " if sys.stdin.isatty() else "").removeprefix("\ufeff").strip():
                 yield message
 
 
@@ -130,45 +139,44 @@ class _Conversation:
 
     def _encode(self, turns: list[dict[str, str]]) -> list[int]:
         messages, tokenizer = [*self._opening, *turns], self._tokenizer
-        if not tokenizer.chat_template:
-            return list(tokenizer("".join(x["content"] for x in messages)).input_ids)
         try:
-            text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            if tokenizer.chat_template:
+                text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            else:
+                text = "".join(x["content"] for x in messages)
         except Exception as error:
             raise InputError(f"the model's chat template refuses these messages: {error}") from error
-        return list(tokenizer(text, add_special_tokens=False).input_ids)
+        try:
+            return list(tokenizer(text, add_special_tokens=not tokenizer.chat_template).input_ids)
+        except Exception as error:  # the tokenizers library has no narrower class
+            raise InputError(f"the model's tokenizer refuses these messages: {error}") from error
 
 
 class _Printer:
     """A streamer. Its first tokens are the prompt."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, self.text = tokenizer, ""
-        self._tokens: list[int] = []
+        from pumice.llm.streaming import TextStream
+
+        self._stream, self.text = TextStream(tokenizer), ""
         self._times: list[float] = []
 
     def put(self, tokens: Any) -> None:
         self._times.append(time.perf_counter())
         if len(self._times) > 1:
-            self._tokens += tokens.tolist()
-            self._show(self._decoded().rstrip("\ufffd"))  # a character may be only half there
+            self._show(self._stream.step(tokens.item()))
 
     def end(self) -> None:
-        self._show(self._decoded())
+        self._show(self._stream.flush())
         print(flush=True)
 
     def speed(self) -> str:
-        count, times = len(self._tokens), self._times
-        if count == 0:
+        count, times = len(self._times) - 1, self._times
+        if count < 1:
             return "[stopped]"
         rate = (count - 1) / (times[-1] - times[1]) if count > 1 else 1 / (times[1] - times[0])
         return f"[{rate:.1f} tokens/s; {count} in all, the first after {times[1] - times[0]:.2f} s]"
 
-    def _decoded(self) -> str:
-        return str(
-            self._tokenizer.decode(self._tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        )
-
-    def _show(self, text: str) -> None:
-        print(text[len(self.text) :], end="", flush=True)
-        self.text = text
+    def _show(self, piece: str) -> None:
+        print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+        self.text += piece

@@ -9,6 +9,7 @@ import typer
 
 import pumice
 from pumice.cli import options
+from pumice.cli.terminal import printable
 from pumice.errors import InputError
 from pumice.program.compiler import torch_frontend
 from pumice.program.report import readable_bytes
@@ -36,7 +37,7 @@ def export(
         raise InputError(f"{output} is the archive itself; choose another output")
     settings: dict[str, Any] = options.compiling(precision, quantize) | {"fallback": fallback}
     pumice.export(torch_frontend().load_exported(model), (), output, **settings)
-    print(f"Wrote {output} ({readable_bytes(output.stat().st_size)})")
+    print(f"Wrote {printable(str(output))} ({readable_bytes(output.stat().st_size)})")
 
 
 def verify(
@@ -68,7 +69,7 @@ def verify(
     if as_json:
         options.print_json(asdict(found))
     else:
-        print(found)
+        print(printable(str(found)))
     if not found:
         place = f", first at {found.operator}" if found.operator else ""
         sys.exit(f"pumice: the results differ from eager PyTorch's{place}")

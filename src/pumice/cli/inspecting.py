@@ -11,6 +11,7 @@ from pumice.cli import options
 from pumice.cli.calling import named_inputs, named_outputs
 from pumice.cli.outline import Outline
 from pumice.cli.picture import page
+from pumice.cli.terminal import printable
 from pumice.ir import Graph, ops
 from pumice.ir.signature import FixedLeaf, InputLeaf, OutputLeaf, SizeLeaf, Tree
 from pumice.ir.types import OPAQUE
@@ -48,7 +49,7 @@ def inspect(
     if as_json:
         options.print_json(facts)
     else:
-        print("\n".join(_lines(facts)))
+        print(printable("\n".join(_lines(facts))))
         if picture is not None:
             print(f"\nOpen {picture.resolve().as_uri()}")
 

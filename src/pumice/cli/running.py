@@ -13,6 +13,7 @@ import pumice
 from pumice.cli import options
 from pumice.cli.arrays import check_output, write_arrays
 from pumice.cli.calling import flat_results, keywords, named_outputs
+from pumice.cli.terminal import printable
 from pumice.errors import InputError
 
 _WARM_UP_SECONDS, _LEAST_CALLS = 0.2, 5
@@ -51,7 +52,7 @@ def run(
     if output is not None:
         write_arrays(output, results)
     for name, array in results.items():
-        print(f"{name}: {array.dtype}{list(array.shape)}")
+        print(f"{printable(name)}: {array.dtype}{list(array.shape)}")
         if output is None:
             print(np.array2string(array, threshold=100))
 
@@ -126,7 +127,7 @@ def profile(
     if as_json:
         options.print_json({"device": program.report.device, "seconds": found.seconds, **asdict(found)})
     else:
-        print(found)
+        print(printable(str(found)))
 
 
 def _load(path: Path, device: list[str] | None, memory_limit: int | None, tune: bool) -> "pumice.Program":
