@@ -2,9 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 VULKAN := $(BIN)/python tools/with_vulkan.py
-PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+PARALLEL := -n auto --maxprocesses 8 --dist worksteal
+PYTEST := $(BIN)/python -m pytest $(PARALLEL)
+LOWEST := .cache/lowest
+LOWEST_TESTS := tests/product/test_command_line.py tests/product/test_torch_compile.py \
+	tests/product/test_ray_example.py tests/saving tests/compiler/test_mutation.py tests/eager/test_device.py \
+	tests/language/test_chat.py tests/language/test_generating.py tests/language/test_settings.py \
+	tests/language/test_architectures.py::test_rotary_embeddings_that_a_long_call_has_changed
 
-.PHONY: demo test test-drivers test-commands test-benchmarks lint conformance models soak benchmark
+.PHONY: demo test test-drivers test-commands test-lowest test-benchmarks lint conformance models soak benchmark
 
 demo: $(INSTALLED)
 	$(VULKAN) $(BIN)/python examples/classify.py
@@ -19,6 +25,9 @@ test-drivers: $(INSTALLED)
 
 test-commands: $(INSTALLED)
 	$(VULKAN) --testing $(PYTEST) tests/manual -m commands $(ARGS)
+
+test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/python tools/with_vulkan.py --testing $(LOWEST)/bin/python -m pytest $(PARALLEL) $(LOWEST_TESTS) $(ARGS)
 
 test-benchmarks: $(INSTALLED)
 	PUMICE_VALIDATE=0 $(BIN)/python -m pytest tests/manual -m benchmarks -rP $(ARGS)
@@ -47,4 +56,12 @@ $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
 	$(BIN)/python -m pip install --quiet --group dev --editable .
+	touch $@
+
+$(LOWEST)/.installed: pyproject.toml tools/lowest_versions.py
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet "pip>=25.3" packaging
+	$(LOWEST)/bin/python tools/lowest_versions.py > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/python -m pip install --quiet --group test --editable ".[llm,ray,torch]" \
+		--constraint $(LOWEST)/pins.txt --build-constraint $(LOWEST)/pins.txt
 	touch $@

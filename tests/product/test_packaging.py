@@ -1,10 +1,23 @@
 import os
+import runpy
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
+
+
+def test_each_dependency_is_pinned_to_its_floor_or_must_get_one():
+    pins = runpy.run_path(ROOT / "tools/lowest_versions.py")["pins"]
+    project = {"dependencies": ["a>=1.2"], "optional-dependencies": {"more": ["b[data]<4,>=3"]}}
+    pyproject = {"build-system": {"requires": ["c~=5.1"]}, "project": project}
+    assert sorted(pins(pyproject)) == ["a==1.2", "b==3", "c==5.1"]
+    project["dependencies"].append("d<2")
+    with pytest.raises(SystemExit, match="d<2 must name one lowest version"):
+        pins(pyproject)
 
 
 def test_the_wheel_is_pure_and_works_outside_the_checkout(tmp_path):
