@@ -42,7 +42,10 @@ def copy_(target: Tensor, source: Tensor, _non_blocking: bool = False) -> Tensor
 def to_copy(source: Tensor, *, non_blocking: bool = False, pin_memory: Any = None, **settings: Any) -> Tensor:
     """PyTorch's own would pin the result of a copy to the host that is `non_blocking`."""
     target = torch.empty_like(source, **{name: x for name, x in settings.items() if x is not None})
-    return copy_(target, source)
+    copy_(target, source)
+    if source.device.type == target.device.type == hooks.NAME:  # a new result, though it was written in place
+        memory.taint_log().add(0, [memory.memory_of(source), memory.memory_of(target)], made=1)
+    return target
 
 
 def clone(source: Tensor, **settings: Any) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pumice.eager import hooks
 from pumice.errors import OutOfMemoryError
+from pumice.runtime.taint import TaintLog, log_of
 from pumice.vulkan import Allocation, Device, open_device
 
 _LEAST_BYTES = 512
@@ -27,6 +28,11 @@ def device() -> Device:
     opened = open_device()
     _Usage.most_cached = opened.info.memory_bytes // 8
     return opened
+
+
+@cache
+def taint_log() -> TaintLog:
+    return log_of(device())
 
 
 class Buffer:
@@ -77,7 +83,9 @@ def empty_cache() -> None:
 
 
 def new_storage(nbytes: int) -> torch.UntypedStorage:
-    return hooks.storage_over(take(size_class(nbytes)), nbytes)
+    buffer = take(size_class(nbytes))
+    taint_log().overwritten(buffer.memory)  # it may have held a faulty result
+    return hooks.storage_over(buffer, nbytes)
 
 
 def empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from pumice.eager import hooks, memory, seeds, transfers
 from pumice.frontend.decompose import is_random
+from pumice.frontend.registry import written_arguments
 
 _announced: set[Any] = set()
 
@@ -64,14 +65,6 @@ def taking_numbers(operator: Any, args: Sequence[Any]) -> Any:
         str(formal.type) == "Tensor" and not isinstance(x, Tensor | None) for formal, x in formals
     )
     return operator.overloadpacket if has_number else operator
-
-
-def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    return [
-        args[at] if at < len(args) and not formal.kwarg_only else kwargs.get(formal.name)
-        for at, formal in enumerate(operator._schema.arguments)
-        if formal.alias_info is not None and formal.alias_info.is_write
-    ]
 
 
 def _write_back(mirror: Tensor, tensor: Tensor) -> None:

@@ -10,9 +10,10 @@ from torch.utils import _pytree as pytree
 from pumice.eager import hooks, memory, seeds
 from pumice.eager.calls import Call, MixedDevicesError, aliasing, is_same_view, may_be_refused
 from pumice.eager.numbers import form_of
-from pumice.eager.on_cpu import run_on_cpu, taking_numbers, written_arguments
+from pumice.eager.on_cpu import run_on_cpu, taking_numbers
 from pumice.eager.plans import Operand, Plan, ResizeNeededError, make_plan
 from pumice.errors import UnsupportedError
+from pumice.frontend.registry import written_arguments
 
 _MOST_PLANS = 512
 """For each operator."""
@@ -152,7 +153,7 @@ def _queue(plan: Plan, call: Call) -> list[Tensor]:
         results.append(hooks.tensor_over(hooks.storage_over(buffer, nbytes), 0, shape, strides, dtype))
     numbers = call.numbers + seeds.next_seed().ljust(16, b"\0") if plan.seeded else call.numbers
     scratch = memory.take(plan.scratch_class) if plan.scratch_class else None
-    plan.run(addresses, scratch.memory if scratch else None, numbers, memories)
+    plan.run(addresses, scratch.memory if scratch else None, numbers, memories, len(results), plan.written)
     return results
 
 

@@ -10,7 +10,10 @@ from pumice.vulkan import Span
 
 def to_device(source: Tensor, target: Tensor) -> None:
     """It does not wait, and `source` may be changed at once."""
-    put(memory.device(), _bytes_of(source).numpy(), _span(target))
+    span = _span(target)
+    put(memory.device(), _bytes_of(source).numpy(), span)
+    if span.size == target.untyped_storage().nbytes():
+        memory.taint_log().overwritten(span.allocation)
 
 
 def to_host(source: Tensor, target: Tensor) -> None:

@@ -12,6 +12,7 @@ from pumice.ir import Array, DType, TensorType
 from pumice.lowering.strided_copy import row_major_strides, strided_copy
 from pumice.program.host import dtype_of, host_array
 from pumice.program.options import supported_dtypes
+from pumice.runtime.taint import log_of
 from pumice.runtime.transfer import addressable_bytes, download, run_once, upload
 from pumice.vulkan import Allocation, Device, DeviceInfo, Transfer, open_device
 
@@ -51,7 +52,9 @@ class Tensor:
 
     def clone(self) -> Tensor:
         """The same elements in memory of their own."""
-        return Tensor(self._device, self._dtype, self._shape).copy_(self)
+        copy = Tensor(self._device, self._dtype, self._shape).copy_(self)
+        log_of(self._device).add(0, [self._memory, copy._memory], made=1)
+        return copy
 
     def copy_(self, source: Any) -> Self:
         """Overwrite the elements with those of `source`, broadcast to this shape and converted to this type.
@@ -66,6 +69,7 @@ class Tensor:
                     array = np.broadcast_to(array.astype(self.dtype, copy=False), self._shape)
             if (dtype_of(array), array.shape) == (self._dtype, self._shape):
                 upload(self._device, array, self._memory.span())
+                log_of(self._device).overwritten(self._memory)
                 return self
             source = tensor(array, device=self.device)
         self._check_broadcast(source.shape)
@@ -74,8 +78,11 @@ class Tensor:
         is_large = (
             self._memory.size in _KERNEL_COPY_BYTES and self._dtype.itemsize < 8
         )  # 64 bits are optional
+        log = log_of(self._device)
+        log.overwritten(self._memory)
         if self._takes_bytes_of(source) and not is_large:
-            self._device.run([Transfer(source._memory.span(), self._memory.span())])
+            ticket = self._device.run([Transfer(source._memory.span(), self._memory.span())])
+            log.add(ticket, [self._memory, source._memory], changed=[0])
         else:
             self._convert_from(source)
         return self
@@ -125,7 +132,7 @@ def tensor(data: Any, *, device: int | str | DeviceInfo | None = None) -> Tensor
     """Copy `data` to a device: an array or PyTorch tensor of any strides, a list, a number or a Tensor."""
     if isinstance(data, Tensor):
         target = data._device if device is None else open_device(device)
-        return Tensor(target, data._dtype, data.shape).copy_(data)
+        return data.clone() if target is data._device else tensor(data.numpy(), device=target.info)
     array = _elements(data)
     return Tensor(open_device(device), dtype_of(array), array.shape).copy_(array)
 

@@ -5,6 +5,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
 from itertools import compress
 from typing import cast
 
@@ -15,8 +16,9 @@ from pumice.runtime.arena import Arena
 from pumice.runtime.nodes import ExecuteNode, GraphValue, PrepackNode, Role, Sizes, Timing
 from pumice.runtime.recording import Recording
 from pumice.runtime.shipment import send
+from pumice.runtime.taint import Collect, log_of
 from pumice.runtime.transfer import concrete, run_once, typed, upload_pieces
-from pumice.vulkan import Allocation, Device, Pipeline
+from pumice.vulkan import Allocation, CommandBuffer, Device, Pipeline
 
 Progress = Callable[[str, int, int], None]
 """Told the current stage, the steps done in it and their total."""
@@ -35,12 +37,18 @@ class ComputeGraph:
         self.device = device
         self.values: list[GraphValue] = []
         self.inputs: list[GraphValue] = []
+        self.on_device: list[GraphValue] = []
+        """The inputs for which calls usually bring device memory."""
         self.outputs: list[GraphValue] = []
         self.prepack_nodes: list[PrepackNode] = []
         self.execute_nodes: list[ExecuteNode] = []
         self.weights: dict[GraphValue, Allocation] = {}
         self.pipelines: dict[ExecuteNode, Pipeline] = {}
-        self.faults = faults.Faults(device)
+        self.faults, self._log = faults.Faults(device), log_of(device)
+        self._faults_pool = faults.FaultsPool()
+        self._movers: dict[faults.Faults, CommandBuffer] = {}
+        self._sharer: tuple[threading.Thread, int] | None = None
+        """The thread whose queued calls leave their faults in `faults`, and the last one's ticket."""
         self._recordings: OrderedDict[object, Recording] = OrderedDict()
         self.counts: list[tuple[Size, TensorType]] = []
         """How far kernels count within tensors that never reach memory, and those tensors."""
@@ -54,6 +62,10 @@ class ComputeGraph:
     @property
     def arena_bytes(self) -> int:
         return self._arena.size
+
+    @cached_property
+    def _states(self) -> list[Allocation]:
+        return [memory for value, memory in self.weights.items() if value.role is Role.STATE]
 
     def add_value(self, type: TensorType, role: Role) -> GraphValue:
         self.values.append(GraphValue(type, role, indirect=role is Role.STAGING))
@@ -80,7 +92,8 @@ class ComputeGraph:
         if self.prepack_nodes:
             release_unused(self.device)
 
-    def recording(self, sizes: Sizes, from_caller: Sequence[GraphValue] = ()) -> Recording:
+    def recording(self, sizes: Sizes, from_caller: Sequence[GraphValue] | None = None) -> Recording:
+        from_caller = self.on_device if from_caller is None else from_caller
         key = (frozenset(sizes.items()), *from_caller)
         with self._lock:
             if key in self._recordings:
@@ -122,26 +135,32 @@ class ComputeGraph:
         memory = {
             x: held for x, held in zip(self.inputs, inputs, strict=True) if isinstance(held, Allocation)
         }
-        follows_others = bool(memory)
+        read = [*self._states, *memory.values()]
         for value in compress(self.outputs, on_device):
             memory[value] = self.device.allocate(evaluate(value.type.nbytes, sizes))
         arrays = self._use_in_place(inputs, sizes, memory) if self.device.shares_host_memory else {}
         with self._lock:
             if self._was_cut_short:  # that call may still be running, and what it finds is nobody's
                 self.device.queue.drain()
+                self._log.replay()
                 self.faults.clear()
                 self._was_cut_short = False
             recording = self.recording(sizes, list(memory))
             if recording.staging:
                 self.device.queue.wait(self._host_ticket)  # an earlier call may still be reading its inputs
             waits = waits or bool(arrays) or not all(on_device)
-            if waits:
-                self.faults.claim()
+            if self._sharer and (waits or self._sharer[0] is not threading.current_thread()):
+                self.device.queue.wait(self._sharer[1])
+                self._log.replay()
+                self._sharer = None
             self._was_cut_short = True
             for value, array in zip(self.inputs, inputs, strict=True):
                 if value not in memory and not isinstance(array, Allocation):
                     send(array, recording.staging[value], recording.uploads.get(value))
-            ticket = recording.submit(memory, timings)
+            if waits:
+                ticket = recording.submit(memory, timings)
+            else:
+                ticket = self._queue_call(recording, memory, read, timings)
             if recording.staging:
                 self._host_ticket = ticket
             for value, shipment in recording.downloads.items():
@@ -149,13 +168,37 @@ class ComputeGraph:
             if waits:
                 self.device.queue.wait(ticket)
                 self.faults.check()
-            elif recording.may_fault:
-                self.faults.defer(ticket)
             self._was_cut_short = False
-            if waits and follows_others:
-                faults.wait(self.device, ticket)
+            if waits and read:
+                faults.wait(self.device, ticket, read)
             results: dict[GraphValue, Array | Allocation] = {**memory, **arrays}
             return [results[x] if x in results else recording.staging[x].read() for x in self.outputs]
+
+    def _queue_call(
+        self,
+        recording: Recording,
+        memory: dict[GraphValue, Allocation],
+        read: list[Allocation],
+        timings: list[Timing] | None,
+    ) -> int:
+        """Submit a call that nobody waits for, and log it so that its fault is raised later."""
+        last: list[CommandBuffer] = []
+        collect: Collect | None = None
+        if recording.may_fault and self.outputs:
+            # A recording's fault words are fixed, so the device moves each call's aside.
+            words = self._faults_pool.take(self.device)
+            if words not in self._movers:
+                self._movers[words] = self.device.recorder.record(self.faults.moving_to(words))
+            last, collect = [self._movers[words]], partial(self._faults_pool.collect, words)
+        elif recording.may_fault:  # with no results to tell apart, as in decoding, that is saved
+            collect = self.faults.collect
+        made = [memory[value] for value in self.outputs]
+        with self.device.stream.lock:  # keeps the log in the order of the tickets
+            ticket = recording.submit(memory, timings, last)
+            self._log.add(ticket, [*read, *made], len(made), range(len(self._states)), collect)
+        if collect and not last:
+            self._sharer = threading.current_thread(), ticket
+        return ticket
 
     def _use_in_place(
         self, inputs: Sequence[Array | Allocation], sizes: Sizes, memory: dict[GraphValue, Allocation]
@@ -186,5 +229,5 @@ class ComputeGraph:
 def release_unused(device: Device) -> None:
     """Wait for queued work, and give the driver back what only that work held."""
     device.queue.drain()
-    faults.forget_clean(device)
+    log_of(device).replay()
     device.release_spare_memory()

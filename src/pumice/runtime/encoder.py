@@ -72,7 +72,7 @@ def argument_of(
     if parameter.source is Source.INTEGER:
         return evaluate(cast(Size, parameter.key), sizes) % 2**32
     if parameter.source is Source.FAULTS:
-        return faults.memory.address
+        return faults.address
     value = node.arguments[cast(int, parameter.key)]
     return min(nbytes[value], 2**32 - 1) if parameter.source is Source.BYTES else value
 

@@ -1,13 +1,14 @@
 """Errors that kernels find, raised when the host next waits."""
 
-import threading
-from weakref import WeakKeyDictionary
+from collections.abc import Sequence
 
 import numpy as np
 
 from pumice.errors import DeviceError
+from pumice.runtime.taint import log_of
 from pumice.spirv import Fault
-from pumice.vulkan import Device
+from pumice.vulkan import Allocation, Barrier, Command, Device, Span, Transfer, Update
+from pumice.vulkan.block import ALIGNMENT
 
 _ERRORS: dict[Fault, tuple[type[Exception], str]] = {
     Fault.BOUNDS: (DeviceError, "a kernel reached outside its buffer; this is a fault in Pumice"),
@@ -16,69 +17,64 @@ _ERRORS: dict[Fault, tuple[type[Exception], str]] = {
     Fault.ASSERTION: (RuntimeError, "an assertion in the model failed"),
     Fault.LOOP_CUT_SHORT: (DeviceError, "the driver cut a long loop short; update it, or use smaller sizes"),
 }
-_unchecked: WeakKeyDictionary[Device, set["Faults"]] = WeakKeyDictionary()
-_lock = threading.Lock()
+_BYTES = 4 * len(Fault)
+_POOL_STEP = 16
 
 
 class Faults:
     """Words in host memory that kernels set."""
 
-    def __init__(self, device: Device) -> None:
-        self.memory = device.allocate(4 * len(Fault), on_host=True).span()
+    def __init__(self, device: Device, memory: Span | None = None) -> None:
+        self.memory = memory or device.allocate(_BYTES, on_host=True).span()
+        self.address = self.memory.address
         self._words = self.memory.mapped.view(np.uint32)
-        self._pending = _unchecked.setdefault(device, set())
-        self._ticket = 0
         self.clear()
 
-    def defer(self, ticket: int) -> None:
-        """Nobody waits for `ticket`, so whoever first waits for it or a later one checks these words."""
-        with _lock:
-            self._ticket = ticket
-            self._pending.add(self)
-
-    def claim(self) -> None:
-        """The caller will check these words itself, so no other thread may take its error."""
-        if self in self._pending:
-            with _lock:
-                self._pending.discard(self)
-
     def check(self) -> None:
-        """Raise what was found since the last look."""
-        if (error := self._error()) is not None:
+        if (error := self.collect()) is not None:
             raise error
+
+    def collect(self) -> Exception | None:
+        """What was found since the last look."""
+        self.memory.invalidate()
+        if not any(words := self._words.tolist()):
+            return None
+        self.clear()
+        kind, message = next(error for fault, error in _ERRORS.items() if words[fault])
+        return kind(message)
 
     def clear(self) -> None:
         self._words[:] = 0
         self.memory.flush()
 
-    def _error(self) -> Exception | None:
-        if not (found := self._found()):
-            return None
-        self.clear()
-        kind, message = _ERRORS[found[0]]
-        return kind(message)
-
-    def _found(self) -> list[Fault]:
-        self.memory.invalidate()
-        words = self._words.tolist()
-        return [fault for fault in _ERRORS if words[fault]] if any(words) else []
+    def moving_to(self, target: "Faults") -> list[Command]:
+        return [Transfer(self.memory, target.memory), Barrier(), Update(bytes(_BYTES), self.memory)]
 
 
-def wait(device: Device, ticket: int) -> None:
-    """Wait for `ticket`, then raise what work that nobody waited for has found."""
+class FaultsPool:
+    """Words for each call in flight, so that a fault is laid to the call that had it."""
+
+    def __init__(self) -> None:
+        self._spare: list[Faults] = []
+
+    def take(self, device: Device) -> Faults:
+        while True:
+            try:
+                return self._spare.pop()
+            except IndexError:
+                pass
+            # Spaced out, because memory that is not coherent is flushed in larger units.
+            memory = device.allocate(_POOL_STEP * ALIGNMENT, on_host=True)
+            self._spare += [Faults(device, memory.span(at * ALIGNMENT, _BYTES)) for at in range(_POOL_STEP)]
+
+    def collect(self, words: Faults) -> Exception | None:
+        """Also takes `words` back."""
+        error = words.collect()
+        self._spare.append(words)
+        return error
+
+
+def wait(device: Device, ticket: int, read: Sequence[Allocation] = ()) -> None:
+    """Wait for `ticket`. Then raise a fault behind the memory that is `read`, or one of this thread's."""
     device.queue.wait(ticket)
-    if pending := _unchecked.get(device):
-        with _lock:
-            errors = [faults._error() for faults in pending]
-            pending -= {faults for faults in pending if faults._ticket <= ticket}
-        for error in filter(None, errors):
-            raise error
-
-
-def forget_clean(device: Device) -> None:
-    """Words that hold no error after their work has run need not be kept for a later wait."""
-    with _lock:
-        pending = _unchecked.get(device, set())
-        pending -= {
-            faults for faults in pending if faults._ticket <= device.queue.finished and not faults._found()
-        }
+    log_of(device).check(read)

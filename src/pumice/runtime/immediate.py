@@ -2,26 +2,29 @@
 
 import struct
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from pumice.ir.symbolic import evaluate
 from pumice.runtime.compute_graph import ComputeGraph
 from pumice.runtime.encoder import argument_of, grid_of
+from pumice.runtime.faults import FaultsPool
 from pumice.runtime.memory_plan import plan_memory
 from pumice.runtime.nodes import ExecuteNode, GraphValue
+from pumice.runtime.taint import log_of
 from pumice.runtime.transfer import addressable_bytes, check_counts
 from pumice.runtime.watchdog import Part, batches, submits_for
-from pumice.spirv import PARAMETER_BYTES, Parameter
+from pumice.spirv import PARAMETER_BYTES, Parameter, Source
 from pumice.vulkan import Allocation, Pipeline, Update
 from pumice.vulkan.block import aligned
 from pumice.vulkan.stream import ENOUGH_WORK
 
 _SMALL_BYTES = 1 << 20
-_NOWHERE = -1
+_FAULTS, _NOWHERE = -2, -1
 
 
 class _Arguments(NamedTuple):
-    """Each is a number plus one of the call's addresses; the last of those is zero."""
+    """Each is a number plus one of the call's addresses; the last two are its fault words and zero."""
 
     layout: struct.Struct
     terms: list[tuple[int, int]]
@@ -51,6 +54,7 @@ class Immediate:
     ) -> None:
         """The `inlined` inputs are a few bytes each, and travel among the commands."""
         self._graph, self._stream = graph, graph.device.stream
+        self._log, self._faults_pool = log_of(graph.device), FaultsPool()
         check_counts(graph.counts, {})
         self._sizes = {value: addressable_bytes(value.type) for value in graph.values}
         brought = [value for value in (*given, *inlined) if value not in graph.weights]
@@ -69,12 +73,23 @@ class Immediate:
         self._work = len(nodes) + sum(self._sizes.values()) // _SMALL_BYTES + sum(costs) * ENOUGH_WORK
 
     def __call__(
-        self, addresses: list[int], scratch: Allocation | None, inlined: bytes, keep: object
+        self,
+        addresses: list[int],
+        scratch: Allocation | None,
+        inlined: bytes,
+        memories: Sequence[Allocation],
+        made: int,
+        changed: Sequence[int],
     ) -> None:
-        """`inlined` has 16 bytes for each such input. `keep` holds the memory at `addresses`."""
-        addresses += (scratch.address if scratch else 0, 0)
-        stream = self._stream
+        """`inlined` has 16 bytes for each such input. `memories` hold what is at `addresses`.
+
+        The last `made` of them are new results, and those at the positions in `changed` are written in place.
+        """
+        stream, ticket, words = self._stream, 0, None
         stream.require()
+        if self._may_fault:
+            words = self._faults_pool.take(self._graph.device)
+        addresses += (scratch.address if scratch else 0, words.address if words else 0, 0)
         with stream.lock:
             if inlined and scratch:
                 stream.update(Update(inlined, scratch.span(self._inlined, len(inlined))))
@@ -84,9 +99,9 @@ class Immediate:
                         stream.update(Update(spilled[1].pack(addresses), scratch.span(spilled[0])))
                     stream.dispatch(pipeline, pushed.pack(addresses), grid)
                 # The work of several batches is enough to end a submit with each.
-                ticket = stream.added(self._work, (self, keep, scratch))
-                if self._may_fault:
-                    self._graph.faults.defer(ticket)
+                ticket = stream.added(self._work, (self, memories, scratch))
+            collect = partial(self._faults_pool.collect, words) if words else None
+            self._log.add(ticket, memories, made, changed, collect)
 
     def _step(self, node: ExecuteNode) -> _Step:
         kernel, spilled, first = node.kernel, None, []
@@ -108,5 +123,7 @@ class Immediate:
         return _Arguments(struct.Struct(f"{layout}{max(size - struct.calcsize(layout), 0)}x"), terms)
 
     def _term(self, node: ExecuteNode, parameter: Parameter) -> tuple[int, int]:
+        if parameter.source is Source.FAULTS:
+            return _FAULTS, 0
         found = argument_of(node, parameter, {}, self._graph.faults, self._sizes)
         return (_NOWHERE, found) if isinstance(found, int) else self._places[self._plan.owners[found]]

@@ -98,8 +98,13 @@ class Recording:
         """Those of every submit. Each begins with a barrier."""
         return [command for buffer in self.buffers for command in (Barrier(), *buffer.commands)][1:]
 
-    def submit(self, memory: Mapping[GraphValue, Allocation], timings: list[Timing] | None = None) -> int:
-        """Queue a replay on the caller's `memory`. New addresses only change the parameter block.
+    def submit(
+        self,
+        memory: Mapping[GraphValue, Allocation],
+        timings: list[Timing] | None = None,
+        last: Sequence[CommandBuffer] = (),
+    ) -> int:
+        """Queue a replay on the caller's `memory`, then `last`. New addresses change only the parameters.
 
         With `timings`, wait for it, and add each node's time to them.
         """
@@ -113,11 +118,13 @@ class Recording:
         if timings is None:
             # Later commands wait for these, so the caller's memory may be reused at once, just not freed.
             keep = self, [allocation.block for allocation in memory.values()]
-            for buffer in self.buffers:
-                ticket, first = device.queue.submit([*first, buffer], keep), []
+            for buffer in self.buffers[:-1]:
+                device.queue.submit([*first, buffer], keep)
+                first = []
+            ticket = device.queue.submit([*first, *self.buffers[-1:], *last], keep)
         else:
             timings += self._timings(first, keep=(self, dict(memory)))
-            ticket = device.queue.submitted
+            ticket = device.queue.submit(last) if last else device.queue.submitted
         self._bound = bound
         return ticket
 

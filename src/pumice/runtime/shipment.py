@@ -102,7 +102,7 @@ def fetch(device: Device, source: Span, contents: Array) -> None:
     """Wait for some bytes, and raise what earlier kernels found."""
     if source.size > _LEAST_PIECE:
         Shipment(device, source, device.allocate(source.size, on_host=True).span()).copy_out(contents)
-        faults.wait(device, device.queue.submitted)
+        faults.wait(device, device.queue.submitted, [source.allocation])
     elif source.size:
         read_into(device, source, contents)
 

@@ -11,6 +11,7 @@ from pumice.runtime import faults
 from pumice.runtime.barriers import addresses
 from pumice.runtime.encoder import Encoder
 from pumice.runtime.nodes import ExecuteNode, GraphValue, Sizes
+from pumice.runtime.taint import log_of
 from pumice.vulkan import Allocation, Barrier, Command, Device, Span, Transfer, Update
 
 
@@ -60,6 +61,7 @@ def upload_pieces(device: Device, pieces: Iterable[Array], target: Allocation) -
     for piece in pieces:
         upload(device, piece, target.span(done, piece.size))
         done += piece.size
+    log_of(device).overwritten(target)
 
 
 def download(device: Device, source: Allocation, type: TensorType) -> Array:
@@ -70,7 +72,7 @@ def download(device: Device, source: Allocation, type: TensorType) -> Array:
 def read_into(device: Device, source: Span, contents: Array) -> None:
     """Wait for some bytes, and raise what earlier kernels found."""
     staging = device.allocate(source.size, on_host=True).span()
-    faults.wait(device, device.run([Transfer(source, staging)] if source.size else []))
+    faults.wait(device, device.run([Transfer(source, staging)] if source.size else []), [source.allocation])
     staging.invalidate()
     contents[:] = staging.mapped
 
@@ -86,5 +88,6 @@ def run_once(
     if contents := encoder.contents([places[value].start for value in encoder.slotted]):
         commands[:0] = [Update(contents, encoder.block.span(0, len(contents))), Barrier()]
     ticket = device.run(commands, keep=(memory, encoder))
-    if node.kernel.may_fault:
-        found.defer(ticket)
+    memories = [memory[value] for value in (*node.reads, *node.writes)]
+    changed = range(len(node.reads), len(memories))
+    log_of(device).add(ticket, memories, 0, changed, found.collect if node.kernel.may_fault else None)

@@ -32,6 +32,8 @@ class Block:
         usage = vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT
         usage |= vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
         self.size, self.free, self.on_host = size, [(0, size)], on_host
+        self.taints: dict[int, dict[Any, bool]] = {}
+        """Each allocation's, by its offset."""
         description, pages = vk.VkBufferCreateInfo(size=size, usage=usage), _HOST_ALLOCATION
         if imported:
             chain(description, external := vk.VkExternalMemoryBufferCreateInfo(handleTypes=pages))

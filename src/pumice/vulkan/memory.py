@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -24,6 +24,16 @@ class Allocation:
         self.block, self.offset, self.size = block, offset, size
         self.address = block.address + offset
         self._heap = heap
+        self.taint: dict[Any, bool] = {}
+        """The runtime's note of the kernel faults that its contents depend on."""
+        if heap is not None:
+            block.taints[offset] = self.taint
+
+    def part(self, start: int, size: int) -> Allocation:
+        """It does not keep this one from being given back."""
+        part = Allocation(self.block, self.offset + start, size)
+        part.taint = self.taint
+        return part
 
     def span(self, start: int = 0, size: int | None = None) -> Span:
         return Span(self, start, self.size - start if size is None else size)
@@ -137,7 +147,12 @@ class Heap:
     def find(self, address: int, size: int) -> Allocation | None:
         """Part of what is allocated already. It does not keep that from being given back."""
         holders = (x for x in self._blocks if x.address <= address <= x.address + x.size - size)
-        return next((Allocation(block, address - block.address, size) for block in holders), None)
+        if (block := next(holders, None)) is None:
+            return None
+        part = Allocation(block, address - block.address, size)
+        if starts := [start for start in list(block.taints) if start <= part.offset]:
+            part.taint = block.taints.get(max(starts), part.taint)
+        return part
 
     def trim(self, spare: int, waits: bool = True) -> None:
         """Take back what was returned, and free the empty blocks beyond `spare` bytes.
@@ -153,6 +168,7 @@ class Heap:
         while self.returned:
             block, start, end = self.returned.popleft()
             block.give_back(start, end)
+            block.taints.pop(start, None)
             emptied |= block.is_empty
         if emptied or not spare:
             for block in [block for block in self._blocks if block.is_empty]:
