@@ -152,3 +152,15 @@ def test_graph_breaks_inference_mode_and_changed_weights():
             assert_same([y.cpu() for y in got], model(layer, x))
         for module in layer, there:
             module.weight.data.mul_(2)
+
+
+@pytest.mark.parametrize(("kind", "bias"), [(nn.LSTM, True), (nn.GRU, True), (nn.GRU, False)])
+def test_recurrent_layers_and_their_gradients(kind, bias):
+    layer, x, found = kind(3, 4, bias=bias), torch.randn(2, 2, 3), []
+    for place in "cpu", "vk":
+        own = copy.deepcopy(layer).to(place)
+        with torch.enable_grad():
+            result = own(x.to(place))[0]
+            result.square().sum().backward()
+        found.append([part.detach().cpu() for part in (result, *(x.grad for x in own.parameters()))])
+    assert_same(found[1], found[0])

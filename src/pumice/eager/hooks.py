@@ -1,16 +1,18 @@
 """Every use of PyTorch's private hooks for a device that is written in Python."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from functools import wraps
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils import backend_registration
+from torch.utils import backend_registration, checkpoint
 
 from pumice.errors import DeviceError
 
 NAME = "vk"
+_F = TypeVar("_F", bound=Callable[..., Any])
 _ONE_ACCELERATOR = 'PyTorch has one accelerator, now "vk": train on another in a process without pumice.eager'
 _C: Any = torch._C
 _CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)
@@ -71,6 +73,12 @@ def _hidden(function: Any) -> Any:
     return function
 
 
+def untraced(function: _F) -> _F:
+    """Makes a graph break. Dynamo would put off the function's side effects until its graph has run."""
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return _hidden(function)  # type: ignore[no-any-return]
+
+
 def computing_operators() -> Iterator[Any]:
     """Those of ATen with kernels of their own. The rest are written in terms of these, or only make views."""
     for name in _C._dispatch_get_registrations_for_dispatch_key("CPU"):
@@ -121,6 +129,34 @@ def mend(new_storage: Callable[[int], torch.UntypedStorage], synchronize: Callab
     # Pinning is asked of the current accelerator, which is now this. Its copies need none.
     implement("_pin_memory", lambda tensor, _device=None: tensor.clone(), "CPU")
     implement("is_pinned", lambda *_: False, "CPU")
+
+
+def include_generator(get_state: Callable[[], Tensor], set_state: Callable[[Tensor], None]) -> None:
+    """Where PyTorch saves and restores generators, but would leave this device's out."""
+
+    def device_states(original: Callable[..., Any], *args: Any) -> Any:
+        # Checkpointing looks for devices only among the positional arguments.
+        devices, states = original(*args)
+        is_left_out = not devices and checkpoint._infer_device_type(*args) == NAME
+        return ([0], [get_state()]) if is_left_out else (devices, states)
+
+    def in_chunks(original: Callable[..., Any], function: Any, /, *settings: Any, **kwargs: Any) -> Any:
+        if settings[-1] != "same":  # the randomness
+            return original(function, *settings, **kwargs)
+        state = get_state()
+
+        def from_the_same_state(*args: Any, **named: Any) -> Any:
+            set_state(state)
+            return function(*args, **named)
+
+        return original(from_the_same_state, *settings, **kwargs)
+
+    _wrap(torch._functorch.vmap, "_chunked_vmap", in_chunks)
+    checkpoint.DefaultDeviceType.set_device_type(NAME)
+    _wrap(checkpoint, "get_device_states", device_states)
+    # Older versions default to CUDA, and newer ones to the current accelerator.
+    fork = inspect.unwrap(torch.random.fork_rng)
+    fork.__defaults__ = tuple(NAME if x == "cuda" else x for x in fork.__defaults__)
 
 
 def _are_plain(*tensors: Tensor) -> bool:

@@ -1,12 +1,13 @@
 """Tells PyTorch about the device, and which function runs each operator."""
 
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pumice.eager import copying, hooks, memory, seeds, special, vk
+from pumice.eager import copying, hooks, memory, recurrent, seeds, special, vk
 from pumice.eager.operators import Operator
 from pumice.frontend.registry import aten
 from pumice.frontend.tensors import TORCH_DTYPES
@@ -73,8 +74,12 @@ def register() -> None:
     for operator in dict.fromkeys([*own, *_ALSO_WHOLE, *hooks.computing_operators()]):
         hooks.implement(operator, own.get(operator) or Operator(operator))
     hooks.implement(aten.scaled_dot_product_attention.default, special.attention, "AutogradPrivateUse1")
+    for key in "PrivateUse1", "AutogradPrivateUse1":
+        hooks.implement(aten._thnn_fused_lstm_cell.default, recurrent.lstm_cell, key)
+        hooks.implement(aten._thnn_fused_gru_cell.default, recurrent.gru_cell, key)
     hooks.implement_the_rest(lambda operator, *args, **kwargs: _other(operator)(*args, **kwargs))
     hooks.mend(memory.new_storage, vk.synchronize)
+    hooks.include_generator(vk.get_rng_state, vk.set_rng_state)
     torch.serialization.register_package(_SERIALIZATION_PRIORITY, _location, _restored)
     bridge.connect(_Bridge())
 
@@ -106,9 +111,8 @@ class _Bridge:
         tensor = tensor.detach().resolve_neg()
         if not tensor.is_contiguous() or tensor.data_ptr() % 16:
             tensor = tensor.clone(memory_format=torch.contiguous_format)
-        whole = memory.memory_of(tensor)
-        start = whole.offset + int(tensor.storage_offset()) * tensor.itemsize
-        return Allocation(whole.block, start, tensor.nbytes), tensor
+        start = int(tensor.storage_offset()) * tensor.itemsize
+        return memory.memory_of(tensor).part(start, tensor.nbytes), tensor
 
     def tensor_over(self, held: Allocation, dtype: DType, shape: tuple[int, ...]) -> Tensor:
         storage = hooks.storage_over(memory.Buffer(held), held.size)
@@ -118,3 +122,6 @@ class _Bridge:
 
     def next_seed(self) -> Tensor:
         return torch.frombuffer(bytearray(seeds.next_seed()), dtype=torch.int32).to(hooks.NAME)
+
+    def seeding_cpu(self) -> AbstractContextManager[None]:
+        return seeds.on_cpu()

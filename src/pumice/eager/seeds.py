@@ -10,6 +10,8 @@ import torch
 
 _STATE = struct.Struct("<QQ")
 _lock = threading.Lock()
+_cpu_lock = threading.RLock()
+"""Else one thread would take another's seed for the CPU's own state, and put that back."""
 _state = [torch.initial_seed(), 0]
 
 
@@ -37,9 +39,10 @@ def next_seed() -> bytes:
 @contextmanager
 def on_cpu() -> Iterator[None]:
     """The CPU's generator follows this one for the block, and is then put back."""
-    before = torch.get_rng_state()
-    torch.default_generator.manual_seed(int.from_bytes(next_seed(), "little"))
-    try:
-        yield
-    finally:
-        torch.set_rng_state(before)
+    with _cpu_lock:
+        before = torch.get_rng_state()
+        torch.default_generator.manual_seed(int.from_bytes(next_seed(), "little"))
+        try:
+            yield
+        finally:
+            torch.set_rng_state(before)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from pumice.eager import memory, seeds
+from pumice.eager import hooks, memory, seeds
 from pumice.errors import DeviceError
 from pumice.runtime import faults
 from pumice.vulkan import devices
@@ -28,23 +28,26 @@ def current_device() -> int:
 
 
 def synchronize(device: Any = None) -> None:
-    """Wait for all queued work, and raise what its kernels found, such as an index out of range."""
+    """Wait for all queued work, and raise what this thread's kernels found, such as a bad index."""
     opened = memory.device()
     opened.queue.drain()
     faults.wait(opened, opened.queue.submitted)
 
 
+@hooks.untraced
 def manual_seed(seed: int) -> None:
     """`torch.manual_seed` does this too."""
     seeds.restart(int(seed))
 
 
+@hooks.untraced
 def get_rng_state(device: Any = None) -> torch.Tensor:
     return torch.frombuffer(bytearray(seeds.state()), dtype=torch.uint8)
 
 
+@hooks.untraced
 def set_rng_state(state: torch.Tensor, device: Any = None) -> None:
-    seeds.restore(state.numpy().tobytes())
+    seeds.restore(bytes(state.tolist()))
 
 
 def memory_allocated(device: Any = None) -> int:
@@ -59,6 +62,8 @@ def empty_cache() -> None:
 
 # What PyTorch asks of every device's module.
 manual_seed_all = manual_seed
+_initialized = True
+"""Without it, checkpointing does not save the generator's state."""
 
 
 def is_initialized() -> bool:

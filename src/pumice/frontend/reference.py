@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 from pumice.frontend.origin import origin_of
 from pumice.frontend.tensors import to_array
+from pumice.frontend.workarounds import tracing_lock
 from pumice.ir import Array, Origin
 
 
@@ -26,8 +27,11 @@ class Step:
 
 @contextmanager
 def repeatably() -> Iterator[None]:
-    """Each such block draws the same random numbers, and leaves the generator as it was."""
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
+    """Each such block draws the same random numbers, and leaves the generators as they were."""
+    devices: dict[str, Any] = (
+        {"devices": [0], "device_type": "vk"} if hasattr(torch, "vk") else {"devices": []}
+    )
+    with torch.random.fork_rng(**devices), torch.no_grad():
         yield
 
 
@@ -38,11 +42,12 @@ def example_inputs(model: Any) -> tuple[Sequence[Any], Mapping[str, Any]] | None
 def run_eager(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], changed: Collection[str]) -> Any:
     """The module's tensors named in `changed` are left as they were."""
     model = model.module() if isinstance(model, ExportedProgram) else model
-    if not isinstance(model, torch.nn.Module):
-        return model(*args, **kwargs)
-    named = chain(model.named_parameters(), model.named_buffers())
-    copies = {name: tensor.detach().clone() for name, tensor in named if name in changed}
-    return torch.func.functional_call(model, copies, tuple(args), dict(kwargs))
+    with tracing_lock:  # another thread's tracing changes how PyTorch runs modules
+        if not isinstance(model, torch.nn.Module):
+            return model(*args, **kwargs)
+        named = chain(model.named_parameters(), model.named_buffers())
+        copies = {name: tensor.detach().clone() for name, tensor in named if name in changed}
+        return torch.func.functional_call(model, copies, tuple(args), dict(kwargs))
 
 
 def arrays_in(tree: Any) -> list[Any]:
@@ -60,7 +65,8 @@ def run_steps(exported: ExportedProgram, args: Sequence[Any], kwargs: Mapping[st
     }  # None is a token
     specs = exported.graph_signature.input_specs
     interpreter = Interpreter(exported.graph_module, garbage_collect_values=False)
-    interpreter.run(*(next(given) if x.kind is InputKind.USER_INPUT else own[x.target] for x in specs))
+    with tracing_lock:
+        interpreter.run(*(next(given) if x.kind is InputKind.USER_INPUT else own[x.target] for x in specs))
     return {
         node.name: Step(origin_of(node), tuple(x.name for x in node.all_input_nodes), _as_array(result))
         for node, result in interpreter.env.items()

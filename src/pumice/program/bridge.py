@@ -1,5 +1,6 @@
 """How programs reach PyTorch's "vk" tensors, once `pumice.eager` has been imported."""
 
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from pumice.ir import DType
@@ -15,6 +16,9 @@ class Bridge(Protocol):
     def tensor_over(self, held: Allocation, dtype: DType, shape: tuple[int, ...]) -> Any: ...
 
     def next_seed(self) -> Any: ...
+
+    def seeding_cpu(self) -> AbstractContextManager[None]:
+        """Within it, the CPU's random numbers come from the device's seed."""
 
 
 _connected: list[Bridge] = []
