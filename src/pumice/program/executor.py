@@ -1,6 +1,6 @@
 """Runs a graph's parts in turn, moving values between the devices and the host where they must."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,10 +39,12 @@ class Executor:
         progress: Progress = lambda *_: None,
         tune: bool = False,
         obligations: Obligations | None = None,
+        on_device: Collection[int] = (),
     ) -> None:
         """The weights that `sites` lack are added to them. Memory is set aside for a call with `sizes`.
 
-        A graph from a file comes with `obligations`, which each call's sizes must meet.
+        A graph from a file comes with `obligations`, which each call's sizes must meet. For the inputs at the
+        positions in `on_device`, calls are expected to bring device memory.
         """
         self.devices = [site.device for site in sites]
         self.lifetime, self._obligations = Lifetime(self.devices, "program"), obligations
@@ -51,7 +53,7 @@ class Executor:
         self.steps: list[_Lowered | HostPart] = []
         if obligations is not None and sizes:
             _check(obligations, sizes)
-        planned = fit(graph, sites, sizes, progress, tune)
+        planned = fit(graph, sites, sizes, progress, tune, {graph.inputs[at] for at in on_device})
         abroad = {
             x for step in planned if isinstance(step, Planned) and step.part.device for x in step.part.sources
         }

@@ -1,11 +1,11 @@
 """Fits a graph onto as few devices as will hold it, before anything is allocated."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from pumice.errors import OutOfMemoryError
-from pumice.ir import DType, Graph, ops
+from pumice.ir import DType, Graph, Value, ops
 from pumice.ir.symbolic import evaluate
 from pumice.lowering import Lowering
 from pumice.passes.partition import GpuPart, HostPart, partition
@@ -30,10 +30,15 @@ class Planned:
 
 
 def fit(
-    graph: Graph, sites: Sequence[Site], sizes: Sizes, progress: Progress, tune: bool
+    graph: Graph,
+    sites: Sequence[Site],
+    sizes: Sizes,
+    progress: Progress,
+    tune: bool,
+    on_device: Collection[Value] = (),
 ) -> list[Planned | HostPart]:
-    """The parts, in order. Activations are those for `sizes`."""
-    fitter = _Fitter(graph, sites, sizes, progress, tune)
+    """The parts, in order. Activations are those for `sizes`. Inputs that come `on_device` need no room."""
+    fitter = _Fitter(graph, sites, sizes, progress, tune, on_device)
     rooms = [site.room() for site in sites]
     if (steps := fitter.within(rooms)) is not None:
         return steps
@@ -48,9 +53,15 @@ def fit(
 
 class _Fitter:
     def __init__(
-        self, graph: Graph, sites: Sequence[Site], sizes: Sizes, progress: Progress, tune: bool
+        self,
+        graph: Graph,
+        sites: Sequence[Site],
+        sizes: Sizes,
+        progress: Progress,
+        tune: bool,
+        on_device: Collection[Value],
     ) -> None:
-        self._graph, self._sites, self._sizes = graph, sites, sizes
+        self._graph, self._sites, self._sizes, self._on_device = graph, sites, sizes, on_device
         self._progress, self._tune, self._lasting = progress, tune, lasting(graph)
         held = {weight for site in sites for weight in site.residents}
         self._new_bytes = sum(
@@ -103,7 +114,10 @@ class _Fitter:
             lowering = Lowering(part.graph, sites[at].device, self._progress, orders[at], self._tune)
             new = {weight: held for weight, held in lowering.held.items() if weight not in orders[at]}
             orders[at] |= {weight: held.order for weight, held in new.items()}
-            arena_bytes = Layout(lowering.compute, self._sizes).plan.arena_bytes
+            compute = lowering.compute
+            inputs = zip(compute.inputs, part.sources, strict=True)
+            compute.on_device = [x for x, source in inputs if at == 0 and source in self._on_device]
+            arena_bytes = Layout(compute, self._sizes, compute.on_device).plan.arena_bytes
             steps.append(Planned(part, lowering, arena_bytes))
             self._weights[at] += sum(evaluate(held.value.type.nbytes, {}) for held in new.values())
             self._activations[at] += arena_bytes

@@ -25,14 +25,14 @@ class Site:
         self.device, self.limit = device, limit
         self.residents: WeakKeyDictionary[ops.Weight, Resident] = WeakKeyDictionary()
         self.computes: WeakSet[ComputeGraph] = WeakSet()
+        self._argument_bytes = 0
 
     @property
     def allowed(self) -> float:
         """What the limit leaves."""
         if self.limit is None:
             return math.inf
-        weights = sum(memory.size for memory in {x.memory for x in self.residents.values()})
-        return max(self.limit - weights - sum(compute.arena_bytes for compute in self.computes), 0)
+        return max(self.limit - self._argument_bytes - self._weight_bytes() - self._activation_bytes(), 0)
 
     def room(self) -> int:
         return int(min(self.allowed, self.device.free_bytes()))
@@ -52,6 +52,25 @@ class Site:
                 f"These inputs need {readable_bytes(nbytes)} for activations, but {self.describe_room()}. "
                 f"Try {advice}."
             )
+
+    def admit_weights(self, nbytes: int) -> None:
+        """For weights that calls bring as arguments, and that stay on the device in between."""
+        if self.limit is not None and nbytes != self._argument_bytes:
+            weights, activations = nbytes + self._weight_bytes(), self._activation_bytes()
+            if weights + activations > self.limit:
+                raise OutOfMemoryError(
+                    f"The graph needs {readable_bytes(weights + activations)} ({readable_bytes(weights)} of "
+                    f"weights, {readable_bytes(activations)} of activations), but memory_limit leaves "
+                    f"{readable_bytes(self.limit)} on {self.device.info}. Weights that are trained stay on "
+                    "the first device, in their own type. What would help: a larger memory_limit."
+                )
+            self._argument_bytes = nbytes
+
+    def _weight_bytes(self) -> int:
+        return sum(memory.size for memory in {x.memory for x in self.residents.values()})
+
+    def _activation_bytes(self) -> int:
+        return sum(compute.arena_bytes for compute in self.computes)
 
 
 def open_sites(wanted: DeviceChoice, limit: float | None = None) -> list[Site]:
