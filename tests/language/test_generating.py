@@ -75,11 +75,13 @@ def test_a_left_padded_batch_whose_rows_end_apart(lm, model):
 
 def test_the_penalty_leaves_out_left_padding_and_nothing_else(lm, model):
     """Rows are compared with themselves unpadded, as older releases of transformers penalise the padding."""
-    ids, mask, starts = prompt(7, batch=3), torch.ones(3, 7, dtype=torch.long), (0, 4, 2)
+    ids, mask, starts = torch.arange(10, 31).view(3, 7), torch.ones(3, 7, dtype=torch.long), (0, 4, 2)
     mask[2, 4] = 0  # a hole, which does count
     for row, start in enumerate(starts):  # what is hidden is the token that the row would say first
         mask[row, :start] = 0
-        ids[row, mask[row] == 0] = model.generate(ids[row, None], attention_mask=mask[row, None])[0, 7]
+        first = model.generate(ids[row, None], attention_mask=mask[row, None])[0, 7]
+        assert first not in ids[row]
+        ids[row, mask[row] == 0] = first
     got = lm.generate(ids, mask, repetition_penalty=3.0)
     for row, start in enumerate(starts):
         alone = {"input_ids": ids[row, None, start:], "attention_mask": mask[row, None, start:]}
