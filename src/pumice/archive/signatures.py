@@ -45,8 +45,9 @@ def read_signature(document: Any, sizes: SizeReader, graph: Graph) -> Signature:
 
 def _write_tree(tree: Tree, sizes: SizeWriter) -> dict[str, Any]:
     match tree:
-        case InputLeaf(dtype, shape, contiguous):
-            return {"input": dtype, "shape": sizes.sizes(shape), "contiguous": contiguous}
+        case InputLeaf(dtype, shape, contiguous, strides):
+            leaf = {"input": dtype, "shape": sizes.sizes(shape), "contiguous": contiguous}
+            return leaf if strides is None else leaf | {"strides": sizes.sizes(strides)}
         case OutputLeaf(position, device):
             return {"output": position, "device": device}
         case SizeLeaf(size):
@@ -62,9 +63,13 @@ def _write_tree(tree: Tree, sizes: SizeWriter) -> dict[str, Any]:
 
 def _read_tree(item: Any, sizes: SizeReader) -> Tree:
     if "input" in fields.of(dict, item):
-        return InputLeaf(
-            fields.of(str, item["input"]), sizes.shape(item["shape"]), fields.of(bool, item["contiguous"])
+        shape, strides = (
+            sizes.shape(item["shape"]),
+            sizes.shape(item["strides"]) if "strides" in item else None,
         )
+        if strides is not None and len(strides) != len(shape):
+            raise ValueError("an argument does not have one stride for each axis")
+        return InputLeaf(fields.of(str, item["input"]), shape, fields.of(bool, item["contiguous"]), strides)
     if "output" in item:
         if not re.fullmatch("[a-z]+(:[0-9]+)?", fields.of(str, item["device"])):
             raise ValueError("a result's device has a bad name")

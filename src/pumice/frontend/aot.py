@@ -6,16 +6,19 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
 from pumice.frontend.boundary import Boundary, is_on_vk
-from pumice.frontend.decompose import core_decompositions
+from pumice.frontend.decompose import core_decompositions, is_random
+from pumice.frontend.input_aliases import InputAliases
+from pumice.frontend.output_views import split_off_views
+from pumice.frontend.partition import partition
 from pumice.frontend.sizes import Symbols
+from pumice.frontend.view_writes import exact_view_writes
+from pumice.frontend.workarounds import tracing
 from pumice.ir import DType, Graph
 from pumice.ir.signature import Container, InputLeaf, Signature
-from pumice.ir.symbolic import hint
 
 SEED = "(seed)"
 Runner = Callable[[Sequence[Any]], list[Any]]
@@ -32,6 +35,8 @@ class Traced:
     trains: bool
     on_vk: bool
     """Whether it works on "vk" tensors. If it draws random numbers there, its last argument is a seed."""
+    draws_for_cpu: bool
+    """Whether it draws random numbers for CPU tensors, which must follow the CPU's generator."""
 
 
 def compile_graph(
@@ -42,10 +47,10 @@ def compile_graph(
 ) -> Callable[..., Any]:
     def compiler(stage: str) -> Callable[[GraphModule, Any], Callable[[list[Any]], list[Any]]]:
         def compile_stage(functional: GraphModule, _examples: Any) -> Callable[[list[Any]], list[Any]]:
-            symbols = Symbols({})
+            take_views = split_off_views(functional)
             returned = list(functional.graph.output_node().args[0])  # type: ignore[arg-type]
-            graph, signature = _translate(functional, symbols, dtypes)
-            orders = [_stride_order(node, symbols) for node in returned]
+            graph, signature = _translate(functional, dtypes)
+            orders = list(map(_stride_order, returned))
             run = make_runner(
                 Traced(
                     graph,
@@ -53,34 +58,36 @@ def compile_graph(
                     _lasting(stage),
                     stage != "inference",
                     any(map(is_on_vk, functional.graph.nodes)),
+                    any(is_random(x.target) and not is_on_vk(x) for x in functional.graph.nodes),
                 )
             )
 
             def call(args: list[Any]) -> list[Any]:
-                return [
-                    _with_strides(_placed(x, node), order)
-                    for x, node, order in zip(run(args), returned, orders, strict=True)
-                ]
+                results = zip(run(args), returned, orders, strict=True)
+                return take_views(
+                    args, [_with_strides(_placed(x, node), order) for x, node, order in results]
+                )
 
             call._boxed_call = True  # type: ignore[attr-defined]
             return call
 
         return compile_stage
 
+    aliases = InputAliases(module)
     backend = aot_autograd(
         inference_compiler=compiler("inference"),
         fw_compiler=compiler("forward"),
         bw_compiler=compiler("backward"),
         decompositions=core_decompositions(),
-        # The default would save views of weights for the backward pass, and so copy them on each step.
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
     )
-    compiled: Callable[..., Any] = backend(module, examples)
-    return compiled
+    with tracing(), exact_view_writes(module):
+        return aliases.corrected(backend(module, examples))
 
 
-def _translate(module: GraphModule, symbols: Symbols, dtypes: Collection[DType]) -> tuple[Graph, Signature]:
-    boundary = Boundary(module, symbols, dtypes)
+@tracing()  # a backward graph arrives later, at its first use
+def _translate(module: GraphModule, dtypes: Collection[DType]) -> tuple[Graph, Signature]:
+    boundary = Boundary(module, Symbols({}), dtypes)
     parameters = {node.name: boundary.add_argument(node) for node in boundary.placeholders}
     if boundary.add_seed():
         parameters[SEED] = InputLeaf("int32", (2,))
@@ -98,14 +105,14 @@ def _lasting(stage: str) -> frozenset[int]:
     return frozenset(at for at in facts.static_input_indices if not facts.input_info[at].mutates_data)
 
 
-def _stride_order(node: Any, symbols: Symbols) -> list[int] | None:
+def _stride_order(node: Any) -> list[int] | None:
     """How eager PyTorch would lay this output out, if not row-major. Later views of it count on that."""
     example = node.meta.get("val") if isinstance(node, Node) else None
-    if not isinstance(example, torch.Tensor) or not all(
-        symbols.is_known(x) for x in example.stride() if not isinstance(x, int)
-    ):
+    if not isinstance(example, torch.Tensor) or example.layout is not torch.strided:
         return None
-    strides = [hint(symbols.size(stride)) for stride in example.stride()]
+    strides = [x.node.hint if isinstance(x, torch.SymInt) else x for x in example.stride()]
+    if None in strides:  # they depend on the data
+        return None
     order = sorted(range(example.dim()), key=lambda axis: -strides[axis])
     return None if order == sorted(order) or 0 in strides else order
 

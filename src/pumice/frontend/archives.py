@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 
 from pumice.errors import FormatError
 from pumice.frontend.export import register_caches
+from pumice.frontend.workarounds import tracing
 
 
 def load_exported(path: Path) -> ExportedProgram:
@@ -23,7 +24,8 @@ def load_exported(path: Path) -> ExportedProgram:
         file.seek(0)
         logging.disable(logging.WARNING)  # PyTorch logs a traceback for each reader that it tries
         try:
-            return torch.export.load(file)
+            with tracing():
+                return torch.export.load(file)
         except Exception as error:
             cause = " ".join(str(error.__context__ or error).split())[:300]
             raise FormatError(

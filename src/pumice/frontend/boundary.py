@@ -1,6 +1,7 @@
 """A translated graph's inputs and outputs, which `torch.export` and `torch.compile` describe alike."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from pumice.frontend.sizes import Symbols
 from pumice.frontend.translate import Translator
 from pumice.ir import DType, Expr, Graph, Origin, Value, ops
 from pumice.ir.signature import FixedLeaf, InputLeaf, OutputLeaf, SizeLeaf, Tree
+from pumice.ir.symbolic import product
 
 
 class Boundary:
@@ -27,7 +29,8 @@ class Boundary:
         self.inputs: dict[Any, Value] = {}
         self.outputs: dict[object, Value] = {}
 
-    def add_argument(self, node: Node, contiguous: bool = False) -> Tree:
+    def add_argument(self, node: Node, keeps_strides: bool = False) -> Tree:
+        """With `keeps_strides`, a call must bring a tensor that is laid out as the example is."""
         example, known = node.meta["val"], self.translator.known
         if not isinstance(example, torch.Tensor | torch.SymInt):
             known[node] = example
@@ -42,7 +45,14 @@ class Boundary:
         known[node] = self.inputs[node] = Value(ops.Input(node.name), [], type.dtype, type.shape)
         known[node].origin = origin_of(node)
         shape = tuple(map(self.symbols.size, example.shape))
-        return InputLeaf(str(example.dtype).removeprefix("torch."), shape, contiguous)
+        leaf = InputLeaf(str(example.dtype).removeprefix("torch."), shape)
+        if not keeps_strides:
+            return leaf
+        strides = self.symbols.strides(example)
+        steps = zip(shape, strides, (product(shape[at + 1 :]) for at in range(len(shape))), strict=True)
+        if all(size == 1 or own == dense for size, own, dense in steps):
+            return replace(leaf, contiguous=True)
+        return replace(leaf, strides=strides)
 
     def add_seed(self, anywhere: bool = False) -> bool:
         """If the graph draws numbers for "vk" tensors, or `anywhere`, it gets a seed as its last input."""

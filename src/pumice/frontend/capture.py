@@ -10,20 +10,19 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from pumice.errors import InputError, UnsupportedError
 from pumice.frontend.boundary import Boundary
-from pumice.frontend.clones import storage_of
 from pumice.frontend.export import as_module, asked_ranges, decompose, export
+from pumice.frontend.layouts import layout_dependence
 from pumice.frontend.sizes import Symbols
-from pumice.frontend.strided import STRIDED
 from pumice.frontend.structure import argument_trees, positional_names, tree_of
 from pumice.frontend.tensors import to_array
-from pumice.frontend.workarounds import mended_tracing
+from pumice.frontend.workarounds import tracing
 from pumice.ir import Array, DType, Graph, Value, ops
 from pumice.ir.signature import OutputLeaf, Signature, Tree
 
 _STATE_CHANGES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
 
-@mended_tracing()
+@tracing()
 def capture(
     model: object,
     args: Sequence[Any],
@@ -42,19 +41,19 @@ def capture(
         if dynamic_shapes is not None:
             raise InputError("an ExportedProgram has its shapes already: give dynamic_shapes to torch.export")
         exported, names = model, list(model.module_call_graph[0].signature.forward_arg_names or [])
+        dependence = layout_dependence(exported.graph_module)
     else:
         module = as_module(model)
-        exported, names = (
-            export(module, args, kwargs, dynamic_shapes, as_array),
-            positional_names(module.forward),
-        )
-    strided = {storage_of(x.all_input_nodes[0]).name for x in exported.graph.nodes if x.target in STRIDED}
+        exported, dependence = export(module, args, kwargs, dynamic_shapes, as_array)
+        names = positional_names(module.forward)
     exported = decompose(exported)
     if observe is not None:
         observe(exported)
     symbols = Symbols(exported.range_constraints, asked_ranges(dynamic_shapes))
     boundary = Boundary(exported.graph_module, symbols, dtypes)
-    arguments, states = _declare_inputs(exported, boundary, strided)
+    arguments, states = _declare_inputs(exported, boundary, dependence.inputs)
+    for size in filter(symbols.is_known, dependence.sizes):
+        symbols.assume(size > 1)
     boundary.translator.run()
     results, written = _declare_outputs(exported, boundary, states)
     parameters, positional = argument_trees(exported.call_spec.in_spec, arguments, names)
@@ -81,11 +80,7 @@ def _declare_inputs(
     for node, spec in zip(boundary.placeholders, specs.input_specs, strict=True):
         name = str(spec.target)
         if spec.kind is InputKind.USER_INPUT:
-            if node.name in strided and not node.meta["val"].is_contiguous():
-                raise UnsupportedError(
-                    f"as_strided reads the memory of {node.name}, which must be contiguous"
-                )
-            arguments.append(boundary.add_argument(node, contiguous=node.name in strided))
+            arguments.append(boundary.add_argument(node, keeps_strides=node.name in strided))
         elif spec.kind is InputKind.TOKEN:
             translator.known[node] = None
         elif name in changed and tensors[name].numel():

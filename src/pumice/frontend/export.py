@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import operator
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,9 +15,11 @@ from torch.utils import _pytree as pytree
 
 from pumice.errors import InputError, UnsupportedError
 from pumice.frontend.decompose import core_decompositions
+from pumice.frontend.layouts import LayoutDependence, LayoutRecorder, layout_dependence
 from pumice.frontend.origin import recording_all_frames
 from pumice.frontend.registry import aten
 from pumice.frontend.tensors import from_array
+from pumice.frontend.view_writes import exact_view_writes
 from pumice.ir import Array
 
 _DROPOUTS = (
@@ -57,42 +60,81 @@ def export(
     kwargs: Mapping[str, Any],
     dynamic_shapes: Any,
     as_array: Callable[[object], Array | None],
-) -> ExportedProgram:
+) -> tuple[ExportedProgram, LayoutDependence]:
     try:
         inspect.signature(module.forward).bind(*args, **kwargs)
     except TypeError as error:
         raise InputError(f"the example inputs do not fit the model: {error}") from error
     register_caches(module)
-    args, kwargs = copy_examples((tuple(args), dict(kwargs)), as_array)
-    if not any(x.device.type == "vk" for x in (*module.parameters(), *module.buffers())):
-        args, kwargs = pytree.tree_map_only(
-            torch.Tensor, lambda x: x.cpu() if x.device.type == "vk" else x, (args, kwargs)
-        )
+    stays_on_vk = any(x.device.type == "vk" for x in (*module.parameters(), *module.buffers()))
+    examples, structure = pytree.tree_flatten(
+        copy_examples((tuple(args), dict(kwargs)), as_array, stays_on_vk)
+    )
+    # Gaps would put guards on dynamic sizes that no call needs, so they are kept only where they matter.
+    dense = [x.clone() if isinstance(x, torch.Tensor) and _has_gaps(x) else x for x in examples]
+    exported, dependence = _export(module, pytree.tree_unflatten(dense, structure), dynamic_shapes)
+    given = zip(exported.graph_signature.user_inputs, examples, dense, strict=True)
+    faithful = [x if name in dependence.inputs else copy for name, x, copy in given]
+    if all(map(operator.is_, faithful, dense)):
+        return exported, dependence
+    exported, again = _export(module, pytree.tree_unflatten(faithful, structure), dynamic_shapes)
+    return exported, again._replace(inputs=again.inputs | dependence.inputs)
+
+
+def _export(
+    module: torch.nn.Module, examples: Any, dynamic_shapes: Any
+) -> tuple[ExportedProgram, LayoutDependence]:
+    recorder, (args, kwargs) = LayoutRecorder(), examples
     try:
-        with torch.no_grad(), recording_all_frames(), warnings.catch_warnings():
+        with torch.no_grad(), recording_all_frames(), recorder.watching(module), warnings.catch_warnings():
             warnings.filterwarnings(
                 "ignore", "The tensor attributes .* were assigned during export"
             )  # by RNNs
-            return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+            exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
     except Exception as error:
         raise UnsupportedError(f"torch.export could not capture the model: {error}") from error
+    return exported, layout_dependence(exported.graph_module, recorder.asked)
 
 
-def copy_examples(tree: Any, as_array: Callable[[object], Array | None]) -> Any:
-    """A copy each: export would take one tensor in two places for one input, and may keep what it gets."""
+def _has_gaps(tensor: torch.Tensor) -> bool:
+    """Or overlaps."""
+    return tensor.layout is torch.strided and not aten.is_non_overlapping_and_dense(tensor)
+
+
+def copy_examples(tree: Any, as_array: Callable[[object], Array | None], stays_on_vk: bool = True) -> Any:
+    """A copy each, with the same strides. Export would take one tensor in two places for one input."""
 
     def copy(leaf: object) -> object:
         if isinstance(leaf, torch.Tensor):
-            return leaf.detach().clone()
-        return leaf if (array := as_array(leaf)) is None else from_array(array.copy())
+            device = "cpu" if leaf.device.type == "vk" and not stays_on_vk else leaf.device
+            if leaf.layout is not torch.strided or leaf.is_nested or leaf.is_quantized:
+                return leaf.detach().clone()
+            return _laid_out(leaf.detach().to(device), leaf.stride())
+        if (array := as_array(leaf)) is None:
+            return leaf
+        return _laid_out(from_array(array), [abs(step) // array.itemsize for step in array.strides])
 
     return pytree.tree_map(copy, tree)
+
+
+def _laid_out(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    copy = tensor.new_empty_strided(tensor.shape, strides)
+    distinct = tuple(
+        slice(None) if stride else slice(1) for stride in strides
+    )  # copy_ refuses to write twice
+    copy[distinct].copy_(tensor[distinct])
+    return copy
 
 
 def decompose(exported: ExportedProgram) -> ExportedProgram:
     """Down to a functional graph of core operators, but for those that are translated whole."""
     try:
-        with warnings.catch_warnings(), torch.no_grad(), _idle_dropouts_as_aliases(exported):
+        with (
+            warnings.catch_warnings(),
+            torch.no_grad(),
+            _idle_dropouts_as_aliases(exported),
+            exact_view_writes(exported.graph_module),
+        ):
             warnings.simplefilter("ignore", FutureWarning)  # about PyTorch's own use of its pytrees
             decomposed: ExportedProgram = exported.run_decompositions(core_decompositions())
     except Exception as error:

@@ -1,7 +1,7 @@
 """The table of translations. An operator is supported exactly when its function accepts the node."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -61,6 +61,13 @@ def translates(*operators: OpOverload | OpOverloadPacket, promote: bool = False)
 def axis_of(x: Value | int, dim: int) -> int:
     """A dimension counted from zero. A tensor of rank 0 is treated as having one."""
     return dim % max(x.rank if isinstance(x, Value) else x, 1)
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The arguments that a call changes in place."""
+    formals = operator._schema.arguments if isinstance(operator, OpOverload) else []
+    given = {formal.name: x for formal, x in zip(formals, args, strict=False)} | dict(kwargs)
+    return [given.get(x.name) for x in formals if x.alias_info is not None and x.alias_info.is_write]
 
 
 def _overloads(operators: Sequence[OpOverload | OpOverloadPacket]) -> Iterator[OpOverload]:

@@ -16,7 +16,7 @@ from pumice.errors import UnsupportedError
 from pumice.frontend.boundary import Boundary
 from pumice.frontend.decompose import cached_core_decompositions
 from pumice.frontend.sizes import Symbols
-from pumice.frontend.workarounds import mended_tracing
+from pumice.frontend.workarounds import mended_tracing, tracing_lock
 from pumice.ir import DType, Graph, Value, ops
 from pumice.ir.signature import OutputLeaf
 
@@ -40,7 +40,8 @@ def trace_call(
 ) -> TracedCall:
     """Raises UnsupportedError, with the reason, unless all of `function` can run on the GPU."""
     # Within a kernel, the calling thread's dispatch keys and modes are set in ways that mislead tracing.
-    return _tracer.submit(_trace, function, layouts, dtypes).result()
+    with tracing_lock:  # taken here, as this thread may hold it already
+        return _tracer.submit(_trace, function, layouts, dtypes).result()
 
 
 @mended_tracing()

@@ -11,7 +11,7 @@ import torch
 
 from pumice.errors import UnsupportedError
 from pumice.frontend.tensors import dtype_of
-from pumice.ir import DType, Scalar, Size, TensorType, Value, as_value, elementwise
+from pumice.ir import DType, Scalar, Shape, Size, TensorType, Value, as_value, elementwise
 from pumice.ir.signature import Guard
 from pumice.ir.symbolic import at_most, ceil_div, maximum, minimum, product, symbol
 
@@ -53,6 +53,13 @@ class Symbols:
 
     def size(self, size: int | torch.SymInt) -> Size:
         return self._integer(size.node.expr) if isinstance(size, torch.SymInt) else int(size)
+
+    def strides(self, tensor: torch.Tensor) -> Shape:
+        """In terms of the sizes. One that does not follow from those, as across a gap, is the example's."""
+        return tuple(
+            self.size(x) if isinstance(x, int) or self.is_known(x) else int(x.node.hint)
+            for x in tensor.stride()
+        )
 
     def scalar(self, number: torch.SymFloat) -> Value:
         return self._real(number.node.expr)

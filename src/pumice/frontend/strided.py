@@ -17,6 +17,10 @@ from pumice.ir.symbolic import hint
 STRIDED = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
 
 
+class StridesLostError(UnsupportedError):
+    """The CPU cannot stand in: it would be handed a dense copy, and so read other elements."""
+
+
 def translate_strided(node: Node, known: Mapping[Node, Any], symbols: Symbols) -> Value:
     source, scatters = node.all_input_nodes[0], node.target is aten.as_strided_scatter.default
     base = source if scatters else storage_of(source)
@@ -30,7 +34,7 @@ def translate_strided(node: Node, known: Mapping[Node, Any], symbols: Symbols) -
     address: Size = start + sum(at * stride for at, stride in zip(axes(tuple(shape)), strides, strict=True))
     last = start + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if hint(start) < 0 or hint(last) >= hint(whole.numel):
-        raise UnsupportedError("it reaches outside the tensor that it is given")
+        raise StridesLostError("as_strided reaches outside the tensor that it is given")
     in_order = build.permute(whole, order)
     memory = build.reshape(in_order, [whole.numel])
     if not scatters:
@@ -47,5 +51,5 @@ def _dense_order(example: Any, symbols: Symbols) -> Order:
     for axis, step in enumerate(ones):
         unit = tuple(step * (other == axis) for other in range(len(shape)))
         if hint(flatten(unit, shape, order)) != step * hint(strides[axis]):
-            raise UnsupportedError("the memory that it addresses has gaps or overlaps")
+            raise StridesLostError("the memory that as_strided addresses has gaps or overlaps")
     return order

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import pumice.frontend.operators  # noqa: F401 (fills the table)
 from pumice.errors import UnsupportedError
+from pumice.frontend.changes import unexposed
 from pumice.frontend.decompose import can_decompose, decompose_node, is_random
 from pumice.frontend.host_calls import attribute_of
 from pumice.frontend.host_side import ON_HOST_ONLY, HostSide
@@ -20,7 +21,7 @@ from pumice.frontend.operators.drawing import DRAWS, Draw
 from pumice.frontend.origin import origin_of
 from pumice.frontend.registry import TRANSLATIONS, aten
 from pumice.frontend.sizes import Symbols
-from pumice.frontend.strided import STRIDED, translate_strided
+from pumice.frontend.strided import STRIDED, StridesLostError, translate_strided
 from pumice.frontend.tensors import to_array
 from pumice.frontend.workarounds import bounds_a_masked_select
 from pumice.ir import DType, Origin, TensorType, Value, build, fill, ops
@@ -118,6 +119,8 @@ class Translator:
                 with suppress(Exception):  # a call then raises it again, as PyTorch would
                     return self._as_constant(node.name, self._host.value_of(node))
                 del self._fixed[node]
+            if isinstance(error, StridesLostError):
+                raise
             if self._depth:
                 raise UnsupportedError(reason) from error
             result = self._host.call(node, reason)
@@ -205,7 +208,7 @@ class Translator:
         with _disable_current_modes():
             key = (constant.data_ptr(), constant.dtype, constant.shape, constant.stride())
             if key not in self._weights:
-                self._weights[key] = build.constant(name, to_array(constant))
+                self._weights[key] = build.constant(name, to_array(unexposed(constant)))
         return self._weights[key]
 
 

@@ -1,4 +1,4 @@
-"""Faults in the tracing of some supported PyTorch versions, mended only while Pumice traces."""
+"""Faults in PyTorch's tracing, mended only while Pumice traces."""
 
 import operator
 from collections.abc import Iterator
@@ -8,12 +8,24 @@ from unittest.mock import patch
 
 from torch import _meta_registrations
 from torch._decomp import decompositions
+from torch._dynamo.convert_frame import compile_lock
 
+from pumice.frontend.nearest import nearest_indices
 from pumice.frontend.registry import aten
+
+tracing_lock = compile_lock
+"""Tracing changes global state, such as `nn.Module.__call__`, so threads take turns, with Dynamo too."""
+
+
+@contextmanager
+def tracing() -> Iterator[None]:
+    with tracing_lock, mended_tracing():
+        yield
 
 
 @contextmanager
 def mended_tracing() -> Iterator[None]:
+    """Some thread must hold `tracing_lock` for it."""
     lstm_layer: Any = decompositions.one_layer_lstm
 
     def lstm_layer_with_flat_state(*args: Any, **kwargs: Any) -> Any:
@@ -25,6 +37,7 @@ def mended_tracing() -> Iterator[None]:
         patch.object(decompositions, "one_layer_lstm", lstm_layer_with_flat_state),
         # PyTorch 2.11 branches on a remainder in pooling, and so ties dynamic sizes to the example's parity.
         patch.object(_meta_registrations, "div_rtn", operator.floordiv, create=True),
+        patch.object(decompositions, "_compute_upsample_nearest_indices", nearest_indices),
     ):
         yield
 

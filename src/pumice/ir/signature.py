@@ -26,7 +26,9 @@ class InputLeaf:
     dtype: str
     shape: Shape
     contiguous: bool = False
-    """The model reads the argument's memory through strides of its own, so its layout matters."""
+    """What the model means depends on the argument's strides, and it was captured for contiguous ones."""
+    strides: Shape | None = None
+    """Likewise, but for these."""
 
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"

@@ -10,6 +10,8 @@ import numpy as np
 from pumice.errors import InputError
 from pumice.ir import Array, DType, Expr
 from pumice.ir.signature import Container, FixedLeaf, InputLeaf, Signature, SizeLeaf, Tree
+from pumice.ir.symbolic import evaluate
+from pumice.lowering.strided_copy import row_major_strides
 from pumice.program import bridge
 from pumice.program.host import dtype_name, host_array, is_torch_tensor
 from pumice.program.sizes import Claim, solve_sizes
@@ -41,12 +43,15 @@ class Arguments:
         self._owners: list[object] = []
         self._paths: list[str] = []
         self._claims: list[Claim] = []
+        self._laid_out: list[tuple[str, InputLeaf, Any]] = []
         given = _by_name(signature, args, kwargs)
         for name, tree in signature.parameters.items():
             self._take(name, tree, given[name])
         if not self.inputs and sys.modules.get("torch"):
             self.kind = Kind.TORCH
         self.sizes = solve_sizes(self._claims, signature.guards) if self._claims else {}
+        for path, leaf, value in self._laid_out:
+            _check_strides(path, leaf, value, self.sizes)
         for position in signature.written:
             self._check_writable(position)
 
@@ -82,6 +87,8 @@ class Arguments:
     def _take_tensor(self, path: str, leaf: InputLeaf, value: Any) -> None:
         self.tensors.append(value)
         self._paths.append(path)
+        if leaf.contiguous or leaf.strides is not None:
+            self._laid_out.append((path, leaf, value))
         if isinstance(value, Tensor):
             if value._device is not self._device:
                 value._device.require()
@@ -95,8 +102,6 @@ class Arguments:
             and bridge.connected().device() is self._device
             and leaf.dtype in _ON_DEVICE
         ):
-            if leaf.contiguous and not value.is_contiguous():
-                raise _not_contiguous(path)
             held, owner = bridge.connected().memory_of(value)
             self._owners.append(owner)
             self.kind, shape = max(self.kind, Kind.VK), tuple(value.shape)
@@ -113,8 +118,6 @@ class Arguments:
                 raise InputError(f"argument {path}: {error}") from error
             if array is None:
                 raise InputError(f"argument {path}: got {_describe(value)}, expected a tensor of {leaf}")
-            if leaf.contiguous and not array.flags.c_contiguous:
-                raise _not_contiguous(path)
             if self.kind is Kind.NUMPY and is_torch_tensor(value):
                 self.kind = Kind.TORCH
             dtype, shape = array.dtype, array.shape
@@ -148,8 +151,21 @@ def _overlap(a: Array | Allocation, b: Array | Allocation) -> bool:
     return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.shares_memory(a, b)
 
 
-def _not_contiguous(path: str) -> InputError:
-    return InputError(f"argument {path}: must be contiguous, because the model uses as_strided on it")
+def _check_strides(path: str, leaf: InputLeaf, value: Any, sizes: Mapping[str, int]) -> None:
+    shape = tuple(value.shape)
+    dense = row_major_strides(shape)
+    if isinstance(value, np.ndarray):
+        got = [stride // value.itemsize for stride in value.strides]
+    else:
+        got = list(value.stride()) if is_torch_tensor(value) else dense
+    wanted = dense if leaf.strides is None else [evaluate(stride, sizes) for stride in leaf.strides]
+    if 0 not in shape and any(size > 1 and a != b for size, a, b in zip(shape, got, wanted, strict=True)):
+        expected = "a contiguous tensor" if leaf.strides is None else f"the strides {wanted}"
+        raise InputError(
+            f"argument {path}: got the strides {got}, expected {expected}, as in the example. Strides change "
+            "what this model means: it uses as_strided, or writes in place where contiguous() or reshape() "
+            "may give either a view or a copy. Compile with an example that is laid out like this argument."
+        )
 
 
 def _by_name(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

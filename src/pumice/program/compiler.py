@@ -83,12 +83,16 @@ def build_program(
     options: Options,
     progress: Progress,
     shares_weights: bool = False,
+    on_device: Collection[int] = (),
 ) -> Program:
+    """`on_device` are the positions of the inputs for which calls bring device memory."""
     announce_host_calls(graph, options.fallback)
     progress("Optimizing the graph", 0, 0)
     graph, sites = options.optimized(graph), options.open_sites()
     with shared_residents(graph, sites) if shares_weights else nullcontext():
-        executor = Executor(graph, sites, signature.typical_sizes, progress, options.tune)
+        executor = Executor(
+            graph, sites, signature.typical_sizes, progress, options.tune, on_device=on_device
+        )
     return Program(signature, executor, report_of(executor, signature.typical_sizes))
 
 

@@ -37,7 +37,9 @@ class Program:
         self._signature, self._executor, self._report = signature, executor, report
         outputs = executor.graph.outputs
         # Passes may merge outputs that are separate tensors to the caller, and a host call may return a view.
-        self._shared = [x in outputs[:at] or isinstance(x.op, ops.HostCall) for at, x in enumerate(outputs)]
+        firsts = {x: at for at, x in reversed(list(enumerate(outputs)))}
+        self._firsts = [firsts[x] for x in outputs]
+        self._shared = [firsts[x] < at or isinstance(x.op, ops.HostCall) for at, x in enumerate(outputs)]
         self._types = [x.type for x in outputs]
 
     @property
@@ -113,8 +115,12 @@ class Program:
         except DeviceError as error:
             forget_frames(error, earlier)
             raise
-        described = zip(outputs, self._types, self._shared, strict=True)
-        results = [self._for_caller(*output, call.sizes, kind) for output in described]
+        results: list[Any] = []
+        for output, type, shared, first in zip(outputs, self._types, self._shared, self._firsts, strict=True):
+            if shared and isinstance(output, Allocation):  # a second owner would free the first one's memory
+                results.append(results[first].clone())
+            else:
+                results.append(self._for_caller(output, type, shared, call.sizes, kind))
         for position, output in self._signature.written.items():
             _write_back(call.tensors[position], results[output])
             results[output] = call.tensors[position]
@@ -126,13 +132,9 @@ class Program:
         device = self._executor.device
         if isinstance(result, Allocation):
             shape = tuple(evaluate(size, sizes) for size in type.shape)
-            is_vk = kind is Kind.VK
-            result = (
-                bridge.connected().tensor_over(result, type.dtype, shape)
-                if is_vk
-                else Tensor(device, type.dtype, shape, result)
-            )
-            return result.clone() if shared else result
+            if kind is Kind.VK:
+                return bridge.connected().tensor_over(result, type.dtype, shape)
+            return Tensor(device, type.dtype, shape, result)
         if kind is Kind.VK:
             return _as_torch(result).to("vk") if host_array(result) is not None else result
         if kind is Kind.TORCH and is_torch_tensor(result):

@@ -82,7 +82,10 @@ def divide(a: Operand, b: Operand, *, rounding_mode: str | None = None, out: Ten
     # The remainder is exact, so this quotient is within rounding of a whole number, unlike a / b.
     whole = rounded(Scalar.ROUND, (a - rest) / b)
     floored = where(_signs_differ(rest, b), whole - 1, whole)
-    return where(b.eq(0), a / b, floored) if out.dtype.is_float else floored
+    if not out.dtype.is_float:
+        return floored
+    is_negative = elementwise(Scalar.SIGN_BIT, a).ne(elementwise(Scalar.SIGN_BIT, b))
+    return where(b.eq(0), a / b, where(floored.eq(0), where(is_negative, fill(-0.0, a.dtype), 0), floored))
 
 
 @translates(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor, promote=True)

@@ -12,6 +12,7 @@ from pumice.ir import Operand, Size, TensorType, Value, as_value, build
 prims: Any = torch.ops.prims
 
 translates(prims.view_of.default, prims.clone.default)(views.alias)
+translates(prims.copy_strided.default)(lambda x, _strides: x)
 translates(prims.transpose.default)(views.permute)
 translates(prims.rev.default)(views.flip)
 

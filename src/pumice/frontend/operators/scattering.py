@@ -81,6 +81,16 @@ def index_copy(x: Value, dim: int, positions: Value, source: Value) -> Value:
     return index_reduce(x, dim, positions, source, None)
 
 
+@translates(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(x: Value, dim: int, positions: Value, number: Operand) -> Value:
+    """PyTorch 2.11's decomposition writes in place for a permuted tensor, which breaks tracing."""
+    line, axis = at_least_1d(x), axis_of(x, dim)
+    lookup = build.reshape(positions, (positions.numel, *[1] * (line.rank - axis - 1)))
+    shape = (*line.shape[:axis], positions.numel, *line.shape[axis + 1 :])
+    updates = build.broadcast(as_value(number, x.dtype), shape)
+    return _combined(x, build.along(line, axis, lookup), updates, None, wraps=True)
+
+
 @translates(aten.index_add.default)
 def index_add(x: Value, dim: int, positions: Value, source: Value, *, alpha: Operand = 1) -> Value:
     return index_reduce(x, dim, positions, source * alpha, "sum")

@@ -44,7 +44,7 @@ def inverse_erf(y: Value) -> Value:
         step = excess * exp(x * x) * (math.sqrt(math.pi) / 2)
         x = x - step / (1 + x * step)
     x = where(size.eq(1), math.inf, x)
-    return where(y < 0, -x, x)
+    return where(elementwise(Scalar.SIGN_BIT, y), -x, x)
 
 
 @translates(aten.lgamma.default, promote=True)
