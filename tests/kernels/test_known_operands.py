@@ -75,3 +75,11 @@ def test_an_integer_is_rounded_on_its_way_through_float32(dtype):
     x = torch.tensor([7, 2**24 + 1, -(2**24) - 3, 2**30 + 1], dtype=dtype)
     check(lambda x: x.float().long(), x)
     check(lambda x: x.float().double(), x, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_zeros_keep_their_signs(dtype):
+    x = torch.tensor([0.0, -0.0, 0.25, -0.25, 3, -3], dtype=dtype)
+    functions = [*ARITHMETIC, torch.div, operator.floordiv, torch.fmod, *reflected([operator.sub, torch.div])]
+    results = against([*map(on_tensors, functions)], [0.0, -0.0, 1.0, -3.0])
+    check(lambda x: [*(y.signbit() | y.isnan() for y in results(x)), (x * 0).signbit(), x * 2], x)

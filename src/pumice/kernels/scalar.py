@@ -139,7 +139,7 @@ _RULES: dict[Scalar, Callable[..., Value]] = {
     Scalar.NORMAL_CDF: transcendental.normal_cdf,
     Scalar.ATAN2: trigonometry.atan2,
     Scalar.LOG_ADD_EXP: transcendental.log_add_exp,
-    Scalar.SIGN_BIT: transcendental.sign_bit,
+    Scalar.SIGN_BIT: Value.sign_bit,
     Scalar.SHIFT_LEFT: operator.lshift,
     Scalar.SHIFT_RIGHT: operator.rshift,
     Scalar.AND: operator.and_,

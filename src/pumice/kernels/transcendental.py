@@ -98,11 +98,12 @@ def power(base: Value, exponent: Value) -> Value:
     count, square, product = (abs(exponent) < 64).select(abs(exponent), 0).to(U32), size, size.like(1)
     for bit in range(6):
         product, square = (count >> bit & 1).eq(1).select(product * square, product), square * square
-    in_range = whole & (abs(exponent) < 64) & (product > 2.0**-100) & (product < 2.0**100)
+    is_usable = (product > 2.0**-100) & ((exponent > 0) | (product < 2.0**100))
+    in_range = whole & (abs(exponent) < 64) & is_usable
     result = in_range.select((exponent < 0).select(1 / product, product), result)
     odd = whole & _is_odd(exponent)
     negated = odd.select(-result, (whole | size.eq(math.inf) | size.eq(0)).select(result, math.nan))
-    return exponent.eq(0).select(1, sign_bit(base).select(negated, result))
+    return exponent.eq(0).select(1, base.sign_bit().select(negated, result))
 
 
 def fmod(a: Value, b: Value) -> Value:
@@ -123,7 +124,7 @@ def fmod(a: Value, b: Value) -> Value:
 
 def exponent_of(x: Value) -> Value:
     shift, bias = (23, 127) if x.type == F32 else (20, 1023)
-    return (_high_word(x) >> shift & 2 * bias + 1).bitcast(I32) - bias
+    return (x.high_word() >> shift & 2 * bias + 1).bitcast(I32) - bias
 
 
 def power_of_two(like: Value, exponent: Value) -> Value:
@@ -134,20 +135,12 @@ def power_of_two(like: Value, exponent: Value) -> Value:
     return words.bitcast(F64)
 
 
-def sign_bit(x: Value) -> Value:
-    return _high_word(x).bitcast(I32) < 0
-
-
 def _is_odd(whole: Value) -> Value:
     return (whole * 0.5).ne((whole * 0.5).call(Glsl.Floor))
 
 
-def _high_word(x: Value) -> Value:
-    return x.bitcast(U32) if x.type == F32 else x.bitcast(U32.vector(2))[1]
-
-
 def with_sign_of(x: Value, magnitude: Value) -> Value:
-    return sign_bit(x).select(-magnitude, magnitude)
+    return x.sign_bit().select(-magnitude, magnitude)
 
 
 def horner(x: Value, coefficients: Sequence[float]) -> Value:

@@ -3,7 +3,7 @@
 import math
 from functools import cache
 
-from pumice.kernels.transcendental import exponent_of, horner, sign_bit, with_sign_of
+from pumice.kernels.transcendental import exponent_of, horner, with_sign_of
 from pumice.spirv import F32, I32, U32, Value
 
 
@@ -28,7 +28,7 @@ def atan2(y: Value, x: Value) -> Value:
     )
     angle = past.select(angle + math.pi / 4, angle)
     angle = steep.select(math.pi / 2 - angle, angle)
-    angle = with_sign_of(y, sign_bit(x).select(math.pi - angle, angle))
+    angle = with_sign_of(y, x.sign_bit().select(math.pi - angle, angle))
     return x.is_nan().select(x, angle) if y.literal == 0 else angle  # a driver folds that ratio to zero
 
 

@@ -70,6 +70,8 @@ class Function:
             overflows = abs(number) >= _FLOAT32_OVERFLOW
             packed = struct.pack("f", math.copysign(math.inf, number) if overflows else number)
             number = struct.unpack("f", packed)[0]
+        elif type.kind == "float":
+            number = float(number)  # negating the integer 0 would not give -0.0
         id = self.module.constant(type, number)
         if id not in self._everywhere:
             self._everywhere[id] = Value(self, id, type)

@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING, TypeAlias
 
 from pumice.spirv.opcodes import Glsl, Op
-from pumice.spirv.types import BOOL, Opaque, Type
+from pumice.spirv.types import BOOL, I32, U32, Opaque, Type
 
 if TYPE_CHECKING:
     from pumice.spirv.function import Function
@@ -80,7 +80,7 @@ class Value(Handle):
         if self.type.kind == "float" and 0 in (self.literal, right.literal):
             # Drivers fold a product with a literal zero to zero, even of an infinity or NaN.
             zero, factor = (self, right) if self.literal == 0 else (right, self)
-            signed = (factor < 0).select(-zero, zero)
+            signed = factor.sign_bit().select(-zero, zero)
             return (abs(factor) < math.inf).select(signed, math.nan)
         return self._apply("*", right)
 
@@ -186,6 +186,16 @@ class Value(Handle):
         if self.literal is not None:
             return self.function.constant(BOOL, math.isnan(self.literal))
         return self.function.compute(Op.IsNan, BOOL, self)
+
+    def sign_bit(self) -> Value:
+        """True for -0.0 too, which no comparison tells from 0.0."""
+        if self.literal is not None:
+            return self.function.constant(BOOL, math.copysign(1, self.literal) < 0)
+        return self.high_word().bitcast(I32) < 0
+
+    def high_word(self) -> Value:
+        """The 32 bits of a float that hold its sign and exponent."""
+        return self.bitcast(U32) if self.type.bits == 32 else self.bitcast(U32.vector(2))[1]
 
     def bitcast(self, type: Type) -> Value:
         if type == self.type:
