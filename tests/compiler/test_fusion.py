@@ -100,3 +100,22 @@ def test_fp16_keeps_the_range_of_masks_statistics_and_positions():
     result = pumice.compile(model, args, precision="fp16")(*args)
     assert result.dtype == torch.float32
     assert relative_error(result, model(*args)) < 1e-2
+
+
+def shuffled(x, rounds):
+    for _ in range(rounds):
+        x = x.reshape(6, 40).t().reshape(10, 24).t()
+    return x.reshape(15, 16)
+
+
+def test_chains_of_reshapes_and_transposes_keep_their_kernels_small():
+    def model(x):
+        return shuffled(x, 20), shuffled(x @ x.T @ x, 4) + x, shuffled(x, 6).T @ x, shuffled(x, 5).softmax(-1)
+
+    program = check(model, torch.randn(15, 16))
+    assert max(len(node.kernel.code) for node in compute_of(program).execute_nodes) < 300_000
+
+
+def test_a_wide_stack_is_made_in_parts():
+    program = check(lambda x: torch.stack([row * 2 for row in x], -1).sum(-1), torch.randn(70, 3))
+    assert kernels(program) == ["pointwise", "pointwise", "reduce"]

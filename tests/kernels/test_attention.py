@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -79,3 +81,43 @@ def test_a_single_query(restrict, dtype, software, keys, width, value_width):
 
     program = check(attend, *tensors(dtype, 1, keys, width, shared=2, value_width=value_width), visible)
     assert kernels(program) == ["attention"]
+
+
+def random_score_step(rng, dtype, queries, keys):
+    """What a model may do to its scores, as a function of them and of a new argument; and that argument."""
+    shape = rng.choice([(queries, keys), (1, keys), (2, 1, 1, keys), (queries, 1)])
+    hidden, bias = torch.rand(shape) < rng.choice([0.3, 0.9]), torch.randn(shape).to(dtype)
+    lowest = torch.finfo(dtype).min
+    number = rng.choice([-torch.inf, lowest, lowest, -1e4, 0.0])
+    return rng.choice(
+        [
+            (lambda scores, mask: scores.masked_fill(mask, number), hidden),
+            (lambda scores, mask: torch.where(mask, scores, number), ~hidden),
+            (lambda scores, mask: scores + mask, bias),
+            (lambda scores, mask: mask + scores, (hidden * lowest).to(dtype)),
+            (lambda scores, _: (scores / -2).clamp(min=lowest), hidden),
+        ]
+    )
+
+
+@pytest.mark.parametrize(("dtype", "queries"), [(torch.float32, 1), (torch.float16, 20), (torch.float32, 5)])
+def test_attention_written_out_with_extreme_masks_and_keys(device, dtype, queries):
+    rng, keys = random.Random(queries), 12
+    chains = [[random_score_step(rng, dtype, queries, keys) for _ in range(1 + at % 3)] for at in range(6)]
+    padding = torch.arange(keys) >= 10
+
+    def attend(q, k, v, masks):
+        results = []
+        for chain, own in zip(chains, masks, strict=True):
+            scores = q @ k.mT / 4
+            for (step, _), mask in zip(chain, own, strict=True):
+                scores = step(scores, mask)
+            results.append(scores.masked_fill(padding, torch.finfo(dtype).min).softmax(-1) @ v)
+        return results
+
+    q, k, v = tensors(dtype, queries, keys, heads=2, shared=2)
+    k[0, :, 10], k[1, :, 11, 0] = torch.nan, torch.inf  # as in the unwritten part of a cache
+    masks = [[mask for _, mask in chain] for chain in chains]
+    program = check(attend, q, k, v, masks, atol=8e-3 if dtype is torch.float16 else None)
+    is_fused = queries == 1 or (dtype is torch.float16 and bool(device.capabilities.matrix_shapes))
+    assert kernels(program).count("attention") == len(chains) * is_fused

@@ -3,12 +3,24 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from pumice.ir.symbolic import Size, hint, polynomial, product, recombine, substitute, terms, variable
+from pumice.ir.symbolic import (
+    Operation,
+    Size,
+    has_variables,
+    hint,
+    polynomial,
+    product,
+    recombine,
+    substitute,
+    terms,
+    variable,
+)
 
 Shape: TypeAlias = tuple[Size, ...]
 Index: TypeAlias = tuple[Size, ...]
 Order: TypeAlias = tuple[int, ...]
 """Axes from the slowest in memory to the fastest."""
+_MOST_DIVISIONS = 24
 
 
 def axes(shape: Shape) -> Index:
@@ -20,6 +32,17 @@ def compose(mapping: Index, index: Index) -> Index:
     """Apply a map that is written in terms of `axes` to `index`."""
     values = {f"i{axis}": position for axis, position in enumerate(index)}
     return tuple(recombine(substitute(position, values)) for position in mapping)
+
+
+def is_unwieldy(position: Size) -> bool:
+    """Whether to compose no further. Each reshape of a transpose can double a position's expression."""
+    return _divisions_in_kernel(position) > _MOST_DIVISIONS
+
+
+def _divisions_in_kernel(position: Size) -> int:
+    """Those of sizes alone are the host's, and do not grow with a chain of views."""
+    operations = [atom for atoms in terms(position) for atom in atoms if isinstance(atom, Operation)]
+    return sum(1 + _divisions_in_kernel(atom.left) for atom in operations if has_variables(atom.left))
 
 
 def flatten(index: Index, shape: Shape, order: Sequence[int] | None = None) -> Size:

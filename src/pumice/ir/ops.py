@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from pumice.ir.indexing import Index, Shape
-from pumice.ir.scalar import Scalar
+from pumice.ir.scalar import Scalar, arity
 from pumice.ir.symbolic import Size
-from pumice.ir.types import Number
+from pumice.ir.types import DType, Number
 from pumice.ir.weight import Weight as Weight
 
 T = TypeVar("T")
@@ -207,6 +207,19 @@ class Conv(Op):
 
 
 @dataclass(frozen=True)
+class ScoreMod:
+    """One elementwise step on attention's scores, as in FlexAttention: a function, or rounding to a type."""
+
+    step: Scalar | DType
+    position: int = 0
+    """Of the score among the function's operands."""
+
+    @property
+    def other_operands(self) -> int:
+        return arity(self.step) - 1 if isinstance(self.step, Scalar) else 0
+
+
+@dataclass(frozen=True)
 class Attention(Op):
     """Query, key and value as `[*batch, heads, length, width]`, then an optional mask that broadcasts.
 
@@ -224,12 +237,21 @@ class Attention(Op):
 
     The keys that no query sees cost nothing, so they may be the empty part of a cache.
     """
+    score_mods: tuple[ScoreMod, ...] = ()
+    """Applied in turn to each scaled score. Their other operands follow the value, and broadcast.
+
+    Only lowering makes them, so no saved file has any.
+    """
 
     def split(self, operands: Sequence[T]) -> tuple[T, T, T, T | None, T | None]:
         """The query, key, value, mask and position."""
         query, key, value, *rest = operands
+        rest = rest[len(self.mod_operands(operands)) :]
         start = rest.pop() if self.shifted else None
         return query, key, value, rest[0] if rest else None, start
+
+    def mod_operands(self, operands: Sequence[T]) -> Sequence[T]:
+        return operands[3 : 3 + sum(mod.other_operands for mod in self.score_mods)]
 
 
 @dataclass(frozen=True)

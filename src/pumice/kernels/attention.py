@@ -18,7 +18,7 @@ from pumice.kernels.gemm import Factor
 from pumice.kernels.gemm.tile import Tile
 from pumice.kernels.gemm.tiling import pitch
 from pumice.kernels.matmul import is_faster
-from pumice.kernels.scores import first_query, greater, masked, scaled
+from pumice.kernels.scores import finished, first_query, greater, score_operands
 from pumice.kernels.tensor_kernel import TensorKernel, all_of
 from pumice.spirv import (
     F32,
@@ -77,7 +77,8 @@ class _Workgroup:
         self, k: TensorKernel, op: Attention, blocking: Blocking, operands: Sequence[Loader]
     ) -> None:
         self.k, self.op, self.blocking, self.matrix = k, op, blocking, blocking.matrix
-        query, key, value, self.mask, start = op.split(operands)
+        query, key, value, _, start = op.split(operands)
+        self.score_operands = score_operands(op, operands)
         *batches, self.queries, width = query.shape
         self.keys, self.width, size = key.shape[-2], value.shape[-1], k.device.subgroup_size
         assert isinstance(width, int) and isinstance(self.width, int) and size is not None
@@ -196,13 +197,13 @@ class _Workgroup:
 
     def _masked(self, scores: Run, first_key: Size) -> Run:
         k, start = self.k, first_key + self.member * len(scores)
-        scores = [scaled(self.op, score) for score in scores]
-        if (mask := self.mask) is not None:
-            count, row = math.gcd(8, content(self.keys)), k.clamp(self.row, self.queries)
-            for at in range(0, len(scores), count):
-                run = k.clamp((start + at) // count, self.keys // count) * count + lane(count)
-                applied = mask(broadcast_index((*self.batch_index, row, run), mask.shape), count)
-                scores[at : at + count] = map(masked, scores[at : at + count], applied)
+        count, row = math.gcd(8, content(self.keys)), k.clamp(self.row, self.queries)
+        for at in range(0, len(scores), count):
+            run = k.clamp((start + at) // count, self.keys // count) * count + lane(count)
+            index = (*self.batch_index, row, run)
+            entries = [load(broadcast_index(index, load.shape), count) for load in self.score_operands]
+            columns = zip(scores[at : at + count], *entries, strict=True)
+            scores[at : at + count] = [finished(self.op, dot, others) for dot, *others in columns]
         ragged = content(self.keys) % self.blocking.keys != 0
         limits = [k.integer(self.keys)] * ragged + [self.shift + k.integer(self.row + 1)] * self.op.causal
         if not limits:

@@ -14,7 +14,7 @@ from pumice.ir.ops import Attention
 from pumice.ir.symbolic import ceil_div, hint, product
 from pumice.kernels.access import Loader, Run, Storer, lane
 from pumice.kernels.reduce import power_of_two
-from pumice.kernels.scores import first_query, greater, masked, scaled
+from pumice.kernels.scores import finished, first_query, greater, score_operands
 from pumice.kernels.tensor_kernel import Condition, TensorKernel, all_of
 from pumice.spirv import F32, Glsl, Value, combine_across
 
@@ -32,7 +32,8 @@ def row_attention(k: TensorKernel, op: Attention, operands: Sequence[Loader], st
 class _Workgroup:
     def __init__(self, k: TensorKernel, op: Attention, operands: Sequence[Loader]) -> None:
         self.k, self.op = k, op
-        self.query, self.key, self.value, self.mask, self.start = op.split(operands)
+        self.query, self.key, self.value, _, self.start = op.split(operands)
+        self.score_operands = score_operands(op, operands)
         rows, width = self.query.shape[:-1], max(hint(self.query.shape[-1]), hint(self.value.shape[-1]))
         self.count = math.gcd(8, hint(self.query.shape[-1]), hint(self.value.shape[-1]))
         self.team = 1 if k.device.software else min(power_of_two(width // self.count), _LARGEST_TEAM)
@@ -74,11 +75,12 @@ class _Workgroup:
     def _scores(self, query: Run, places: Sequence[Size]) -> Run:
         keys = [self._load(self.key, (*self.batch, place)) for place in places]
         parts = [reduce(Value.__add__, map(Value.__mul__, query, key)) for key in keys]
-        scores = [scaled(self.op, x) for x in combine_across(self.k, parts, Value.__add__, self.team)]
-        if (mask := self.mask) is None:
-            return scores
-        entries = [mask(broadcast_index((*self.row, place), mask.shape), 1)[0] for place in places]
-        return list(map(masked, scores, entries))
+        dots = combine_across(self.k, parts, Value.__add__, self.team)
+        entries = [
+            [load(broadcast_index((*self.row, place), load.shape), 1)[0] for load in self.score_operands]
+            for place in places
+        ]
+        return [finished(self.op, dot, others) for dot, others in zip(dots, entries, strict=True)]
 
     def _add(self, scores: Run, places: Sequence[Size]) -> None:
         earlier = self.peak.get()

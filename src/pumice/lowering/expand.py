@@ -1,6 +1,7 @@
 """Rewrites primitives that have no kernel of their own here, or a poor one for their shape, into others."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from pumice.ir import DType, Graph, Scalar, Size, Value, build, elementwise, fill, ops, where
@@ -9,8 +10,10 @@ from pumice.ir.indexing import axes, flatten
 from pumice.ir.scalar import identity
 from pumice.ir.symbolic import bounds, ceil_div, hint, minimum, product
 from pumice.ir.value import broadcast_shapes
+from pumice.lowering.fusion import MOST_PARTS
 from pumice.lowering.sharings import reads_weight_once
 from pumice.lowering.tiles import blockings, suits_rows
+from pumice.passes.find_attention import find_attention
 from pumice.passes.simplify import simplify
 from pumice.spirv import Capabilities
 
@@ -20,6 +23,8 @@ _LONG_SCAN, _SCANNED = 1 << 14, 512
 _SMALL_TILE, _LEAST_STRETCH = 32 * 32, 2048
 _FIRST_MERGE, _LATER_MERGES = 128, 16
 _LEAST_KEYS_A_TURN = 8
+_MOST_VIEWS = 32
+"""In a row. Staging applies all of a result's views in one kernel, however many there are."""
 
 
 def expand(graph: Graph, device: Capabilities) -> Graph:
@@ -35,25 +40,38 @@ def expand(graph: Graph, device: Capabilities) -> Graph:
                 return _sort(value, value.op)
             case ops.Scatter(kind=None, distinct=False):
                 return _last_update_wins(value, value.op)
+            case ops.Concat(axis):
+                return _concat_tree(value.operands, axis) if len(value.operands) > MOST_PARTS else value
+            case ops.View() if _views_in_a_row(value) > _MOST_VIEWS:
+                return build.copy(value)
             case ops.Assign() if isinstance(behind_views(value.operands[0]).op, ops.State):
                 # Assignments happen one after another, so none may read what another writes.
                 return Value(value.op, [build.copy(value.operands[0])], value.dtype, value.shape)
         return value
 
-    def attention_rule(_: Value, value: Value) -> Value:
-        if not isinstance(value.op, ops.Attention):
-            return value
-        has_kernel = blockings(value, device) or suits_rows(value)
-        return (
-            value
-            if has_kernel and not _has_too_many_keys(value, value.op, device)
-            else _attention(value, value.op)
-        )
+    def has_kernel(attention: Value) -> bool:
+        fits = bool(blockings(attention, device)) or suits_rows(attention)
+        return fits and not _has_too_many_keys(attention, device)
 
-    graph = graph.rewrite(attention_rule).rewrite(rule)
+    def attention_rule(_: Value, value: Value) -> Value:
+        if isinstance(value.op, ops.Attention) and not has_kernel(value):
+            return _attention(value, value.op)
+        return value
+
+    graph = find_attention(graph, has_kernel).rewrite(attention_rule).rewrite(rule)
     if (longest := device.longest_loop) is not None:
         graph = graph.rewrite(lambda _, value: _with_short_loops(value, longest))
     return simplify(graph)
+
+
+def _concat_tree(parts: Sequence[Value], axis: int) -> Value:
+    while len(parts) > 1:
+        parts = [build.concat(parts[at : at + MOST_PARTS], axis) for at in range(0, len(parts), MOST_PARTS)]
+    return parts[0]
+
+
+def _views_in_a_row(value: Value) -> int:
+    return 1 + _views_in_a_row(value.operands[0]) if isinstance(value.op, ops.View) else 0
 
 
 def _with_short_loops(value: Value, longest: int) -> Value:
@@ -72,13 +90,14 @@ def _with_short_loops(value: Value, longest: int) -> Value:
     return split(value, ceil_div(length, longest), minimum(length, longest))
 
 
-def _has_too_many_keys(value: Value, op: ops.Attention, device: Capabilities) -> bool:
+def _has_too_many_keys(value: Value, device: Capabilities) -> bool:
     """For its kernel's loop. Keys that only may grow so far count if the scores would still fit in memory."""
     if device.loop_turns is None:
         return False
-    query, key, *_ = value.operands
+    assert isinstance(value.op, ops.Attention)
+    query, key, *_, start = value.op.split(value.operands)
     keys, most = key.shape[-2], device.loop_turns * _LEAST_KEYS_A_TURN // 2
-    has_few_scores = isinstance(query.shape[-2], int) and op.split(value.operands)[-1] is None
+    has_few_scores = isinstance(query.shape[-2], int) and start is None
     return (bounds(keys)[1] if has_few_scores else hint(keys)) > most
 
 

@@ -15,10 +15,14 @@ from pumice.ir.symbolic import hint
 from pumice.lowering.sharings import reads_weight_once
 
 HEAVY = (ops.Matmul, ops.Conv, ops.Attention, ops.WindowReduce, ops.Reduce, ops.Scan, ops.Sort, ops.Scatter)
+MOST_PARTS = 32
+"""Of a concatenation. Each read of it branches on every part, so one that has this many is stored."""
 _MOST_MEMBERS = 64
 _DEEPEST = 48
 """Both bound the size of a kernel, and the recursion that emits it."""
 _MOST_PATHS = 2
+_MOST_STORER_VIEWS = 4
+"""A storer composes their inverses, and each can double the size of its index."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +85,11 @@ def inverse_of(view: Value) -> Index | None:
 
 
 def _can_inline(value: Value, readings: set[_Reading], depth: int) -> bool:
-    if isinstance(value.op, ops.Copy) or (depth > _DEEPEST and value.operands):
+    if (
+        isinstance(value.op, ops.Copy)
+        or (depth > _DEEPEST and value.operands)
+        or len(value.operands) >= MOST_PARTS
+    ):
         return False
     once = len({reading.group for reading in readings}) == 1 and len(readings) <= _MOST_PATHS
     return is_free(value) or (once and not any(reading.repeated for reading in readings))
@@ -168,7 +176,8 @@ def _is_loose_end(members: list[Value]) -> bool:
 
 def _fits_storer(value: Value, members: list[Value], alone: bool) -> bool:
     if isinstance(value.op, ops.View):
-        return alone and inverse_of(value) is not None
+        views = sum(isinstance(member.op, ops.View) for member in members)
+        return alone and views < _MOST_STORER_VIEWS and inverse_of(value) is not None
     return isinstance(value.op, ops.Elementwise | ops.Cast) and value.shape == members[-1].shape
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from pumice.ir import Index, Order, Size, Value, ops
-from pumice.ir.indexing import broadcast_index, compose, flatten
+from pumice.ir.indexing import broadcast_index, compose, flatten, is_unwieldy
 from pumice.ir.symbolic import bounds, content
 from pumice.kernels import scalar
 from pumice.kernels.access import Loader, Run, Storer, at_lane, lane, lanes_in, load_run, spread, store_run
@@ -22,6 +22,8 @@ class Inliner:
         """`buffers` holds the values that the kernel finds in memory."""
         self._k, self._buffers, self._orders = k, buffers, orders
         self._pinned: dict[Value, Run] = {}
+        self._in_registers: set[Value] = set()
+        """The core and the epilogue. They exist as whole runs, so they cannot be read lane by lane."""
 
     def loader(self, value: Value) -> Loader:
         return Loader(value.type, self._orders[value], partial(self.read, value))
@@ -34,6 +36,7 @@ class Inliner:
         The `core` is what the kernel computes itself.
         """
         root = epilogue[-1] if epilogue else head
+        self._in_registers.update([*core, *epilogue])
         inverses = {x: inverse_of(x) or () for x in epilogue if isinstance(x.op, ops.View)}
 
         def write(index: Index, run: Run) -> None:
@@ -79,7 +82,7 @@ class Inliner:
                 numbers = [k.integer(at_lane(position, at)) for at in range(lanes_in([position]))]
                 return [scalar.convert(number.bitcast(I32), value.dtype) for number in numbers]
             case ops.View(mapping):
-                return self.read(operands[0], compose(mapping, index))
+                return self._view(value, compose(mapping, index), index)
             case ops.Copy():
                 return self.read(operands[0], index)
             case ops.Cast():
@@ -97,6 +100,18 @@ class Inliner:
             case ops.Gather():
                 return self._gather(value, value.op, index)
         raise AssertionError(f"{value} cannot be inlined")
+
+    def _view(self, view: Value, inner: Index, index: Index) -> Run:
+        """A position that has grown too long is computed here, and goes on as a plain variable."""
+        k, (source,) = self._k, view.operands
+        if view in self._in_registers:
+            return self.read(source, inner)
+        if lanes_in(filter(is_unwieldy, inner)) > 1:
+            return self._lane_by_lane(view, index)
+        pairs = zip(inner, source.shape, strict=True)
+        return self.read(
+            source, tuple(k.bind(k.integer(x), size) if is_unwieldy(x) else x for x, size in pairs)
+        )
 
     def _placed(
         self, value: Value, index: Index, parts: Sequence[tuple[Value, Index]], background: Run

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pumice.ir import Order, Value
 from pumice.ir.graph import behind_views
-from pumice.ir.indexing import axes, compose, flatten
+from pumice.ir.indexing import axes, compose, flatten, is_unwieldy
 from pumice.ir.ops import View
 from pumice.lowering.codegen import Codegen
 from pumice.lowering.fusion import Group
@@ -47,5 +47,7 @@ def lies_densely(value: Value, orders: Mapping[Value, Order], order: Order | Non
     source, index = value, axes(value.shape)
     while isinstance(op := source.op, View):
         source, index = source.operands[0], compose(op.index, index)
+        if any(map(is_unwieldy, index)):
+            return False
     address = flatten(index, source.shape, orders[source])
     return source.numel == value.numel and address == flatten(axes(value.shape), value.shape, order)

@@ -1,10 +1,10 @@
 """Graph-to-graph rewrites that hold for any device."""
 
+from collections.abc import Callable
 from functools import partial
 
 from pumice.ir import Graph
 from pumice.ir.verify import verify
-from pumice.passes.find_attention import find_attention
 from pumice.passes.fold_constants import fold_constants
 from pumice.passes.fold_scales import fold_scales
 from pumice.passes.merge_projections import merge_projections
@@ -15,7 +15,8 @@ from pumice.passes.simplify import simplify
 
 
 def optimize(graph: Graph, half: bool, bits: int | None = None) -> Graph:
-    steps = [simplify, fold_constants, simplify, find_attention, fold_scales, fold_constants]
+    steps: list[Callable[[Graph], Graph]] = [simplify, fold_constants, simplify]
+    steps += [partial(fold_scales, half=half or bits is not None), fold_constants]
     steps += [merge_projections, pad_channels, fold_constants]
     if bits is not None:
         steps.append(partial(quantize, bits=bits))

@@ -14,7 +14,7 @@ def fold_constants(graph: Graph) -> Graph:
     known: set[Value] = set()
 
     def rule(old: Value, value: Value) -> Value:
-        if isinstance(value.op, _NEVER_KNOWN) or not (_is_static(value) and known.issuperset(value.operands)):
+        if isinstance(value.op, _NEVER_KNOWN) or not (is_static(value) and known.issuperset(value.operands)):
             return value
         if isinstance(value.op, ops.Constant) and value.numel == 1:
             value = _holding(value, evaluate(value))
@@ -44,7 +44,7 @@ def is_private(graph: Graph, value: Value) -> bool:
     return False
 
 
-def _is_static(value: Value) -> bool:
+def is_static(value: Value) -> bool:
     sizes = list(value.shape)
     match value.op:
         case ops.View(positions) | ops.Pad(positions):

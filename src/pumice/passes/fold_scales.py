@@ -1,26 +1,36 @@
-"""Moves a constant factor for each output channel into the weights before it. This folds batch norm."""
+"""Moves a constant factor for each output channel into the weights before it. This folds batch norm.
 
-from pumice.ir import Graph, Origin, Scalar, Value, build, ops
+A factor that the weights or the bias could not hold is left to the kernel's epilogue.
+"""
+
+import numpy as np
+
+from pumice.ir import Array, DType, Graph, Origin, Scalar, Value, build, ops
 from pumice.ir.graph import attribute, is_constant
-from pumice.passes.fold_constants import is_private
+from pumice.passes.evaluate import evaluate
+from pumice.passes.fold_constants import is_private, is_static
+
+_Layer = tuple[Value, Value | None]
+"""A matmul or convolution with one user and a constant weight of its own, and the bias added so far."""
 
 
-def fold_scales(graph: Graph) -> Graph:
-    # Products that have one user and a constant weight of their own, each with the bias added to it so far.
-    layers: dict[Value, tuple[Value, Value | None]] = {}
+def fold_scales(graph: Graph, half: bool) -> Graph:
+    """With `half`, the weights will later be stored in half or less."""
+    layers: dict[Value, _Layer] = {}
 
     def rule(old: Value, value: Value) -> Value:
-        layer: tuple[Value, Value | None] | None = None
+        layer: _Layer | None = None
         if isinstance(value.op, ops.Conv | ops.Matmul):
             weight = value.operands[1]
-            if is_constant(weight) and weight.dtype == value.dtype and is_private(graph, old.operands[1]):
+            if _is_known(weight) and weight.dtype == value.dtype and is_private(graph, old.operands[1]):
                 layer = value, None
         elif value.op in (ops.Elementwise(Scalar.ADD), ops.Elementwise(Scalar.MUL)):
             x, term = value.operands if value.operands[0] in layers else value.operands[::-1]
             if x in layers and _is_per_channel(term, layers[x][0]):
-                combine = _add if value.op == ops.Elementwise(Scalar.ADD) else _multiply
-                product, bias = layer = combine(*layers[x], term)
-                value = product if bias is None else product + bias
+                is_sum = value.op == ops.Elementwise(Scalar.ADD)
+                layer = _add(layers[x], term) if is_sum else _multiply(layers[x], term, half)
+            if layer is not None:
+                value = layer[0] if layer[1] is None else layer[0] + layer[1]
         if layer is not None and graph.only_user(old) is not None:
             layers[value] = layer
         return value
@@ -28,21 +38,49 @@ def fold_scales(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
-def _add(product: Value, bias: Value | None, term: Value) -> tuple[Value, Value | None]:
-    return product, term if bias is None else bias + term
+def _add(layer: _Layer, term: Value) -> _Layer | None:
+    product, bias = layer
+    if bias is None:
+        return product, term
+    return (product, bias + term) if _is_finite(bias + term) else None
 
 
-def _multiply(product: Value, bias: Value | None, scale: Value) -> tuple[Value, Value | None]:
+def _multiply(layer: _Layer, scale: Value, half: bool) -> _Layer | None:
+    product, bias = layer
     x, weight = product.operands
     spread = (scale.numel, *[1] * (weight.rank - 1)) if isinstance(product.op, ops.Conv) else (scale.numel,)
-    scaled = Value(product.op, [x, weight * build.reshape(scale, spread)], product.dtype, product.shape)
+    factors = build.reshape(scale, spread)
+    stored = DType.FLOAT16 if half and weight.dtype is DType.FLOAT32 else weight.dtype
+    if weight.dtype.is_float and not _keeps_range(evaluate(weight), evaluate(factors), stored):
+        return None
+    if bias is not None and not _is_finite(bias * scale):
+        return None
+    scaled = Value(product.op, [x, weight * factors], product.dtype, product.shape)
     attribute(scaled, product.origin or Origin("unknown"))
     return scaled, None if bias is None else bias * scale
+
+
+def _keeps_range(weight: Array, factors: Array, stored: DType) -> bool:
+    """Whether no weight would overflow, or lose digits as a subnormal, and no zero would change its sign."""
+    limits, sizes = np.finfo(stored.numpy), np.abs(weight)
+    with np.errstate(all="ignore"):
+        scaled = sizes * factors
+    keeps_digits = (scaled >= limits.smallest_normal) | (scaled >= sizes)
+    return bool((factors > 0).all() and (scaled <= limits.max).all() and keeps_digits.all())
+
+
+def _is_finite(value: Value) -> bool:
+    return bool(np.isfinite(evaluate(value)).all())
+
+
+def _is_known(value: Value) -> bool:
+    """Whether it is a constant, or a view of one that no dynamic size moves."""
+    return is_constant(value) and is_static(value) and all(map(_is_known, value.operands))
 
 
 def _is_per_channel(term: Value, product: Value) -> bool:
     channel = 1 - product.rank if isinstance(product.op, ops.Conv) else -1
     if not (-channel <= term.rank <= product.rank and isinstance(term.numel, int)):
         return False
-    is_known = is_constant(term) or isinstance(term.op, ops.Fill)
+    is_known = _is_known(term) or isinstance(term.op, ops.Fill)
     return is_known and term.numel == term.shape[channel] == product.shape[channel]

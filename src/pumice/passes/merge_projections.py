@@ -57,7 +57,8 @@ def _merged(x: Value, family: list[_Projection]) -> dict[Value, Value]:
     merged = build.matmul(x, build.transpose(build.concat([build.transpose(w) for w in weights], 0)))
     if any(member.bias is not None for member in family):
         biases = [
-            fill(0, merged.dtype, weight.shape[1:]) if member.bias is None else _afresh(member.bias)
+            # Of the two zeros, only the negative one leaves both as they are when added.
+            fill(-0.0, merged.dtype, weight.shape[1:]) if member.bias is None else _afresh(member.bias)
             for member, weight in zip(family, weights, strict=True)
         ]
         merged = merged + build.concat(biases, 0)

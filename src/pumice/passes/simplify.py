@@ -13,7 +13,7 @@ def simplify(graph: Graph) -> Graph:
 
     def rule(_: Value, value: Value) -> Value:
         value = _simplified(value)
-        if isinstance(value.op, ops.Copy | ops.HostCall):
+        if isinstance(value.op, ops.Input | ops.Copy | ops.HostCall):
             return value
         return seen.setdefault((value.op, value.operands, value.type), value)
 
