@@ -8,12 +8,12 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import transformers
+from measuring import NO_CACHES
 
 import pumice
 from pumice.vulkan import open_device
 
 _MIB = 1 << 20
-_NO_CACHES = {"PUMICE_CACHE": "off", "__GL_SHADER_DISK_CACHE": "0", "MESA_SHADER_CACHE_DISABLE": "true"}
 
 
 def measure(layers: int) -> str:
@@ -30,7 +30,7 @@ def measure(layers: int) -> str:
 
 
 def main() -> None:
-    os.environ.update(_NO_CACHES)
+    os.environ.update(NO_CACHES)
     print("| Layers | Dispatches | Seconds | Peak host growth, MiB | Weights | Activations | Device memory |")
     print("| --- " * 7 + "|")
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:

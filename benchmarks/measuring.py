@@ -10,6 +10,7 @@ import torch
 import pumice
 
 Call = Callable[[], Any]
+NO_CACHES = {"PUMICE_CACHE": "off", "__GL_SHADER_DISK_CACHE": "0", "MESA_SHADER_CACHE_DISABLE": "true"}
 _WARM_UP_SECONDS, _TIMED_SECONDS, _LEAST_CALLS = 0.2, 0.4, 7
 
 
