@@ -1,12 +1,22 @@
 """Random programs of views, clones, in-place writes and reductions."""
 
+import math
+import operator
+
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.case import shared_memory
+from support.fuzzing.builder import random_program
+from support.fuzzing.judging import FAILURES, ROUTES, attempt
+from support.fuzzing.programs import Leaf, Program
+from support.fuzzing.shrinking import shrink
 from support.oracle import assert_same
 
 import pumice
+from pumice.ir import Scalar
+from pumice.kernels import scalar
 
 
 def axis(x, n):
@@ -74,3 +84,21 @@ def test_random_graphs(steps, returned, on_device):
             got = [torch.from_numpy(x.numpy()) for x in got]
         assert_same(got, want, rtol=1e-6, atol=0)
         assert shared_memory(got) <= shared_memory(want)
+
+
+@pytest.mark.filterwarnings("ignore:Pumice runs")
+@pytest.mark.parametrize("route", ROUTES)
+def test_programs_with_strides_dynamic_sizes_and_gradients(route):
+    """`make fuzz` runs many more."""
+    with torch.enable_grad():
+        outcomes = {seed: attempt(random_program(seed, route), route) for seed in range(100, 105)}
+    assert {seed: x.why for seed, x in outcomes.items() if x.verdict in FAILURES} == {}
+    assert sum(x.verdict == "right" for x in outcomes.values()) >= 3
+
+
+def test_the_fuzzer_notices_a_wrong_kernel(monkeypatch):
+    monkeypatch.setitem(scalar._RULES, Scalar.SUB, operator.add)
+    program = Program(0, (1,), grad=False, leaves=[Leaf("x101", "input", (9,), "f32")], outputs=["v1", "v2"])
+    program.lines = ["v0 = x101.tanh()", "v1 = 3 - v0", "v2 = x101 * 2"]
+    smallest, outcome = shrink(program, "compile", attempt(program, "compile"), math.inf)
+    assert (outcome.verdict, smallest.lines) == ("wrong", ["v1 = 3 - x101"])

@@ -1,0 +1,175 @@
+"""Runs a program by one of the ways into Pumice, and says whether the results are eager PyTorch's.
+
+A difference counts only if it is far larger than what float64, and rounding noise put into each inexact step,
+make of the same program.
+"""
+
+import re
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+import pumice
+from support.fuzzing.programs import DYNAMIC
+
+ROUTES = ("compile", "saved", "dynamo", "vk")
+FAILURES = ("wrong", "crashed")
+_EPSILONS = {torch.float32: 1.2e-7, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+_TOLERANCES = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+_NOISY_RUNS = 8
+
+
+class Outcome(NamedTuple):
+    verdict: str
+    """right, wrong, crashed, refused, ill-conditioned, or invalid if eager PyTorch cannot run it."""
+    why: str = ""
+
+
+def attempt(program, route):
+    try:
+        wanted = _in_eager(program)
+        _in_eager(program, float64=True)
+    except Exception:
+        return (
+            attempt(replace(program, last_layout=None), route) if program.last_layout else Outcome("invalid")
+        )
+    try:
+        got = _through(program, route)
+    except Exception as error:
+        why = f"{type(error).__name__}: {' '.join(str(error).split())[:260]}"
+        is_refusal = isinstance(error, pumice.UnsupportedError | pumice.InputError)
+        if is_refusal and program.last_layout:  # the other calls must still be right
+            plain = attempt(replace(program, last_layout=None), route)
+            return plain if plain.verdict in FAILURES else Outcome("refused", why)
+        return Outcome("refused" if is_refusal or _pytorch_refuses(program, route) else "crashed", why)
+    return _judge(program, got, wanted)
+
+
+def _pytorch_refuses(program, route):
+    """Whether `torch.compile` raises with PyTorch's own back end too. A wrong result has no such excuse."""
+    if route != "dynamo":
+        return False
+    try:
+        _through(program, "aot_eager")
+    except Exception:
+        return True
+    return False
+
+
+def _observe(program, function, module, float64=False, device="cpu"):
+    """For each call: the results, the inputs as they are left, and the gradients."""
+    seen, names = {}, [x.name for x in program.input_leaves]
+    for call in range(len(program.sizes)):
+        inputs = dict(zip(names, program.inputs(call, float64, device), strict=True))
+        with torch.set_grad_enabled(program.grad):
+            results = function(*inputs.values())
+        found = {f"result {at} ({program.outputs[at]})": y for at, y in enumerate(results)}
+        found |= {f"input {name}": x for name, x in inputs.items()}
+        if program.grad:
+            found |= _gradients(results, inputs | dict(module.named_parameters()))
+        seen |= {f"call {call}: {what}": x.detach().cpu().clone() for what, x in found.items()}
+    return seen
+
+
+def _gradients(results, tensors):
+    ends, leaves = (
+        [y for y in results if y.requires_grad],
+        {k: x for k, x in tensors.items() if x.requires_grad},
+    )
+    weights = [
+        (torch.arange(y.numel()) * 5 % 7 / 4 - 0.5).reshape(y.shape).to(y.dtype).to(y.device) for y in ends
+    ]
+    found = torch.autograd.grad(ends, [*leaves.values()], weights, allow_unused=True) if ends else []
+    gradients = dict(zip(leaves, found, strict=False))
+    return {
+        f"gradient of {name}": torch.zeros_like(x) if gradients.get(name) is None else gradients[name]
+        for name, x in leaves.items()
+    }
+
+
+def _in_eager(program, float64=False, watch=None):
+    module = program.module(float64, watch=watch)
+    return _observe(program, module, module, float64)
+
+
+def _through(program, route):
+    on_vk = route == "vk" or (route == "dynamo" and program.seed % 3 == 0)
+    if on_vk:
+        __import__("pumice.eager")
+    device = "vk" if on_vk else "cpu"
+    module = program.module(device=device)
+    if route == "vk":
+        return _observe(program, module, module, device=device)
+    if route in ("dynamo", "aot_eager"):
+        torch.compiler.reset()
+        compiled = torch.compile(module, backend="pumice" if route == "dynamo" else route)
+        return _observe(program, compiled, module, device=device)
+    options = {"precision": "fp16" if program.half else None}
+    if len(set(program.sizes)) > 1:
+        options["dynamic_shapes"] = [
+            {at: torch.export.Dim.AUTO for at, size in enumerate(x.shape) if size == DYNAMIC}
+            for x in program.input_leaves
+        ]
+    make = pumice.compile if route == "compile" else _saved_twice
+    with make(module, tuple(program.inputs(0)), **options) as compiled:
+        return _observe(program, compiled, module)
+
+
+def _saved_twice(module, examples, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        exported, saved = Path(folder, "exported.pumice"), Path(folder, "saved.pumice")
+        pumice.export(module, examples, exported, **options)
+        with pumice.load(exported) as first:
+            first.save(saved)
+        return pumice.load(saved)
+
+
+def _distance(a, b):
+    a, b = a.double(), b.double()
+    return torch.where((a == b) | (a.isnan() & b.isnan()), 0, (a - b).abs().nan_to_num(torch.inf, torch.inf))
+
+
+def _judge(program, got, wanted):
+    uses = set(re.findall(r"\bb?f16\b", str(program)))
+    coarsest = torch.bfloat16 if "bf16" in uses else torch.float16 if uses or program.half else torch.float32
+    errors = {}
+    for key, want in wanted.items():
+        have = got[key]
+        if (have.shape, have.dtype) != (want.shape, want.dtype):
+            return Outcome(
+                "wrong", f"{key}: {have.dtype}{list(have.shape)}, not {want.dtype}{list(want.shape)}"
+            )
+        if want.numel():
+            scale = want.double().nan_to_num(0, 0, 0).abs().max().clamp(min=1)
+            allowed = _TOLERANCES[coarsest] * scale if want.is_floating_point() else 0
+            if (error := _distance(have, want).max()) > allowed:
+                errors[key] = error
+    others = _perturbed_runs(program, _EPSILONS[coarsest]) if errors else []
+    for key, error in errors.items():
+        if error > 4 * max(_distance(other[key], wanted[key]).max() for other in others):
+            distances = _distance(got[key], wanted[key]).flatten()
+            have, want = (x[key].flatten()[distances.argmax()] for x in (got, wanted))
+            count = f"{int((distances > error / 10).sum())} of {len(distances)}"
+            return Outcome("wrong", f"{key}: {have}, not {want}; {count}")
+    return Outcome("ill-conditioned" if errors else "right")
+
+
+def _perturbed_runs(program, epsilon):
+    exact, rounded = {}, {}
+    _in_eager(program, watch=lambda at, x: rounded.setdefault(at, x.detach().clone()))
+    in_float64 = _in_eager(program, True, lambda at, x: exact.setdefault(at, x.detach().clone()))
+
+    def add_noise(at, x):
+        owns_memory = x._base is None and 0 not in x.stride() and x.numel()
+        is_inexact = x.is_floating_point() and (
+            program.half or not torch.equal(exact[at], rounded[at].double())
+        )
+        if owns_memory and is_inexact:
+            size = x.detach().nan_to_num(0, 0, 0).abs()
+            x.data.add_((size + size.mean()) * epsilon * torch.randn(x.shape))
+
+    torch.manual_seed(0)
+    return [in_float64, *(_in_eager(program, True, add_noise) for _ in range(_NOISY_RUNS))]
