@@ -39,6 +39,9 @@ def test_times_frequencies_and_coordinates():
             "looked up": F.embedding(ids, points).cos(),
             "neighbours": F.embedding(ids + 1, points) - F.embedding(ids, points),
             "indexed": points[ids] + -5000,
+            "normalised": F.embedding(ids, points) + -5000,
+            "distances": torch.cdist(pixels.repeat(2, 1) / 100 + 90, pixels / 100 + 90)[:20, :2],
+            "anchors": (boxes := points[5000:5020] + first(x)) - boxes.amin(0),
             "fourier": (pixels @ mixing).sin(),
             "offsets": (points[5000:5020] + first(x)).cos(),
         }

@@ -3,12 +3,15 @@
 import numpy as np
 
 from pumice.ir import DType, Graph, Scalar, Value, ops
+from pumice.ir.build import number_in
 from pumice.ir.graph import ancestors, behind_views
 from pumice.ir.scalar import COMPARISONS
 
 CONTRACTIONS = (ops.Matmul, ops.Conv, ops.Attention)
 BOUNDARIES = (ops.HostCall, ops.Assign)
-HALF_MAX = 65504
+_LARGEST_OFFSET = 64
+"""Beyond it, the steps between halves are a sixteenth or more."""
+_HALF_MAX = 65504
 _HALF_LEAST_NORMAL = 2.0**-14
 _MOVES = (ops.View, ops.Gather, ops.Concat, ops.Pad, ops.Copy, ops.Cast)
 _PERIODIC = {Scalar.SIN, Scalar.COS, Scalar.FMOD, Scalar.FLOOR, Scalar.CEIL, Scalar.TRUNC, Scalar.ROUND}
@@ -19,44 +22,49 @@ class Conditioning:
         self._graph, values = graph, graph.values
         handed_on = [x for value in values if isinstance(value.op, BOUNDARIES) for x in value.operands]
         self.results = set(map(behind_views, [*graph.outputs, *handed_on]))
-        self.magnitudes = {x: _magnitude(x) for x in values if _is_float_constant(x)}
+        self._magnitudes = {x: _magnitude(x) for x in values if _is_float_constant(x)}
         self._downstream: set[Value] = set()
         """What a contraction computes, or helps to."""
         for value in values:
             if isinstance(value.op, CONTRACTIONS) or not self._downstream.isdisjoint(value.operands):
                 self._downstream.add(value)
         angles = _sources([x for value in values if _reads_last_digits(value) for x in value.operands])
+        # A distance by matmul, as in cdist, is a small difference of large squares.
+        roots = [value for value in values if value.op == ops.Elementwise(Scalar.SQRT)]
+        delicate = angles | _sources(roots, ops.Reduce)
         self.wide_contractions = {
-            x for x in values if isinstance(x.op, CONTRACTIONS) and self._stays_wide(x, x in angles)
+            x for x in values if isinstance(x.op, CONTRACTIONS) and self._stays_wide(x, x in delicate)
         }
         """Those whose operands keep their type."""
-        angles |= _sources([x for value in self.wide_contractions & angles for x in value.operands])
+        angles |= _sources([x for value in self.wide_contractions & delicate for x in value.operands])
         logits = _sources([value.operands[0] for value in values if _centres(value, Scalar.MAX)])
         self.keep_type = angles | logits | self.results
         """Angles and coordinates, the logits of a softmax with their masks, and what leaves the graph."""
         self.weights = self._weights() - self.keep_type
         """The constants to store in half."""
 
-    def _stays_wide(self, contraction: Value, is_angle: bool) -> bool:
-        """Half cannot hold its weight, or it turns raw coordinates into angles, as Fourier features do."""
+    def meets_large_number(self, value: Value) -> bool:
+        """One beyond half's range, or an offset that would swallow the digits of what is added to it."""
+        is_sum = value.op in (ops.Elementwise(Scalar.ADD), ops.Elementwise(Scalar.SUB))
+        largest = max((self._magnitudes.get(behind_views(x), 0) for x in value.operands), default=0)
+        return largest > (_LARGEST_OFFSET if is_sum else _HALF_MAX)
+
+    def _stays_wide(self, contraction: Value, is_delicate: bool) -> bool:
+        """Half cannot hold its weight, or it turns raw coordinates into angles or distances."""
         operands = contraction.operands[:3]
         is_raw = self._downstream.isdisjoint(operands)
-        return (is_angle and is_raw) or not all(self._fits_half(behind_views(x)) for x in operands)
+        return (is_delicate and is_raw) or not all(self._fits_half(behind_views(x)) for x in operands)
 
     def _fits_half(self, value: Value) -> bool:
-        largest = self.magnitudes.get(value, 0)
-        return largest == 0 or _HALF_LEAST_NORMAL <= largest <= HALF_MAX
+        largest = self._magnitudes.get(value, 0)
+        return largest == 0 or _HALF_LEAST_NORMAL <= largest <= _HALF_MAX
 
     def _weights(self) -> set[Value]:
         """Constants that reach half contractions unchanged, or are looked up as embeddings."""
         graph = self._graph
         raw = [value for value in graph.values if value not in self._downstream]
-        compared = _sources(
-            [
-                *(x for x in raw if x in self.results),
-                *(y for x in raw if _takes_difference(x) for y in x.operands),
-            ]
-        )
+        compared = _sources([x for value in raw if _takes_difference(value) for x in value.operands])
+        exposed = compared | _sources([value for value in raw if value in self.results])
         rounded_anyway: set[Value] = set()
 
         def rounds(user: Value, value: Value) -> bool:
@@ -68,15 +76,15 @@ class Conditioning:
             others = [user for user in graph.users[value] if not rounds(user, value)]
             is_tied = len(others) < len(graph.users[value])
             if value not in self.results and all(
-                _is_embedding(user) and (is_tied or user not in compared) for user in others
+                _is_embedding(user) and (is_tied or user not in exposed) for user in others
             ):
                 rounded_anyway.add(value)
-        return {x for x in self.magnitudes if x in rounded_anyway and self._fits_half(x)}
+        return {x for x in self._magnitudes if x in rounded_anyway and self._fits_half(x)}
 
 
-def _sources(values: list[Value]) -> set[Value]:
-    """The floats that `values` are computed from, back to the results of contractions."""
-    between = ancestors(values, stop=lambda x: isinstance(x.op, CONTRACTIONS) or not x.dtype.is_float)
+def _sources(values: list[Value], *stops: type[ops.Op]) -> set[Value]:
+    """The floats that `values` are computed from, back to the results of contractions or of `stops`."""
+    between = ancestors(values, stop=lambda x: isinstance(x.op, CONTRACTIONS + stops) or not x.dtype.is_float)
     return between.union(values, *(x.operands for x in between))
 
 
@@ -87,9 +95,11 @@ def _reads_last_digits(value: Value) -> bool:
 
 
 def _takes_difference(value: Value) -> bool:
-    """Neighbouring positions cancel in it. A norm's subtraction of the mean does not count."""
+    """Nearby positions may cancel in it. A norm's mean and epsilon do not count."""
     if not isinstance(value.op, ops.Elementwise):
         return False
+    if value.op.function is Scalar.ADD:
+        return number_in(value.operands[1]) is not None and _reduction_behind(value.operands[0]) is None
     return value.op.function in COMPARISONS or (
         value.op.function is Scalar.SUB and not _centres(value, Scalar.ADD)
     )
@@ -99,11 +109,14 @@ def _centres(value: Value, kind: Scalar) -> bool:
     """Whether it takes a row's maximum (`MAX`) or mean (`ADD`) from the row."""
     if value.op != ops.Elementwise(Scalar.SUB):
         return False
-    row, statistic = value.operands
-    if statistic.op == ops.Elementwise(Scalar.DIV):
+    return _reduction_behind(value.operands[1]) == (kind, value.operands[0])
+
+
+def _reduction_behind(statistic: Value) -> tuple[Scalar, Value] | None:
+    """Its kind and operand, if `statistic` is a reduction or a mean."""
+    while isinstance(statistic.op, ops.View) or statistic.op == ops.Elementwise(Scalar.DIV):
         statistic = statistic.operands[0]
-    statistic = behind_views(statistic)
-    return isinstance(statistic.op, ops.Reduce) and (statistic.op.kind, *statistic.operands) == (kind, row)
+    return (statistic.op.kind, statistic.operands[0]) if isinstance(statistic.op, ops.Reduce) else None
 
 
 def _is_embedding(value: Value) -> bool:

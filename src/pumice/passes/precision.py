@@ -1,11 +1,11 @@
 """`precision="fp16"`: weights and activations are stored in half, and all arithmetic stays in float32.
 
 Activations are what follows from a matmul, a convolution, attention or an embedding. Positions, masks and
-statistics keep their type, and so does whatever has met a number that half cannot hold.
+statistics keep their type, and so does whatever has met a large number.
 """
 
 from pumice.ir import DType, Graph, Value, ops
-from pumice.passes.conditioning import BOUNDARIES, CONTRACTIONS, HALF_MAX, Conditioning
+from pumice.passes.conditioning import BOUNDARIES, CONTRACTIONS, Conditioning
 
 _NARROWED = (DType.FLOAT32, DType.BFLOAT16)
 
@@ -13,7 +13,7 @@ _NARROWED = (DType.FLOAT32, DType.BFLOAT16)
 def store_in_half(graph: Graph) -> Graph:
     conditioning = Conditioning(graph)
     activations: set[Value] = set()
-    huge = {x for x, magnitude in conditioning.magnitudes.items() if magnitude > HALF_MAX}
+    large: set[Value] = set()
 
     def rule(old: Value, value: Value) -> Value:
         op, operands = value.op, list(value.operands)
@@ -29,8 +29,8 @@ def store_in_half(graph: Graph) -> Graph:
         if isinstance(op, CONTRACTIONS):
             operands[:3] = [x.to(DType.FLOAT16) for x in operands[:3]]
             activations.add(old)
-        elif not huge.isdisjoint(old.operands):
-            huge.add(old)
+        elif conditioning.meets_large_number(old) or not large.isdisjoint(old.operands):
+            large.add(old)
         elif not isinstance(op, ops.Reduce | ops.Scan):
             looks_up_half = isinstance(op, ops.Gather) and operands[0].dtype is DType.FLOAT16
             if looks_up_half or not activations.isdisjoint(old.operands):
