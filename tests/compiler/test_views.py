@@ -111,3 +111,14 @@ def test_nearest_picks_the_elements_that_the_cpu_does(mode):
     for length in 2, 10, 14, 2:  # the later ones are dynamic
         x = torch.arange(float(length))
         assert_same(compiled(x), resize(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_antialiasing_keeps_a_nan_to_its_neighbourhood(mode):
+    def resize(x):
+        ways = {"size": (7, 40)}, {"size": (5, 9), "align_corners": True}, {"scale_factor": (0.5, 0.25)}
+        return [F.interpolate(x, mode=mode, antialias=True, **way) for way in ways]
+
+    x = torch.randn(1, 2, 23, 31)
+    x[0, 0, 4, 20] = torch.nan
+    check(resize, x)

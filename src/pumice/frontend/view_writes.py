@@ -6,7 +6,7 @@ by adding a difference, which loses digits and turns infinities into NaN. Such a
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,7 +43,7 @@ class _ScatteringWrites(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._origins = WeakIdKeyDictionary()
-        """For a view that comes through a lossy one: that one's base, and each element's position in it."""
+        """For a view that comes through a lossy one: that one's base, and the steps from there."""
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -61,10 +61,8 @@ class _ScatteringWrites(TorchDispatchMode):
         args, kwargs = tree_map(lambda x: copies.get(x, x) if isinstance(x, Tensor) else x, (args, kwargs))
         results = func(*args, **kwargs)
         for view, changed in copies.items():
-            base, positions = self._origins[view]
-            if positions is None:
-                raise UnsupportedError("it writes through as_strided of an unfolded or expanded tensor")
-            base.copy_(aten.put(base, positions, changed))
+            base, steps = self._origins[view]
+            base.copy_(aten.put(base, _positions(base, steps), changed))
         return tree_map(lambda x: next((view for view, y in copies.items() if y is x), x), results)
 
     def _is_tracked(self, x: object) -> bool:
@@ -72,18 +70,27 @@ class _ScatteringWrites(TorchDispatchMode):
 
     def _view(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         source, results = args[0], func(*args, **kwargs)
-        if self._is_tracked(source):
-            base, positions = self._origins[source]
-        elif func in _LOSSY and isinstance(source, FunctionalTensor):
-            base, positions = source, torch.arange(source.numel(), device=source.device).view(source.shape)
-        else:
-            return results
-        is_traceable = positions is not None and func.overloadpacket not in (
-            aten.as_strided,
-            aten.as_strided_,
-        )
-        moved = func(positions.contiguous(), *args[1:], **kwargs) if is_traceable else None
-        views = tree_leaves(results)
-        for view, own in zip(views, tree_leaves(moved) if is_traceable else [None] * len(views), strict=True):
-            self._origins[view] = base, own
+        if self._is_tracked(source) or (func in _LOSSY and isinstance(source, FunctionalTensor)):
+            base, steps = self._origins.get(source, (source, ()))
+            for number, view in enumerate(tree_leaves(results)):
+                self._origins[view] = base, (*steps, _Step(func, args[1:], kwargs, number))
         return results
+
+
+class _Step(NamedTuple):
+    """A view operator, its settings, and which of its results was taken."""
+
+    func: Any
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    number: int
+
+
+def _positions(base: Tensor, steps: Sequence[_Step]) -> Tensor:
+    """Where in the flattened `base` each element of the view lies."""
+    positions = torch.arange(base.numel(), device=base.device).view(base.shape)
+    for func, args, kwargs, number in steps:
+        if func.overloadpacket in (aten.as_strided, aten.as_strided_) or func is aten.view.dtype:
+            raise UnsupportedError(f"it writes through {func} of an unfolded or expanded tensor")
+        positions = tree_leaves(func(positions.contiguous(), *args, **kwargs))[number]
+    return positions

@@ -1,5 +1,6 @@
 """Resampling that PyTorch does not decompose."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
@@ -8,6 +9,7 @@ from pumice.errors import UnsupportedError
 from pumice.frontend.operators.arithmetic import clamp, rounded
 from pumice.frontend.registry import aten, translates
 from pumice.ir import DType, Scalar, Size, TensorType, Value, as_value, build, elementwise, fill, where
+from pumice.ir.symbolic import ceil_div, maximum
 
 _NEAREST = 1
 _ZEROS, _REFLECTION = 0, 2
@@ -47,23 +49,37 @@ def _unnormalized(coordinate: Value, size: Value, padding: int, align_corners: b
 
 def _antialiased(
     kernel: Callable[[Value], Value],
+    radius: int,
     x: Value,
     sizes: Sequence[Size],
     align_corners: bool,
     *scales: float | None,
 ) -> Value:
-    """Along each axis, a product with the matrix of the filter's weights."""
+    """Along each axis, a weighted sum over a window. A matrix product would spread a NaN over the image."""
     if not x.dtype.is_float:
         raise UnsupportedError("PyTorch resamples integers in fixed point")
     for size, factor in reversed(list(zip(sizes, [*scales, None, None], strict=False))):
-        old, new = as_value(x.shape[-1], x.dtype), as_value(size, x.dtype)
+        length = x.shape[-1]
+        old, new = as_value(length, x.dtype), as_value(size, x.dtype)
         if align_corners:
             scale = where(new > 1, (old - 1) / (new - 1), 0)
+            most_taps = ceil_div(2 * radius * (length - 1), maximum(size - 1, 1))
+        elif factor:
+            scale, most_taps = as_value(1 / factor, x.dtype), math.ceil(2 * radius / factor)
         else:
-            scale = as_value(1 / factor, x.dtype) if factor else old / new
-        sources, targets = (build.iota((x.shape[-1], size), axis, x.dtype) + 0.5 for axis in (0, 1))
-        weights = kernel(abs(sources - targets * scale) / clamp(scale, 1))
-        x = build.transpose(build.matmul(x, weights / build.reduce(Scalar.ADD, weights, [0])))
+            scale, most_taps = old / new, ceil_div(2 * radius * length, size)
+        windows, stretch = (size, maximum(most_taps, 2 * radius) + 1), clamp(scale, 1)
+        centres = (build.iota(windows, 0, x.dtype) + 0.5) * scale
+        first, end = (
+            clamp(rounded(Scalar.FLOOR, centres + stretch * side + 0.5), 0, old) for side in (-radius, radius)
+        )
+        sources = first + build.iota(windows, 1, x.dtype)
+        inside = sources < end
+        weights = where(inside, kernel(abs(sources - centres + 0.5) / stretch), 0)
+        places = where(inside, sources, 0).to(DType.INT32)
+        taps = build.gather(x, [*range(x.rank - 1), places], (*x.shape[:-1], *windows))
+        terms = where(inside, taps * (weights / build.reduce(Scalar.ADD, weights, [1])), 0)
+        x = build.transpose(build.squeeze(build.reduce(Scalar.ADD, terms, [x.rank]), [x.rank]))
     return x
 
 
@@ -75,5 +91,5 @@ def _cubic(d: Value) -> Value:
     return where(d < 1, (d * 1.5 - 2.5) * d * d + 1, where(d < 2, ((d * -0.5 + 2.5) * d - 4) * d + 2, 0))
 
 
-translates(aten._upsample_bilinear2d_aa.default, promote=True)(partial(_antialiased, _triangle))
-translates(aten._upsample_bicubic2d_aa.default, promote=True)(partial(_antialiased, _cubic))
+translates(aten._upsample_bilinear2d_aa.default, promote=True)(partial(_antialiased, _triangle, 1))
+translates(aten._upsample_bicubic2d_aa.default, promote=True)(partial(_antialiased, _cubic, 2))
