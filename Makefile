@@ -6,11 +6,12 @@ PARALLEL := -n auto --maxprocesses 8 --dist worksteal
 PYTEST := $(BIN)/python -m pytest $(PARALLEL)
 LOWEST := .cache/lowest
 LOWEST_TESTS := tests/product/test_command_line.py tests/product/test_torch_compile.py \
-	tests/product/test_ray_example.py tests/saving tests/compiler/test_mutation.py tests/eager/test_device.py \
+	tests/product/test_ray_example.py tests/saving tests/compiler/test_mutation.py tests/compiler/test_views.py \
+	tests/compiler/test_strides.py tests/eager/test_device.py \
 	tests/language/test_chat.py tests/language/test_generating.py tests/language/test_settings.py \
 	tests/language/test_architectures.py::test_rotary_embeddings_that_a_long_call_has_changed
 
-.PHONY: demo test test-drivers test-commands test-lowest test-benchmarks lint conformance models soak benchmark
+.PHONY: demo test test-drivers test-commands test-lowest test-benchmarks fuzz lint conformance models soak benchmark
 
 demo: $(INSTALLED)
 	$(VULKAN) $(BIN)/python examples/classify.py
@@ -31,6 +32,9 @@ test-lowest: $(LOWEST)/.installed
 
 test-benchmarks: $(INSTALLED)
 	PUMICE_VALIDATE=0 $(BIN)/python -m pytest tests/manual -m benchmarks -rP $(ARGS)
+
+fuzz: $(INSTALLED)
+	$(VULKAN) --testing $(BIN)/python tests/conformance/fuzz.py $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -150,9 +150,8 @@ def test_running_under_another_driver():
 def test_ci_runs_the_checks_themselves():
     """They cannot run inside a test, as they run the tests."""
     script = (ROOT / ".ci/run").read_text().splitlines()
-    assert {"make lint", "make test", "make test-drivers", "make test-commands", "make test-lowest"} <= set(
-        script
-    )
+    checks = "make lint", "make test", "make test-drivers", "make test-commands", "make test-lowest"
+    assert {*checks, "make fuzz"} <= set(script)
 
 
 @pytest.mark.parametrize(
