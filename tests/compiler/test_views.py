@@ -81,6 +81,25 @@ def test_a_returned_view_of_a_changed_input_with_dynamic_sizes():
         assert_same([compiled(ours[start:, ::step]), ours], [model(x[start:, ::step]), x])
 
 
+def test_an_input_may_change_between_the_forward_and_the_backward_pass():
+    def model(x, counts):
+        result = x / (counts.abs() + 1)
+        counts += 1
+        return result, x.T
+
+    x, counts = torch.randn(2, 3, requires_grad=True), torch.ones(3)
+    with torch.enable_grad():
+        result, _ = by_torch_compile(model)(x, counts)
+        counts += 1
+        assert_same(torch.autograd.grad(result.sum(), x)[0], torch.full((2, 3), 0.5))
+
+
+def test_batch_norm_on_the_device_lays_its_result_out_as_the_cpu_does():
+    for x in torch.randn(3, 2, 8).permute(2, 1, 0), torch.randn(2, 3, 3, 4).permute(0, 3, 1, 2):
+        got, want = (F.batch_norm(y, None, None, training=True) for y in (x.to("vk"), x))
+        assert_same([got.cpu(), got.stride()], [want, want.stride()])
+
+
 def test_equal_results_on_the_device_each_own_their_memory():
     x = torch.randn(512)
     program = pumice.compile(lambda x: (x * 2, x * 2, x * 2), (x,))

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 from pumice.eager import hooks, memory, transfers
 from pumice.eager.operators import Operator
@@ -63,6 +64,7 @@ def batch_norm(
     x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *settings: Any
 ) -> Any:
     """This one changes the running statistics although its schema says that it does not."""
+    x = x.contiguous(memory_format=suggest_memory_format(x))  # the result's layout, as on the CPU
     if mean is None:
         return aten._native_batch_norm_legit(x, weight, bias, training, *settings)
     if training:

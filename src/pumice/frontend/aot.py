@@ -47,7 +47,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     def compiler(stage: str) -> Callable[[GraphModule, Any], Callable[[list[Any]], list[Any]]]:
         def compile_stage(functional: GraphModule, _examples: Any) -> Callable[[list[Any]], list[Any]]:
-            take_views = split_off_views(functional)
+            take_views = split_off_views(functional, _visible_results(stage))
             returned = list(functional.graph.output_node().args[0])  # type: ignore[arg-type]
             graph, signature = _translate(functional, dtypes)
             orders = list(map(_stride_order, returned))
@@ -97,11 +97,20 @@ def _translate(module: GraphModule, dtypes: Collection[DType]) -> tuple[Graph, S
     return boundary.graph(), Signature(parameters, tuple(parameters), result, {}, ())  # Dynamo has the guards
 
 
-def _lasting(stage: str) -> frozenset[int]:
+def _forward_facts(stage: str) -> Any:
+    """What AOTAutograd knows of a forward graph's inputs and outputs, or None."""
     context = TracingContext.try_get()
-    if stage == "backward" or context is None or context.fw_metadata is None:
+    return None if stage == "backward" or context is None else context.fw_metadata
+
+
+def _visible_results(stage: str) -> int:
+    facts = _forward_facts(stage)
+    return 0 if facts is None else int(facts.num_forward)
+
+
+def _lasting(stage: str) -> frozenset[int]:
+    if (facts := _forward_facts(stage)) is None:
         return frozenset()
-    facts = context.fw_metadata
     return frozenset(at for at in facts.static_input_indices if not facts.input_info[at].mutates_data)
 
 

@@ -6,11 +6,13 @@ the same memory as another result, is not computed: its base is, and the views a
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.node import map_arg
 
 from pumice.frontend.clones import storage_of
 from pumice.frontend.strided import STRIDED
@@ -19,11 +21,15 @@ TakeViews = Callable[[Sequence[Any], Sequence[Any]], list[Any]]
 """Gives the results, from the arguments and from what the shortened graph returns."""
 
 
-def split_off_views(module: GraphModule) -> TakeViews:
-    """Changes `module` to return bases in the place of such views."""
+def split_off_views(module: GraphModule, visible: int) -> TakeViews:
+    """Changes `module` to return bases in the place of such views.
+
+    The user's code gets the first `visible` results. The rest are saved for the backward pass, and stay
+    copies: the model may go on to change an input that eager PyTorch would not have saved.
+    """
     graph = module.graph
     returned = list(graph.output_node().args[0])  # type: ignore[arg-type]
-    bases = {x: storage_of(x) for x in returned if isinstance(x, Node) and _is_tensor(x)}
+    bases = {x: storage_of(x) for x in returned[:visible] if isinstance(x, Node) and _is_tensor(x)}
     counts = Counter(bases.values())
     chains = [
         list(_views_from(base, x))
@@ -33,23 +39,20 @@ def split_off_views(module: GraphModule) -> TakeViews:
     if not chains:
         return lambda _, results: list(results)
     replayed = {node for chain in chains if _can_replay(chain) for node in chain}
-    host, computed = Graph(), list[Node]()
+    host, computed = Graph(), dict[Node, int]()
     arguments, results = host.placeholder("arguments"), host.placeholder("results")
     placeholders = list(graph.find_nodes(op="placeholder"))
-    copies: dict[Node, Node] = {}
 
+    def from_graph(node: Node) -> Node:
+        return host.call_method("__getitem__", (results, computed.setdefault(node, len(computed))))
+
+    @cache
     def on_host(node: Node) -> Node:
-        if node not in copies:
-            if node.op == "placeholder":
-                copies[node] = host.call_method("__getitem__", (arguments, placeholders.index(node)))
-            elif node in replayed:
-                copies[node] = host.node_copy(node, on_host)
-            else:  # a base, another result, or a size that a view needs
-                copies[node] = host.call_method("__getitem__", (results, len(computed)))
-                computed.append(node)
-        return copies[node]
+        if node.op == "placeholder":
+            return host.call_method("__getitem__", (arguments, placeholders.index(node)))
+        return host.node_copy(node, on_host) if node in replayed else from_graph(node)
 
-    host.output([on_host(x) if isinstance(x, Node) else x for x in returned])
+    host.output([*map_arg(returned[:visible], on_host), *map_arg(returned[visible:], from_graph)])
     graph.output_node().args = (tuple(computed),)
     return GraphModule({}, host).forward
 

@@ -1,7 +1,7 @@
 """Runs a program by one of the ways into Pumice, and says whether the results are eager PyTorch's.
 
-A difference counts only if it is far larger than what float64, and rounding noise put into each inexact step,
-make of the same program.
+A difference counts only if it is far larger than what float64, rounding noise put into each inexact step,
+and another order of ties make of the same program.
 """
 
 import re
@@ -19,7 +19,7 @@ ROUTES = ("compile", "saved", "dynamo", "vk")
 FAILURES = ("wrong", "crashed")
 _EPSILONS = {torch.float32: 1.2e-7, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 _TOLERANCES = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
-_NOISY_RUNS = 8
+_NOISY_RUNS = 24
 
 
 class Outcome(NamedTuple):
@@ -163,13 +163,24 @@ def _perturbed_runs(program, epsilon):
     in_float64 = _in_eager(program, True, lambda at, x: exact.setdefault(at, x.detach().clone()))
 
     def add_noise(at, x):
-        owns_memory = x._base is None and 0 not in x.stride() and x.numel()
         is_inexact = x.is_floating_point() and (
             program.half or not torch.equal(exact[at], rounded[at].double())
         )
-        if owns_memory and is_inexact:
+        if _owns_memory(x) and is_inexact:
             size = x.detach().nan_to_num(0, 0, 0).abs()
             x.data.add_((size + size.mean()) * epsilon * torch.randn(x.shape))
+            if program.half:  # only then can a result be exactly a threshold, such as zero
+                x.data.copy_(x.half())
 
+    # Which of several equal elements topk takes is not defined. Pumice takes the first.
+    stable = r".sort(dim=\2, stable=True, descending=True)[0].narrow(\2, 0, \1)"
+    by_sorting = replace(
+        program, lines=[re.sub(r"\.topk\((\d), (\d)\)\[0]", stable, x) for x in program.lines]
+    )
     torch.manual_seed(0)
-    return [in_float64, *(_in_eager(program, True, add_noise) for _ in range(_NOISY_RUNS))]
+    noisy = [_in_eager(program, True, add_noise) for _ in range(_NOISY_RUNS)]
+    return [in_float64, _in_eager(by_sorting), *noisy]
+
+
+def _owns_memory(x):
+    return x._base is None and 0 not in x.stride() and x.numel() > 0

@@ -97,16 +97,20 @@ def pointwise(builder, subject):
     )
 
 
+def _overlaps(x):
+    """Whether some elements share their memory. What a write to those does is not defined."""
+    reach = 1
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
 def write(builder, subject):
     x, example, shape, dim, _ = subject
     same = partial(builder.partner, subject, same_shape=True)
-    steps = sorted(
-        (stride, size) for stride, size in zip(example.stride(), example.shape, strict=True) if size > 1
-    )
-    reach = 1
-    for stride, size in steps:  # what is written to elements that overlap is not defined
-        assert stride >= reach
-        reach += stride * (size - 1)
+    assert not _overlaps(example)
     choose, key = builder.choose, builder.subscript(subject)
 
     def partner():
@@ -163,8 +167,11 @@ def reduce(builder, subject):
         f"F.normalize({x} + 3, dim={dim})",
         lambda: f"F.{choose('layer_norm', 'rms_norm')}({x}, {x}.shape[-1:], {per(-1)}, eps=0.01)",
         lambda: f"F.group_norm({x}, {choose(1, 2, 3)}, {per(1)}, {per(1)}, eps=0.01)",
-        lambda: f"F.batch_norm({x}, None, None, {per(1)}, training=True, eps=0.01)",
-        lambda: f"F.batch_norm({x}, {per(1, 'buffer')}, {per(1, 'buffer')}.abs() + 0.5, {per(1)})",
+        # Eager PyTorch's gradient of batch norm is wrong for a weight with gaps.
+        lambda: f"F.batch_norm({x}, None, None, {per(1)}.contiguous(), training=True, eps=0.01)",
+        lambda: (
+            f"F.batch_norm({x}, {per(1, 'buffer')}, {per(1, 'buffer')}.abs() + 0.5, {per(1)}.contiguous())"
+        ),
         f"{pool('max')}, ceil_mode={keep})",
         f"{pool('avg')}, {keep}, {choose(True, False)})",
         f"F.adaptive_{choose('avg', 'max')}_pool{example.dim() - 2}d({x}, {choose(1, 2, 3, 5)})",
@@ -258,7 +265,8 @@ def contraction(builder, subject):
 
 
 def index(builder, subject):
-    x, _, shape, dim, _ = subject
+    x, example, shape, dim, _ = subject
+    target = f"{x}.clone()" if _overlaps(example) else x  # these two scatters copy its strides
     indices = partial(builder.indices, subject)
     same = partial(builder.partner, subject, same_shape=True)
     choose, size = builder.choose, builder.rng.randint(1, 9)
@@ -279,8 +287,8 @@ def index(builder, subject):
         lambda: f"{x}.index_put(({indices(0, shape[:1], True)},), {same()}, accumulate=True)",
         lambda: f"{x}.index_copy({dim}, {builder.permutation(subject)}, {same()})",
         f"{x}.gather({dim}, {x}.argmax({dim}, keepdim=True))",
-        lambda: f"{x}.slice_scatter({same()}[::2], 0, step=2)",
-        lambda: f"{x}.select_scatter({same()}.select({dim}, 0), {dim}, -1)",
+        lambda: f"{target}.slice_scatter({same()}[::2], 0, step=2)",
+        lambda: f"{target}.select_scatter({same()}.select({dim}, 0), {dim}, -1)",
         lambda: (
             f"F.cross_entropy({x}, {indices(1, [shape[0], *shape[2:]])}, "
             f"ignore_index={choose(-100, 0)}, reduction={choose('none', 'sum')!r})"
