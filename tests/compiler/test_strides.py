@@ -60,7 +60,7 @@ def test_the_examples_layout_is_right_and_any_other_is_refused(model, example):
 
 def test_numpy_arrays_and_dynamic_sizes():
     model, rows = DEPENDENT[0], {0: torch.export.Dim.AUTO}
-    program = pumice.compile(model, (LAYOUTS["gaps"](5).numpy(),), dynamic_shapes=[rows])
+    program = pumice.compile(model, (LAYOUTS["gaps"](5),), dynamic_shapes=[rows])
     x = LAYOUTS["gaps"](9).numpy()
     np.testing.assert_array_equal(program(x), abs(LAYOUTS["gaps"](9)))
     assert x.min() < 0

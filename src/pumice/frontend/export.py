@@ -87,9 +87,8 @@ def _export(
     recorder, (args, kwargs) = LayoutRecorder(), examples
     try:
         with torch.no_grad(), recording_all_frames(), recorder.watching(module), warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", "The tensor attributes .* were assigned during export"
-            )  # by RNNs
+            # Recurrent layers assign to their lists of weights.
+            warnings.filterwarnings("ignore", "The tensor attributes .* were assigned during export")
             exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
     except Exception as error:
         raise UnsupportedError(f"torch.export could not capture the model: {error}") from error
@@ -102,7 +101,7 @@ def _has_gaps(tensor: torch.Tensor) -> bool:
 
 
 def copy_examples(tree: Any, as_array: Callable[[object], Array | None], stays_on_vk: bool = True) -> Any:
-    """A copy each, with the same strides. Export would take one tensor in two places for one input."""
+    """A copy each, with a tensor's strides. Export would take one tensor in two places for one input."""
 
     def copy(leaf: object) -> object:
         if isinstance(leaf, torch.Tensor):
@@ -110,18 +109,15 @@ def copy_examples(tree: Any, as_array: Callable[[object], Array | None], stays_o
             if leaf.layout is not torch.strided or leaf.is_nested or leaf.is_quantized:
                 return leaf.detach().clone()
             return _laid_out(leaf.detach().to(device), leaf.stride())
-        if (array := as_array(leaf)) is None:
-            return leaf
-        return _laid_out(from_array(array), [abs(step) // array.itemsize for step in array.strides])
+        return leaf if (array := as_array(leaf)) is None else from_array(array.copy())
 
     return pytree.tree_map(copy, tree)
 
 
 def _laid_out(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     copy = tensor.new_empty_strided(tensor.shape, strides)
-    distinct = tuple(
-        slice(None) if stride else slice(1) for stride in strides
-    )  # copy_ refuses to write twice
+    # An expanded axis has one element, and copy_ refuses to write it twice.
+    distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
     copy[distinct].copy_(tensor[distinct])
     return copy
 

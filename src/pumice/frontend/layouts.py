@@ -4,6 +4,7 @@
 tensors is written and the other is read. `as_strided` shows the strides themselves.
 """
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, contextmanager
@@ -70,43 +71,58 @@ class LayoutDependence(NamedTuple):
 
 def layout_dependence(module: GraphModule, asked: Set[StorageWeakRef] = frozenset()) -> LayoutDependence:
     """For a graph that still has its in-place operators. `asked` is a `LayoutRecorder`'s."""
-    sources = dict(_flattened(module))
-    position = {node: at for at, node in enumerate(sources)}
-    paths: dict[Node, tuple[Node, ...]] = {}  # from the node that made the memory, through each view
-    last_reads: dict[Node, int] = {}
-    writes: list[tuple[int, Node]] = []
-    for node, operands in sources.items():
-        memory = _storages(node.meta.get("val"))
-        viewed = [x for x in operands if memory & _storages(x.meta.get("val"))]
-        viewed = operands[:1] if _is_view_or_copy(node) else viewed
-        paths[node] = (*paths[viewed[0]], node) if viewed else (node,)
-        last_reads |= dict.fromkeys(operands, position[node])
-        targets = tree_leaves(written_arguments(node.target, node.args, node.kwargs))
-        writes += [(position[node], x) for x in targets if isinstance(x, Node)]
-    families: dict[Node, list[Node]] = {}
-    for node, path in paths.items():
-        families.setdefault(path[0], []).append(node)
-
-    def shows(fork: Node, written: Node, time: int) -> bool:
-        """Whether the model or its caller reads the other side of `fork` after the write."""
-        others = [x for x in families[paths[fork][0]] if (fork in paths[x]) != (fork in paths[written])]
-        return any((x.op == "placeholder" and not sources[x]) or last_reads.get(x, 0) > time for x in others)
-
-    deciding = [operands[0] for node, operands in sources.items() if node.target in STRIDED]
+    operands = dict(_flattened(module))
+    deciding = [given[0] for node, given in operands.items() if node.target in STRIDED]
     sizes: list[Any] = []
-    for time, written in writes:
-        root = paths[written][0]
-        for fork in families[root]:
-            if _is_view_or_copy(fork) and position[fork] < time and shows(fork, written, time):
-                deciding.append(sources[fork][0])
-                before, after = sources[fork][0].meta["val"], fork.meta["val"]
-                sizes += before.shape if _storages(before) != _storages(after) else []
+    aliases = _Aliases(operands)
+    for root, writes in aliases.writes.items():
+        for fork in filter(_is_view_or_copy, aliases.of[root]):
+            if aliases.tell_apart(fork, writes):
+                deciding.append(source := operands[fork][0])
+                was_copied = _storages(source.meta["val"]) != _storages(fork.meta["val"])
+                sizes += source.meta["val"].shape if was_copied else []
         # As in `(x if x.is_contiguous() else x.clone()).abs_()`, whichever branch was traced.
-        origin = paths[sources[root][0]][0] if _packet(root) is aten.clone else root
+        origin = aliases.roots[operands[root][0]] if _packet(root) is aten.clone else root
         if origin.op == "placeholder" and asked & _storages(origin.meta.get("val")):
             deciding.append(origin)
-    inputs = {x.name for x in _layout_sources(deciding, sources.__getitem__) if x.graph is module.graph}
+    inputs = {x.name for x in _layout_sources(deciding, operands.__getitem__) if x.graph is module.graph}
     return LayoutDependence(inputs, [size for size in sizes if isinstance(size, torch.SymInt)])
+
+
+class _Aliases:
+    """The nodes that would share memory if each *fork*, an operator that may copy, gave a view."""
+
+    def __init__(self, operands: Mapping[Node, list[Node]]) -> None:
+        """`operands` has every node, in running order. A time is a position in that order."""
+        self.roots: dict[Node, Node] = {}
+        """The node that made each one's memory."""
+        self.of: dict[Node, list[Node]] = {}
+        self.writes: dict[Node, list[tuple[int, Node]]] = {}
+        """By root, the time and the target of each."""
+        self._forks: dict[Node, frozenset[Node]] = {}
+        self._made: dict[Node, int] = {}
+        self._last_read: dict[Node, float] = {}
+        for time, (node, given) in enumerate(operands.items()):
+            memory, is_fork = _storages(node.meta.get("val")), _is_view_or_copy(node)
+            viewed = next((x for x in given if is_fork or memory & _storages(x.meta.get("val"))), None)
+            self.roots[node], self._made[node] = self.roots[viewed] if viewed else node, time
+            self.of.setdefault(self.roots[node], []).append(node)
+            forks = self._forks[viewed] if viewed else frozenset()
+            self._forks[node] = forks | {node} if is_fork else forks
+            # The caller can read an input or a buffer after everything.
+            self._last_read[node] = math.inf if node.op == "placeholder" and not given else time
+            self._last_read |= {x: max(self._last_read[x], time) for x in given}
+            for target in tree_leaves(written_arguments(node.target, node.args, node.kwargs)):
+                if isinstance(target, Node):
+                    self.writes.setdefault(self.roots[target], []).append((time, target))
+
+    def tell_apart(self, fork: Node, writes: Sequence[tuple[int, Node]]) -> bool:
+        """Whether one side of `fork` is written, and the other is read afterwards."""
+        last_reads = {True: -math.inf, False: -math.inf}
+        for alias in self.of[self.roots[fork]]:
+            side = fork in self._forks[alias]
+            last_reads[side] = max(last_reads[side], self._last_read[alias])
+        return any(self._made[fork] < time < last_reads[fork not in self._forks[x]] for time, x in writes)
 
 
 def _layout_sources(nodes: list[Node], operands_of: Callable[[Node], list[Node]]) -> set[Node]:

@@ -164,7 +164,7 @@ def _check_strides(path: str, leaf: InputLeaf, value: Any, sizes: Mapping[str, i
         raise InputError(
             f"argument {path}: got the strides {got}, expected {expected}, as in the example. Strides change "
             "what this model means: it uses as_strided, or writes in place where contiguous() or reshape() "
-            "may give either a view or a copy. Compile with an example that is laid out like this argument."
+            "may give either a view or a copy. Compile with a PyTorch tensor that has the argument's strides."
         )
 
 
