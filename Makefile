@@ -7,7 +7,7 @@ PYTEST := $(BIN)/python -m pytest $(PARALLEL)
 LOWEST := .cache/lowest
 LOWEST_TESTS := tests/product/test_command_line.py tests/product/test_torch_compile.py \
 	tests/product/test_ray_example.py tests/saving tests/compiler/test_mutation.py tests/compiler/test_views.py \
-	tests/compiler/test_strides.py tests/eager/test_device.py \
+	tests/compiler/test_strides.py tests/product/test_threads.py tests/product/test_changed_weights.py tests/eager/test_device.py \
 	tests/language/test_chat.py tests/language/test_generating.py tests/language/test_settings.py \
 	tests/language/test_architectures.py::test_rotary_embeddings_that_a_long_call_has_changed
 

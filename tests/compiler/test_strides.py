@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from support.oracle import assert_same
+from support.oracle import assert_same, check
 
 import pumice
 
@@ -86,3 +86,9 @@ def test_writes_that_no_layout_could_change_take_any():
 def test_as_strided_across_gaps_is_refused():
     with pytest.raises(pumice.UnsupportedError, match="gaps"):
         pumice.compile(lambda x: x.as_strided((2, 2), (4, 1)), (LAYOUTS["gaps"](5),))
+
+
+@pytest.mark.filterwarnings("ignore:Pumice runs these operators")
+def test_a_reshaped_constant_that_the_cpu_reads():
+    table = LAYOUTS["transposed"](6)
+    check(lambda x: table.reshape(-1, 3)[x > 0].sum(), torch.randn(8, 3), fallback=True)

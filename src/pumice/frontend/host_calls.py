@@ -23,7 +23,7 @@ _OWN_STRIDES = {
     "aten.view.default": "aten.reshape.default",
     "aten._unsafe_view.default": "aten.reshape.default",
 }
-"""Tensors from the GPU are contiguous, whatever strides they were traced with."""
+"""Strides may differ from the traced ones: clones are dropped, and tensors from the GPU are contiguous."""
 
 
 def encode_call(node: Node, resolve: Callable[[Node], Any]) -> tuple[ops.HostCall, list[Value]]:
@@ -113,9 +113,7 @@ def run_host_call(call: ops.HostCall, operands: Sequence[Any], sizes: Mapping[st
         return result
 
     def apply(name: str, arguments: Any, keywords: Any, local: Mapping[str, Any]) -> Any:
-        return function_named(_OWN_STRIDES.get(name, name))(
-            *decode(arguments, local), **decode(keywords, local)
-        )
+        return for_any_strides(name)(*decode(arguments, local), **decode(keywords, local))
 
     with torch.no_grad():
         return apply(call.operator, call.arguments, call.keywords, {})
@@ -140,6 +138,10 @@ def name_of(target: Any) -> str:
 def function_named(name: str) -> Any:
     module, is_plain, function = name.partition(":")
     return getattr(_MODULES[module], function) if is_plain else reduce(getattr, name.split("."), torch.ops)
+
+
+def for_any_strides(name: str) -> Any:
+    return function_named(_OWN_STRIDES.get(name, name))
 
 
 def _encode_plain(argument: Any) -> Any:

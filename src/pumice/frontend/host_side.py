@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from pumice.frontend.clones import storage_of
 from pumice.frontend.decompose import is_random
-from pumice.frontend.host_calls import encode_call
+from pumice.frontend.host_calls import encode_call, for_any_strides, name_of
 from pumice.frontend.origin import origin_of
 from pumice.frontend.registry import aten
 from pumice.frontend.strided import STRIDED
@@ -110,5 +110,5 @@ class HostSide:
         if self.fixed[node] is None:
             args, kwargs = map_arg((node.args, node.kwargs), self.value_of)
             with _disable_current_modes(), torch.no_grad():
-                self.fixed[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+                self.fixed[node] = for_any_strides(name_of(node.target))(*args, **kwargs)
         return self.fixed[node]
