@@ -141,3 +141,17 @@ def test_antialiasing_keeps_a_nan_to_its_neighbourhood(mode):
     x = torch.randn(1, 2, 23, 31)
     x[0, 0, 4, 20] = torch.nan
     check(resize, x)
+
+
+def test_returned_views_of_a_changed_matmul_with_dynamic_sizes():
+    def model(x, weight):
+        y = x @ weight  # PyTorch shapes it with `_unsafe_view`
+        column = y[1::3, -1]
+        y.mul_(2)
+        return column, y
+
+    compiled, weight = by_torch_compile(model), torch.randn(5, requires_grad=True)
+    for rows in 13, 2, 16:
+        x = torch.randn(rows, 6, 5)
+        with torch.enable_grad():
+            assert_same(compiled(x, weight), model(x, weight))

@@ -8,6 +8,12 @@ from torch.fx import Graph, Node
 from pumice.frontend.registry import aten
 
 _READ_STRIDES = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
+_UNDECLARED_VIEWS = (
+    aten._unsafe_view.default,
+    aten.unsafe_split.Tensor,
+    aten.unsafe_split_with_sizes.default,
+)
+"""They share their argument's memory, though their schemas do not say so."""
 
 
 def drop_clones(graph: Graph, keep_returned: bool = True) -> None:
@@ -34,7 +40,7 @@ def storage_of(node: Node) -> Node:
     """The node that made the memory which `node` is a view of."""
     while True:
         viewer = node.all_input_nodes[0] if node.target is operator.getitem else node
-        if not getattr(viewer.target, "is_view", False):
+        if not (getattr(viewer.target, "is_view", False) or viewer.target in _UNDECLARED_VIEWS):
             return node
         node = viewer.all_input_nodes[0]
 
