@@ -117,3 +117,22 @@ def test_as_strided_needs_the_examples_layout():
     assert program(x).tolist() == [[2, 4], [3, 5]]
     with pytest.raises(pumice.InputError, match="contiguous"):
         program(x.T)
+
+
+def test_a_copy_into_a_buffer_converts_and_broadcasts():
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("counts", torch.ones(2, 3, dtype=torch.int8))
+            self.register_buffer("row", torch.ones(2, 3))
+            self.register_buffer("single", torch.zeros(1))
+
+        def forward(self, x):
+            flat = self.row.flatten()
+            self.counts.copy_(x * 3)
+            self.row[:] = x[0]
+            self.single[:] = 5
+            return self.counts * 2, flat.sum(), self.single + x
+
+    x = torch.randn(2, 3)
+    assert_same(pumice.compile(Model(), (x,), fallback=False)(x), Model()(x))

@@ -9,6 +9,7 @@ from unittest.mock import patch
 from torch import _meta_registrations
 from torch._decomp import decompositions
 from torch._dynamo.convert_frame import compile_lock
+from torch.export import exported_program
 
 from pumice.frontend.nearest import nearest_indices
 from pumice.frontend.registry import aten
@@ -38,6 +39,8 @@ def mended_tracing() -> Iterator[None]:
         # PyTorch 2.11 branches on a remainder in pooling, and so ties dynamic sizes to the example's parity.
         patch.object(_meta_registrations, "div_rtn", operator.floordiv, create=True),
         patch.object(decompositions, "_compute_upsample_nearest_indices", nearest_indices),
+        # Export replaces the last copy into a buffer by its source, unconverted and not broadcast.
+        patch.object(exported_program, "_remove_unnecessary_copy_op_pass", lambda *unchanged: unchanged),
     ):
         yield
 
