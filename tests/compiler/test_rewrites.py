@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from support.extremes import (
     EXTREMES,
     FLOAT32,
@@ -14,6 +15,7 @@ from support.extremes import (
     with_extremes,
 )
 from support.interpreter import interpret
+from support.oracle import check, compute_of
 
 from pumice import lowering
 from pumice.ir import DType, Graph, Scalar, Value, build, elementwise, fill, ops, where
@@ -26,6 +28,7 @@ from pumice.passes.merge_projections import merge_projections
 from pumice.passes.pad_channels import pad_channels
 from pumice.passes.quantize import GROUP, quantize
 from pumice.passes.simplify import simplify
+from pumice.spirv.opcodes import Decoration, Op
 
 WINDOW = ops.Window((3,), (1,), (1,), (0,))
 
@@ -247,3 +250,21 @@ def test_expand_cuts_long_sums(device, name):
         assert len(after.values) > len(before.values)
         reach = magnitudes(array).sum(1, keepdims=True)
         assert_sums_agree(*interpret(after, array), *interpret(before, array), reach, 1e-6)
+
+
+def test_products_and_sums_are_rounded_one_by_one():
+    def model(x, y):
+        return x * y - (x * y).amax(-1, keepdim=True), x * y + x
+
+    program = check(model, torch.randn(8, 33) * 1e6, torch.randn(8, 33) * 1e6, rtol=0, atol=0)
+    # Only a GPU's driver would contract them, so look at the code too.
+    for node in compute_of(program).execute_nodes:
+        words, multiplied, exact = list(memoryview(node.kernel.code).cast("I")[5:]), set(), set()
+        while words:
+            count, opcode = divmod(words[0], 1 << 16)
+            if opcode == Op.FMul:
+                multiplied.add(words[2])
+            elif opcode == Op.Decorate and words[2] == Decoration.NoContraction:
+                exact.add(words[1])
+            words = words[count:]
+        assert multiplied <= exact

@@ -1,4 +1,4 @@
-"""Splits a training graph into forward and backward, so that no random number is drawn twice."""
+"""Splits a training graph into forward and backward, and saves what cannot be computed twice alike."""
 
 import operator
 from typing import Any
@@ -24,6 +24,8 @@ def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModul
         for saved in node, *(user for user in node.users if user.target is operator.getitem):
             if "recompute" in saved.meta or _draws(node):
                 saved.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    for node in joint.graph.find_nodes(op="call_function", target=aten.eq.Tensor):
+        _save_compared(node)
     forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
     drawn = {node.name for node in forward.graph.nodes if _draws(node)}
     if again := [node.target for node in backward.graph.nodes if _draws(node) and node.name in drawn]:
@@ -32,6 +34,13 @@ def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModul
             "is torch._functorch.config.activation_memory_budget 0?"
         )
     return forward, backward
+
+
+def _save_compared(equality: Node) -> None:
+    """The gradient of `amax` goes where its input equals its result. Recomputed, the input may not."""
+    for operand in equality.all_input_nodes:
+        if operand.op == "call_function" and operand.meta["val"].is_floating_point():
+            operand.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def _draws(node: Node) -> bool:

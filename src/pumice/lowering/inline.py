@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from pumice.ir import Index, Order, Size, Value, ops
+from pumice.ir import Index, Order, Scalar, Size, Value, ops
 from pumice.ir.indexing import broadcast_index, compose, flatten, is_unwieldy
 from pumice.ir.symbolic import bounds, content
 from pumice.kernels import scalar
@@ -13,6 +13,9 @@ from pumice.kernels.scatter import look_up
 from pumice.kernels.tensor_kernel import Condition, TensorKernel, all_of
 from pumice.lowering.fusion import inverse_of
 from pumice.spirv import I32, Buffer
+
+_CONTRACTIBLE = (Scalar.ADD, Scalar.SUB, Scalar.MUL)
+"""Each is rounded by itself, as in PyTorch. Contracted to an FMA, `x * y - max(x * y)` would not reach 0."""
 
 
 class Inliner:
@@ -90,7 +93,8 @@ class Inliner:
             case ops.Elementwise(function):
                 runs = [self.read(x, broadcast_index(index, x.shape)) for x in operands]
                 columns = zip(*(spread(run, max(map(len, runs))) for run in runs), strict=True)
-                return [scalar.apply(function, value.dtype, *column) for column in columns]
+                with k.exact(value.dtype.is_float and function in _CONTRACTIBLE):
+                    return [scalar.apply(function, value.dtype, *column) for column in columns]
             case ops.Pad(before):
                 return self._placed(value, index, [(operands[0], before)], self.read(operands[1], ()))
             case ops.Concat(axis):

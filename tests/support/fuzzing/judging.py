@@ -40,7 +40,8 @@ def attempt(program, route):
         got = _through(program, route)
     except Exception as error:
         why = f"{type(error).__name__}: {' '.join(str(error).split())[:260]}"
-        is_refusal = isinstance(error, pumice.UnsupportedError | pumice.InputError)
+        cause = getattr(error, "inner_exception", error)  # Dynamo wraps what a back end raises
+        is_refusal = isinstance(cause, pumice.UnsupportedError | pumice.InputError)
         if is_refusal and program.last_layout:  # the other calls must still be right
             plain = attempt(replace(program, last_layout=None), route)
             return plain if plain.verdict in FAILURES else Outcome("refused", why)

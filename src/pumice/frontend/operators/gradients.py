@@ -6,6 +6,7 @@ from functools import partial
 
 from pumice.errors import UnsupportedError
 from pumice.frontend.operators.arithmetic import exp, log
+from pumice.frontend.operators.normalization import softmax
 from pumice.frontend.operators.pooling import average_divisors
 from pumice.frontend.operators.products import attention, convolve, window_of
 from pumice.frontend.registry import aten, translates
@@ -110,18 +111,21 @@ def attention_backward(
     query: Value,
     key: Value,
     value: Value,
-    result: Value,
-    log_sum: Value,
+    _result: Value,
+    _log_sum: Value,
     _dropout: float,
     is_causal: bool,
     *,
     attn_mask: Value | None = None,
     scale: float | None = None,
 ) -> list[Value]:
+    """The softmax is taken anew: the saved results are rounded, and large scores magnify that."""
     op = ops.Attention(_scale(query, scale), is_causal)
-    weights = exp(build.attention_scores(query, key, attn_mask, op) - build.unsqueeze(log_sum, 3))
+    scores = build.attention_scores(query, key, attn_mask, op)
+    peak = build.reduce(Scalar.MAX, scores, [3])
+    weights = where(peak.eq(-math.inf), 0, softmax(scores, 3, False))
     of_weights = build.matmul(gradient, build.transpose(build.share_heads(value, query)))
-    of_scores = weights * (of_weights - build.reduce(Scalar.ADD, gradient * result, [3])) * op.scale
+    of_scores = weights * (of_weights - build.reduce(Scalar.ADD, weights * of_weights, [3])) * op.scale
 
     def per_shared_head(left: Value, right: Value) -> Value:
         heads = build.matmul(build.transpose(left), right)
