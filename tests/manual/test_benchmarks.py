@@ -38,7 +38,7 @@ def test_generating(checkout):
     [
         (".venv/bin/python benchmarks/single_kernels.py", 7),
         (".venv/bin/python benchmarks/compiling.py", 2),
-        (".venv/bin/python benchmarks/scaling.py --jobs 12", 6),
+        (".venv/bin/python benchmarks/scaling.py --jobs 2", 6),
         (".venv/bin/python benchmarks/device.py", 6),
     ],
 )
