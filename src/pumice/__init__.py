@@ -13,13 +13,13 @@ from pumice.errors import (
 )
 
 if TYPE_CHECKING:
+    from pumice.debug.verify import verify
     from pumice.llm.model import CausalLM
     from pumice.loading import load
     from pumice.program.compiler import compile
     from pumice.program.program import Program
     from pumice.program.saving import export
     from pumice.program.tensor import Tensor, tensor
-    from pumice.program.verification import verify
     from pumice.vulkan import devices
 
 __version__ = "0.1.0"
@@ -50,7 +50,7 @@ _HOMES = {
     "export": "program.saving",
     "load": "loading",
     "tensor": "program.tensor",
-    "verify": "program.verification",
+    "verify": "debug.verify",
 }
 
 if not TYPE_CHECKING:

@@ -3,21 +3,22 @@
 from pathlib import Path
 from typing import Any
 
-from pumice.program import saving
-from pumice.program.sites import DeviceChoice
+from pumice.execution.budget import DeviceChoice
+from pumice.program import files
+from pumice.program.program import program_from
 
 
 def load(
-    path: saving.FilePath, *, device: DeviceChoice = None, tune: bool = False, memory_limit: int | None = None
+    path: files.FilePath, *, device: DeviceChoice = None, tune: bool = False, memory_limit: int | None = None
 ) -> Any:
     """Load a saved `Program` or `CausalLM` onto a device. The options are as in `compile`.
 
     PyTorch is needed only if part of it runs on the CPU. A file that is damaged, not Pumice's or too new
     raises `FormatError`.
     """
-    with Path(path).open("rb") as file, saving.opened(file, path, device, memory_limit) as (contents, sites):
+    with Path(path).open("rb") as file, files.opened(file, path, device, memory_limit) as (contents, sites):
         if contents.language_model is None:
-            return saving.program_from(contents, sites, tune)
+            return program_from(contents, sites, tune)
         from pumice.llm.model import CausalLM
 
         return CausalLM._from_file(contents, sites, tune)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from support.oracle import assert_same
 
 import pumice.eager  # noqa: F401
-from pumice.frontend import aot
+from pumice.pytorch.dynamo import aot
 
 
 def gradients(function, *inputs, device="cpu"):

@@ -16,7 +16,7 @@ from support.oracle import assert_same
 
 import pumice
 from pumice.ir import Scalar
-from pumice.kernels import scalar
+from pumice.kernels.math import scalar
 
 
 def axis(x, n):

@@ -12,9 +12,10 @@ import workloads
 from support import radv
 from support.stand_in import nodes_of
 
-from pumice import frontend, passes
+from pumice import passes
 from pumice.doctor.case import Case
 from pumice.ir import build
+from pumice.pytorch.capture import capture
 from pumice.spirv import MatrixShape
 
 # Later layers repeat the kernels of these.
@@ -51,7 +52,7 @@ def kernels_of(graph, capabilities):
 def test_no_pipeline_spills(chips, name):
     make, example = MODELS[name]
     model = as_if_trained(workloads.FirstOutput(make()))
-    captured = [frontend.capture(model, (example(batch),), {})[0] for batch in (1, 32)]
+    captured = [capture(model, (example(batch),), {})[0] for batch in (1, 32)]
     graphs = [passes.optimize(graph, half) for graph in captured for half in (False, True)]
     for family, capabilities in chips.items():
         kernels = list({x.code: x for graph in graphs for x in kernels_of(graph, capabilities)}.values())

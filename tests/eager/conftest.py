@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import pumice.eager  # noqa: F401
-from pumice.eager import on_cpu
+from pumice.pytorch.device import on_cpu
 
 
 @pytest.fixture(autouse=True)

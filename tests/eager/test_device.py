@@ -10,7 +10,7 @@ from support.files import python_without
 from support.oracle import assert_same
 from torch import nn
 
-from pumice.eager import operators
+from pumice.pytorch.device import operators
 from pumice.runtime import watchdog
 
 

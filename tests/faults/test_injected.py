@@ -14,8 +14,8 @@ from support.oracle import assert_same
 from torch import nn
 
 import pumice
-from pumice.program import dynamo
-from pumice.program.freeing import release_memory
+from pumice.execution.freeing import release_memory
+from pumice.pytorch.dynamo import backend as dynamo
 from pumice.runtime import recording
 from pumice.vulkan import open_device, opening
 from pumice.vulkan.binding import vk

@@ -17,7 +17,7 @@ from support.language import small
 from torch import nn
 
 import pumice
-from pumice.program.freeing import release_memory
+from pumice.execution.freeing import release_memory
 from pumice.vulkan import open_device
 
 

@@ -9,7 +9,7 @@ from support.oracle import check
 from torch import nn
 
 import pumice
-from pumice.runtime.shipment import fetch, put
+from pumice.runtime.chunked_transfer import fetch, put
 from pumice.vulkan import open_device
 from pumice.vulkan.binding import vk
 

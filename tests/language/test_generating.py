@@ -12,10 +12,10 @@ from support.language import Recorder, prompt, save_chat_model, small
 from support.oracle import assert_same
 
 import pumice
+from pumice.execution.budget import Site
+from pumice.execution.executor import Executor
 from pumice.ir import DType, Graph, Value, ops
 from pumice.llm import sampling
-from pumice.program.executor import Executor
-from pumice.program.sites import Site
 
 SAVED = Path(__file__).parents[1] / "saving" / "version_1_language_model.pumice"
 

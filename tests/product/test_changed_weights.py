@@ -12,8 +12,8 @@ from torch import nn
 from torch.autograd.graph import increment_version
 
 import pumice
-from pumice.frontend import changes, storages
-from pumice.program import dynamo
+from pumice.pytorch.dynamo import backend as dynamo
+from pumice.pytorch.weights import changes, storages
 
 
 @pytest.fixture(autouse=True)

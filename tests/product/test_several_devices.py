@@ -17,9 +17,10 @@ from support.oracle import assert_same, check
 from torch import nn
 
 import pumice
+from pumice.execution import budget as sites
+from pumice.execution import fitting
 from pumice.ir import ops
 from pumice.ir.graph import behind_views
-from pumice.program import fitting, sites
 from pumice.vulkan import Device, memory, open_device
 
 LAYER = 4 * (64 * 64 + 64)

@@ -13,7 +13,8 @@ from torch import nn
 
 import pumice
 from pumice.lowering import codegen, tune
-from pumice.runtime import compute_graph, shipment
+from pumice.runtime import chunked_transfer as shipment
+from pumice.runtime import compute_graph
 from pumice.vulkan import host_pages
 
 

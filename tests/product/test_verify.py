@@ -3,9 +3,9 @@ import torch
 from torch import nn
 
 import pumice
-from pumice.frontend.registry import TRANSLATIONS, Translation, aten
 from pumice.ir import Scalar
-from pumice.kernels import scalar
+from pumice.kernels.math import scalar
+from pumice.pytorch.translate.registry import TRANSLATIONS, Translation, aten
 
 
 class Stack(nn.Module):

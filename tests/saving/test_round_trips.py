@@ -22,9 +22,9 @@ from pumice import archive
 from pumice.archive import primitives
 from pumice.archive.sizes import SizeReader, SizeWriter
 from pumice.ir import DType, Graph, Value, ops, symbolic
-from pumice.ir.claims import claim, stays_inside
+from pumice.ir.constraints import claim, stays_inside
 from pumice.ir.indexing import axes
-from pumice.program import saving
+from pumice.program import files
 
 pytestmark = pytest.mark.filterwarnings("ignore:Pumice runs these operators")
 
@@ -210,7 +210,7 @@ def test_a_view_that_a_reader_could_not_prove_is_saved_as_a_lookup(path):
     given_value = Value(ops.Input("x"), [], DType.FLOAT32, [4])
     (i,) = axes((4,))
     view = Value(ops.View((i - 2 * (i // 2),)), [given_value], DType.FLOAT32, [4])
-    saving.save(
+    files.save(
         path, archive.Contents({"main": archive.Entry(Graph((given_value,), (view,)), program._signature)})
     )
     assert pumice.load(path)(x).tolist() == [0, 1, 0, 1]

@@ -202,7 +202,7 @@ def _assert_close(ours, theirs):
 
 def run_on_vk(name, dtype, most):
     """What is wrong with the entry's results on the "vk" device, if anything."""
-    from pumice.eager import seeds
+    from pumice.pytorch.device import seeds
 
     entry = ENTRIES[name]
     torch.manual_seed(0)

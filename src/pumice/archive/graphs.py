@@ -11,7 +11,7 @@ from pumice.archive.sizes import SizeReader, SizeWriter
 from pumice.archive.weights import DTYPES, WeightReader, WeightWriter
 from pumice.errors import FormatError
 from pumice.ir import DType, Graph, Origin, TensorType, Value, build, ops
-from pumice.ir.claims import claim, stays_inside
+from pumice.ir.constraints import claim, stays_inside
 from pumice.ir.signature import Signature
 from pumice.ir.verify import InvalidGraphError, Obligations, typical_sizes
 

@@ -7,7 +7,7 @@ import typer
 
 from pumice import cache
 from pumice.cli import options
-from pumice.program.report import readable_bytes
+from pumice.units import readable_bytes
 
 
 class Action(StrEnum):

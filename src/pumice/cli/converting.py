@@ -12,7 +12,7 @@ from pumice.cli import options
 from pumice.cli.terminal import printable
 from pumice.errors import InputError
 from pumice.program.compiler import torch_frontend
-from pumice.program.report import readable_bytes
+from pumice.units import readable_bytes
 
 
 def export(

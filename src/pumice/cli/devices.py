@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pumice.cli import options
-from pumice.program.report import readable_bytes
+from pumice.units import readable_bytes
 from pumice.vulkan import devices
 
 

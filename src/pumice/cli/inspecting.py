@@ -16,8 +16,8 @@ from pumice.ir import Graph, ops
 from pumice.ir.signature import FixedLeaf, InputLeaf, OutputLeaf, SizeLeaf, Tree
 from pumice.ir.types import OPAQUE
 from pumice.llm.steps import Shapes
-from pumice.program.report import readable_bytes
-from pumice.program.saving import main_entry, naming
+from pumice.program.files import main_entry, naming
+from pumice.units import readable_bytes
 
 
 def inspect(

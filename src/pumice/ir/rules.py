@@ -3,7 +3,17 @@
 from collections.abc import Iterator
 
 from pumice.ir import ops
-from pumice.ir.claims import Claim, broadcasts, claim, divides, fits, is_shape, same, slides, stays_inside
+from pumice.ir.constraints import (
+    Claim,
+    broadcasts,
+    claim,
+    divides,
+    fits,
+    is_shape,
+    same,
+    slides,
+    stays_inside,
+)
 from pumice.ir.indexing import Shape
 from pumice.ir.scalar import COMPARISONS, Scalar, accepts, arity, combines
 from pumice.ir.symbolic import ceil_div

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 from pumice.ir import ops
-from pumice.ir.claims import Claim, Sizes, stays_inside
+from pumice.ir.constraints import Claim, Sizes, stays_inside
 from pumice.ir.graph import Graph
 from pumice.ir.rules import rules
 from pumice.ir.symbolic import Symbol, leaves

@@ -8,8 +8,8 @@ from pumice.ir import Index, Scalar, Size
 from pumice.ir.indexing import unflatten
 from pumice.ir.scalar import identity
 from pumice.ir.symbolic import ceil_div, hint, product
-from pumice.kernels import scalar
 from pumice.kernels.access import Loader, Run, Storer, lane, run_length
+from pumice.kernels.math import scalar
 from pumice.kernels.tensor_kernel import Condition, TensorKernel
 from pumice.spirv import combine_across
 

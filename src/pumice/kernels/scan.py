@@ -7,8 +7,8 @@ from pumice.ir import Index, Scalar
 from pumice.ir.indexing import unflatten
 from pumice.ir.scalar import identity
 from pumice.ir.symbolic import ceil_div, hint, product
-from pumice.kernels import scalar
 from pumice.kernels.access import Loader, Storer
+from pumice.kernels.math import scalar
 from pumice.kernels.reduce import power_of_two
 from pumice.kernels.tensor_kernel import TensorKernel, all_of
 from pumice.spirv import combine_before

@@ -9,8 +9,8 @@ from pumice.ir import DType, Index, Order, Scalar, Shape, TensorType
 from pumice.ir.indexing import broadcast_index, flatten, unflatten
 from pumice.ir.ops import Gather, Scatter
 from pumice.ir.scalar import identity
-from pumice.kernels import scalar
 from pumice.kernels.access import Loader, run_length, store_run
+from pumice.kernels.math import scalar
 from pumice.kernels.pointwise import own_run
 from pumice.kernels.tensor_kernel import Condition, TensorKernel, all_of
 from pumice.spirv import I32, U32, Buffer, Fault, Op, Value

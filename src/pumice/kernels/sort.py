@@ -3,8 +3,8 @@
 from pumice.ir import Index
 from pumice.ir.ops import Sort
 from pumice.ir.symbolic import ceil_div, minimum
-from pumice.kernels import scalar
 from pumice.kernels.access import Loader, Storer
+from pumice.kernels.math import scalar
 from pumice.kernels.pointwise import own_run
 from pumice.kernels.tensor_kernel import TensorKernel
 from pumice.spirv import I32, U32, Glsl, Value

@@ -7,8 +7,8 @@ from pumice.ir.indexing import unflatten
 from pumice.ir.ops import Window
 from pumice.ir.scalar import identity
 from pumice.ir.symbolic import product
-from pumice.kernels import scalar
 from pumice.kernels.access import Loader, Run, Storer, run_length
+from pumice.kernels.math import scalar
 from pumice.kernels.pointwise import own_run
 from pumice.kernels.tensor_kernel import Condition, TensorKernel, all_of
 

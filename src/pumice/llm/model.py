@@ -10,19 +10,19 @@ import numpy as np
 
 from pumice import archive
 from pumice.errors import InputError, PumiceError
+from pumice.execution.budget import DeviceChoice, Site
+from pumice.execution.freeing import freeing_on_failure
+from pumice.execution.host import host_array, is_torch_tensor
+from pumice.execution.lifetime import Lifetime
 from pumice.ir import Array, Graph
 from pumice.llm import settings, tokenizing
 from pumice.llm.session import Session
 from pumice.llm.steps import Sampler, Shapes
-from pumice.program import saving
-from pumice.program.compiler import report_of, torch_frontend
+from pumice.program import files
+from pumice.program.compiler import torch_frontend
 from pumice.program.fallback import announce_host_calls
-from pumice.program.freeing import freeing_on_failure
-from pumice.program.host import host_array, is_torch_tensor
-from pumice.program.lifetime import Lifetime
 from pumice.program.options import Options
-from pumice.program.report import Report
-from pumice.program.sites import DeviceChoice, Site
+from pumice.program.report import Report, report_of
 
 _DEFAULT_LENGTH = 2048
 _LEAST_LENGTH = 4
@@ -79,7 +79,7 @@ class CausalLM:
     def _from_file(cls, contents: archive.Contents, sites: list[Site], tune: bool) -> Self:
         assert contents.language_model is not None
         loaded = cls.__new__(cls)
-        loaded._start(saving.main_entry(contents), contents.language_model, sites, tune, trusted=False)
+        loaded._start(files.main_entry(contents), contents.language_model, sites, tune, trusted=False)
         return loaded
 
     def _start(
@@ -155,13 +155,13 @@ class CausalLM:
         with self._in_use():
             return _like(input_ids)(self._session(len(ids)).score(ids, _mask(attention_mask, ids)))
 
-    def save(self, path: saving.FilePath, tokenizer: Any = None) -> None:
+    def save(self, path: files.FilePath, tokenizer: Any = None) -> None:
         """Write one file that `pumice.load` runs without PyTorch.
 
         It also holds `tokenizer`, for `pumice chat`: by default the model's own, if that is on this machine.
         """
         with self._in_use():
-            saving.save(path, self._contents(tokenizing.with_tokenizer(self._about, tokenizer)))
+            files.save(path, self._contents(tokenizing.with_tokenizer(self._about, tokenizer)))
 
     def close(self) -> None:
         """Free the weights and the cache now, rather than when this is collected."""
@@ -179,7 +179,7 @@ class CausalLM:
 
     def __reduce__(self) -> tuple[Any, ...]:
         with self._in_use():
-            return from_bytes, (saving.to_bytes(self._contents(self._about)),)
+            return from_bytes, (files.to_bytes(self._contents(self._about)),)
 
     def __repr__(self) -> str:
         return f"<pumice.CausalLM for {self.max_length} tokens on {self._lifetime.devices[0].info}>"
@@ -221,14 +221,14 @@ class CausalLM:
 
 def from_bytes(saved: bytes) -> CausalLM:
     """Pickles name this function, so it must stay where it is."""
-    with saving.opened(io.BytesIO(saved), "the pickled model") as (contents, sites):
+    with files.opened(io.BytesIO(saved), "the pickled model") as (contents, sites):
         return CausalLM._from_file(contents, sites, tune=False)
 
 
 def causal_frontend() -> Any:
     torch_frontend()
     try:
-        from pumice.frontend import causal_lm
+        from pumice.pytorch.integrations import causal_lm
     except ModuleNotFoundError as error:
         raise PumiceError(
             f'This needs transformers ({error}): install Pumice with its "llm" extra'
@@ -252,9 +252,11 @@ def _mask(given: Any, ids: Array) -> Array:
 
 
 def _like(given: Any) -> Any:
-    return (
-        (lambda x: torch_frontend().from_array(x).to(given.device)) if is_torch_tensor(given) else lambda x: x
-    )
+    if not is_torch_tensor(given):
+        return lambda x: x
+    from pumice.pytorch.tensors import from_array
+
+    return lambda x: from_array(x).to(given.device)
 
 
 def _generator(seed: Any, is_needed: bool) -> np.random.Generator:

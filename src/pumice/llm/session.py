@@ -7,6 +7,8 @@ import numpy as np
 
 from pumice.archive import Entry
 from pumice.errors import DeviceError, PumiceError
+from pumice.execution.budget import Site
+from pumice.execution.executor import Executor
 from pumice.ir import Array, Graph, Value
 from pumice.ir.verify import Obligations
 from pumice.ir.weight import Weight
@@ -14,11 +16,9 @@ from pumice.llm.sampling import NO_TOKEN
 from pumice.llm.settings import Settings
 from pumice.llm.steps import COUNT, Sampler, Shapes, Steps, weight_of
 from pumice.lowering import Resident
-from pumice.program.executor import Executor
 from pumice.program.progress import show_progress
-from pumice.program.sites import Site
 from pumice.runtime import faults
-from pumice.runtime.shipment import Staging
+from pumice.runtime.chunked_transfer import Staging
 from pumice.runtime.transfer import host_view, upload_pieces
 
 

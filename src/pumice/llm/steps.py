@@ -28,7 +28,7 @@ class Sampler(NamedTuple):
 
 @dataclass(frozen=True)
 class Shapes:
-    """What `frontend.causal_lm.capture_step` made, as read off its graph."""
+    """What `integrations.causal_lm.capture_step` made, as read off its graph."""
 
     capacity: int
     vocabulary: int

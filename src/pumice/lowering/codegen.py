@@ -12,14 +12,15 @@ from pumice.ir import DType, Order, Size, Value, ops
 from pumice.ir.graph import ancestors
 from pumice.ir.symbolic import minimum, product
 from pumice.kernels.access import Storer, format_of
-from pumice.kernels.attention import attention
-from pumice.kernels.conv import conv
-from pumice.kernels.gemm import Problem, tiled_product
-from pumice.kernels.matmul import is_faster, matmul
-from pumice.kernels.matvec import matvec
+from pumice.kernels.attention.decode import row_attention
+from pumice.kernels.attention.flash import attention
+from pumice.kernels.conv.implicit_gemm import conv
+from pumice.kernels.matmul.gemm import tiled_product
+from pumice.kernels.matmul.gemv import matvec
+from pumice.kernels.matmul.operands import is_faster, matmul
+from pumice.kernels.matmul.problem import Problem
 from pumice.kernels.pointwise import pointwise
 from pumice.kernels.reduce import Reduction, reduce_rows
-from pumice.kernels.row_attention import row_attention
 from pumice.kernels.scan import scan
 from pumice.kernels.scatter import scatter
 from pumice.kernels.sort import merge_runs

@@ -6,9 +6,9 @@ from functools import partial
 from pumice.ir import Index, Order, Scalar, Size, Value, ops
 from pumice.ir.indexing import broadcast_index, compose, flatten, is_unwieldy
 from pumice.ir.symbolic import bounds, content
-from pumice.kernels import scalar
 from pumice.kernels.access import Loader, Run, Storer, at_lane, lane, lanes_in, load_run, spread, store_run
-from pumice.kernels.dequantize import dequantize
+from pumice.kernels.math import scalar
+from pumice.kernels.quant.dequantize import dequantize
 from pumice.kernels.scatter import look_up
 from pumice.kernels.tensor_kernel import Condition, TensorKernel, all_of
 from pumice.lowering.fusion import inverse_of

@@ -4,7 +4,7 @@ from pumice.ir import DType, Value, ops
 from pumice.ir.graph import behind_views
 from pumice.ir.symbolic import hint, product
 from pumice.kernels.access import ACCESS_BYTES
-from pumice.kernels.matvec import MOST_ROWS, Sharing
+from pumice.kernels.matmul.gemv import MOST_ROWS, Sharing
 from pumice.kernels.reduce import power_of_two
 from pumice.spirv import Capabilities
 

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from pumice.ir import DType, Value, ops
 from pumice.ir.symbolic import hint
-from pumice.kernels.attention import Blocking
-from pumice.kernels.gemm import Problem, Tiling
-from pumice.kernels.row_attention import MOST_WIDTH
+from pumice.kernels.attention.decode import MOST_WIDTH
+from pumice.kernels.attention.flash import Blocking
+from pumice.kernels.matmul.config import Tiling
+from pumice.kernels.matmul.problem import Problem
 from pumice.spirv import Capabilities, MatrixShape
 
 # A subgroup's fragments (down, across, deep), the grid of subgroups, prefetch (0 overlaps) and buffers.

@@ -3,17 +3,17 @@
 import sys
 from collections.abc import Mapping, Sequence
 from enum import IntEnum, auto
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from pumice.errors import InputError
+from pumice.execution.host import dtype_name, host_array, is_torch_tensor, is_vk_tensor
 from pumice.ir import Array, DType, Expr
 from pumice.ir.signature import Container, FixedLeaf, InputLeaf, Signature, SizeLeaf, Tree
 from pumice.ir.symbolic import evaluate
 from pumice.lowering.strided_copy import row_major_strides
-from pumice.program import bridge
-from pumice.program.host import dtype_name, host_array, is_torch_tensor
 from pumice.program.sizes import Claim, solve_sizes
 from pumice.program.tensor import Tensor
 from pumice.vulkan import Allocation, Device
@@ -97,12 +97,8 @@ class Arguments:
                 )
             self.kind, dtype, shape = Kind.DEVICE, value.dtype, value.shape
             self.inputs.append(value._memory)
-        elif (
-            bridge.is_vk_tensor(value)
-            and bridge.connected().device() is self._device
-            and leaf.dtype in _ON_DEVICE
-        ):
-            held, owner = bridge.connected().memory_of(value)
+        elif is_vk_tensor(value) and vk_interop().device() is self._device and leaf.dtype in _ON_DEVICE:
+            held, owner = vk_interop().memory_of(value)
             self._owners.append(owner)
             self.kind, shape = max(self.kind, Kind.VK), tuple(value.shape)
             dtype = (
@@ -143,6 +139,13 @@ class Arguments:
                     f"argument {path}: the model changes it in place, "
                     f"so it must not share memory with {self._paths[at]}"
                 )
+
+
+def vk_interop() -> ModuleType:
+    """Imported late, because it needs PyTorch."""
+    from pumice.pytorch.device import interop
+
+    return interop
 
 
 def _overlap(a: Array | Allocation, b: Array | Allocation) -> bool:

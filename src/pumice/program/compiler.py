@@ -6,20 +6,19 @@ from types import ModuleType
 from typing import Any, Literal
 
 from pumice.errors import InputError, PumiceError
-from pumice.ir import Array, DType, Graph, ops
+from pumice.execution.budget import DeviceChoice
+from pumice.execution.executor import Executor
+from pumice.execution.freeing import freeing_on_failure
+from pumice.execution.host import host_array, is_torch_tensor
+from pumice.execution.shared_weights import shared_residents
+from pumice.ir import Array, DType, Graph
 from pumice.ir.signature import Signature
-from pumice.program.executor import Executor
 from pumice.program.fallback import announce_host_calls
-from pumice.program.freeing import freeing_on_failure
-from pumice.program.host import host_array, is_torch_tensor
 from pumice.program.options import Options
 from pumice.program.program import Program
 from pumice.program.progress import show_progress
-from pumice.program.report import Report
-from pumice.program.shared_weights import shared_residents
-from pumice.program.sites import DeviceChoice
+from pumice.program.report import report_of
 from pumice.program.tensor import Tensor
-from pumice.runtime import NodeKind
 from pumice.runtime.compute_graph import Progress
 
 
@@ -69,7 +68,7 @@ def capture(
 
 def torch_frontend() -> ModuleType:
     try:
-        from pumice import frontend
+        from pumice.pytorch import capture as frontend
     except ModuleNotFoundError as error:
         raise PumiceError(
             f'Compiling needs PyTorch ({error}): install Pumice with its "torch" extra'
@@ -94,23 +93,6 @@ def build_program(
             graph, sites, signature.typical_sizes, progress, options.tune, on_device=on_device
         )
     return Program(signature, executor, report_of(executor, signature.typical_sizes))
-
-
-def report_of(executor: Executor, sizes: Mapping[str, int]) -> Report:
-    calls = [x.op for x in executor.graph.values if isinstance(x.op, ops.HostCall)]
-    recordings = [compute.recording(sizes) for compute in executor.computes]
-    nodes = [node for compute in executor.computes for node in compute.execute_nodes]
-    used = dict.fromkeys(compute.device for compute in executor.computes)
-    weights = {memory for compute in executor.computes for memory in compute.weights.values()}
-    return Report(
-        device=", ".join(device.info.name for device in used or [executor.device]),
-        cpu_ops=list(dict.fromkeys(call.operator for call in calls if call.reason)),
-        partitions=len(executor.steps),
-        dispatches=sum(len(recording.nodes) for recording in recordings),
-        copies=sum(node.kind is NodeKind.COPY for node in nodes),
-        weight_bytes=sum(memory.size for memory in weights),
-        activation_bytes=sum(recording.plan.arena_bytes for recording in recordings),
-    )
 
 
 def check_examples(args: Any, kwargs: Any) -> None:

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pumice.errors import InputError
+from pumice.execution.budget import DeviceChoice, Site, open_sites
 from pumice.ir import DType, Graph
+from pumice.lowering.dtypes import supported_dtypes
 from pumice.passes import optimize
-from pumice.program.sites import DeviceChoice, Site, open_sites
 from pumice.vulkan import Device
 
 
@@ -40,9 +41,3 @@ class Options:
 
     def optimized(self, graph: Graph) -> Graph:
         return optimize(graph, self.half, {"int8": 8, "int4": 4}.get(self.quantize or ""))
-
-
-def supported_dtypes(*devices: Device) -> set[DType]:
-    """Kernels make up for every missing type but float64."""
-    has_float64 = all(device.capabilities.float64 for device in devices)
-    return {dtype for dtype in DType if has_float64 or dtype is not DType.FLOAT64}

@@ -1,6 +1,7 @@
 """A compiled model."""
 
 import copy
+import io
 import sys
 from collections.abc import Mapping, Sequence
 from os import PathLike
@@ -10,16 +11,18 @@ import numpy as np
 
 from pumice import archive
 from pumice.errors import DeviceError
+from pumice.execution.budget import DeviceChoice, Site
+from pumice.execution.executor import Executor
+from pumice.execution.freeing import forget_frames
+from pumice.execution.host import host_array, is_torch_tensor, is_vk_tensor
 from pumice.ir import TensorType, ops
 from pumice.ir.signature import Container, FixedLeaf, OutputLeaf, Signature, SizeLeaf, Tree
 from pumice.ir.symbolic import evaluate
-from pumice.program import bridge
-from pumice.program.arguments import Arguments, Kind
-from pumice.program.executor import Executor
-from pumice.program.freeing import forget_frames
-from pumice.program.host import host_array, is_torch_tensor
+from pumice.program import files
+from pumice.program.arguments import Arguments, Kind, vk_interop
 from pumice.program.profile import Profile, summarize
-from pumice.program.report import Report
+from pumice.program.progress import show_progress
+from pumice.program.report import Report, report_of
 from pumice.program.tensor import Tensor, tensor
 from pumice.runtime.nodes import Timing
 from pumice.vulkan import Allocation
@@ -82,16 +85,12 @@ class Program:
 
         State is saved as it is now, and with what `reset` restores.
         """
-        from pumice.program import saving
-
         with self._executor.lifetime.in_use():
-            saving.save(path, self._contents())
+            files.save(path, self._contents())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from pumice.program import saving
-
         with self._executor.lifetime.in_use():
-            return saving.from_bytes, (saving.to_bytes(self._contents()),)
+            return from_bytes, (files.to_bytes(self._contents()),)
 
     def __deepcopy__(self, _memo: object) -> "Program":
         load, (saved,) = self.__reduce__()
@@ -133,7 +132,7 @@ class Program:
         if isinstance(result, Allocation):
             shape = tuple(evaluate(size, sizes) for size in type.shape)
             if kind is Kind.VK:
-                return bridge.connected().tensor_over(result, type.dtype, shape)
+                return vk_interop().tensor_over(result, type.dtype, shape)
             return Tensor(device, type.dtype, shape, result)
         if kind is Kind.VK:
             return _as_torch(result).to("vk") if host_array(result) is not None else result
@@ -150,25 +149,41 @@ class Program:
         return array
 
 
-def _as_torch(result: Any) -> Any:
-    from pumice import frontend
+def program_from(contents: archive.Contents, sites: list[Site], tune: bool) -> Program:
+    entry = files.main_entry(contents)
+    with show_progress() as progress:
+        executor = Executor(
+            entry.graph, sites, entry.signature.typical_sizes, progress, tune, entry.obligations
+        )
+    executor.restore(contents.current)
+    return Program(entry.signature, executor, report_of(executor, entry.signature.typical_sizes))
 
-    return result if is_torch_tensor(result) else frontend.from_array(result)
+
+def from_bytes(saved: bytes, device: DeviceChoice = None, memory_limit: int | None = None) -> Program:
+    """Pickles name this function, so it must stay where it is."""
+    with files.opened(io.BytesIO(saved), "the pickled program", device, memory_limit) as found:
+        return program_from(*found, tune=False)
+
+
+def _as_torch(result: Any) -> Any:
+    from pumice.pytorch import tensors
+
+    return result if is_torch_tensor(result) else tensors.from_array(result)
 
 
 def _write_back(target: Any, result: Any) -> None:
     if isinstance(target, Tensor):
         target.copy_(result)
         return
-    if bridge.is_vk_tensor(target) and bridge.is_vk_tensor(result):
+    if is_vk_tensor(target) and is_vk_tensor(result):
         target.detach().copy_(result)
         return
     array = result.numpy() if isinstance(result, Tensor) else host_array(result)
     assert array is not None
     if is_torch_tensor(target):
-        from pumice import frontend
+        from pumice.pytorch import tensors
 
-        frontend.write_into(target, array)
+        tensors.write_into(target, array)
     else:
         np.copyto(target, array)
 

@@ -1,6 +1,12 @@
 """What compiling made of a model."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+
+from pumice.execution.executor import Executor
+from pumice.ir import ops
+from pumice.runtime import NodeKind
+from pumice.units import readable_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,8 +39,18 @@ class Report:
         return "\n".join(f"{name:{width}}  {value}" for name, value in rows.items())
 
 
-def readable_bytes(count: int) -> str:
-    for unit, size in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count} B"
+def report_of(executor: Executor, sizes: Mapping[str, int]) -> Report:
+    calls = [x.op for x in executor.graph.values if isinstance(x.op, ops.HostCall)]
+    recordings = [compute.recording(sizes) for compute in executor.computes]
+    nodes = [node for compute in executor.computes for node in compute.execute_nodes]
+    used = dict.fromkeys(compute.device for compute in executor.computes)
+    weights = {memory for compute in executor.computes for memory in compute.weights.values()}
+    return Report(
+        device=", ".join(device.info.name for device in used or [executor.device]),
+        cpu_ops=list(dict.fromkeys(call.operator for call in calls if call.reason)),
+        partitions=len(executor.steps),
+        dispatches=sum(len(recording.nodes) for recording in recordings),
+        copies=sum(node.kind is NodeKind.COPY for node in nodes),
+        weight_bytes=sum(memory.size for memory in weights),
+        activation_bytes=sum(recording.plan.arena_bytes for recording in recordings),
+    )

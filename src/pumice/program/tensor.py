@@ -8,10 +8,10 @@ from typing import Any, Self
 import numpy as np
 
 from pumice.errors import InputError
+from pumice.execution.host import dtype_of, host_array
 from pumice.ir import Array, DType, TensorType
+from pumice.lowering.dtypes import supported_dtypes
 from pumice.lowering.strided_copy import row_major_strides, strided_copy
-from pumice.program.host import dtype_of, host_array
-from pumice.program.options import supported_dtypes
 from pumice.runtime.taint import log_of
 from pumice.runtime.transfer import addressable_bytes, download, run_once, upload
 from pumice.vulkan import Allocation, Device, DeviceInfo, Transfer, open_device

@@ -13,9 +13,9 @@ from pumice.ir import Array, Size, TensorType
 from pumice.ir.symbolic import evaluate
 from pumice.runtime import faults
 from pumice.runtime.arena import Arena
+from pumice.runtime.chunked_transfer import send
 from pumice.runtime.nodes import ExecuteNode, GraphValue, PrepackNode, Role, Sizes, Timing
 from pumice.runtime.recording import Recording
-from pumice.runtime.shipment import send
 from pumice.runtime.taint import Collect, log_of
 from pumice.runtime.transfer import concrete, run_once, typed, upload_pieces
 from pumice.vulkan import Allocation, CommandBuffer, Device, Pipeline

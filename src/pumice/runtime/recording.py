@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from pumice.ir.symbolic import evaluate
 from pumice.runtime.arena import page_of, within_page
 from pumice.runtime.barriers import addresses
+from pumice.runtime.chunked_transfer import Shipment, Staging
 from pumice.runtime.encoder import Encoder
 from pumice.runtime.memory_plan import plan_memory
 from pumice.runtime.nodes import GraphValue, Sizes, Timing
 from pumice.runtime.schedule import Schedule
-from pumice.runtime.shipment import Shipment, Staging
 from pumice.runtime.transfer import addressable_bytes, check_counts, concrete, host_view
 from pumice.runtime.watchdog import submits_for
 from pumice.vulkan import Allocation, Barrier, Command, CommandBuffer, Update

@@ -1,0 +1,1 @@
+"""Places a graph's partitions on devices, runs them, and frees their memory."""

@@ -1,0 +1,89 @@
+"""The devices that a program may use, and what it holds on each."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import TypeAlias
+from weakref import WeakKeyDictionary, WeakSet
+
+from pumice.errors import InputError, OutOfMemoryError
+from pumice.execution.freeing import free_failed
+from pumice.ir import ops
+from pumice.lowering import Resident
+from pumice.runtime import ComputeGraph
+from pumice.units import readable_bytes
+from pumice.vulkan import Allocation, Device, DeviceInfo, open_device
+
+DeviceName: TypeAlias = int | str | DeviceInfo
+DeviceChoice: TypeAlias = DeviceName | Sequence[DeviceName] | None
+
+
+class Site:
+    """Executors that are given the same site share its weights and its limit."""
+
+    def __init__(self, device: Device, limit: int | None = None) -> None:
+        self.device, self.limit = device, limit
+        self.residents: WeakKeyDictionary[ops.Weight, Resident] = WeakKeyDictionary()
+        self.computes: WeakSet[ComputeGraph] = WeakSet()
+        self._argument_bytes = 0
+
+    @property
+    def allowed(self) -> float:
+        """What the limit leaves."""
+        if self.limit is None:
+            return math.inf
+        return max(self.limit - self._argument_bytes - self._weight_bytes() - self._activation_bytes(), 0)
+
+    def room(self) -> int:
+        return int(min(self.allowed, self.device.free_bytes()))
+
+    def is_limited(self) -> bool:
+        return self.allowed < self.device.free_bytes()
+
+    def describe_room(self) -> str:
+        limit = f", of which memory_limit leaves {readable_bytes(self.room())}" if self.is_limited() else ""
+        return f"{self.device.info} has {readable_bytes(self.device.free_bytes())} free{limit}"
+
+    def admit(self, nbytes: int) -> None:
+        """For the activations of a call whose sizes need more than any before."""
+        if nbytes > self.room():
+            advice = "smaller inputs or a larger memory_limit" if self.is_limited() else "smaller inputs"
+            raise OutOfMemoryError(
+                f"These inputs need {readable_bytes(nbytes)} for activations, but {self.describe_room()}. "
+                f"Try {advice}."
+            )
+
+    def admit_weights(self, nbytes: int) -> None:
+        """For weights that calls bring as arguments, and that stay on the device in between."""
+        if self.limit is not None and nbytes != self._argument_bytes:
+            weights, activations = nbytes + self._weight_bytes(), self._activation_bytes()
+            if weights + activations > self.limit:
+                raise OutOfMemoryError(
+                    f"The graph needs {readable_bytes(weights + activations)} ({readable_bytes(weights)} of "
+                    f"weights, {readable_bytes(activations)} of activations), but memory_limit leaves "
+                    f"{readable_bytes(self.limit)} on {self.device.info}. Weights that are trained stay on "
+                    "the first device, in their own type. What would help: a larger memory_limit."
+                )
+            self._argument_bytes = nbytes
+
+    def _weight_bytes(self) -> int:
+        return sum(memory.size for memory in {x.memory for x in self.residents.values()})
+
+    def _activation_bytes(self) -> int:
+        return sum(compute.arena_bytes for compute in self.computes)
+
+
+def open_sites(wanted: DeviceChoice, limit: float | None = None) -> list[Site]:
+    is_number = isinstance(limit, Real) and not isinstance(limit, bool)
+    if limit is not None and not (is_number and 0 < limit < math.inf):
+        raise InputError(f"memory_limit: got {limit!r}, expected a positive number of bytes")
+    free_failed()
+    names = [wanted] if isinstance(wanted, str) or not isinstance(wanted, Sequence) else list(wanted)
+    devices = list(map(open_device, names))
+    if not devices or len(set(devices)) < len(devices):
+        raise InputError(f"device: got {wanted!r}, expected at least one device, and none of them twice")
+    return [Site(device, None if limit is None else math.ceil(limit)) for device in devices]
+
+
+def home_of(state: ops.Weight, sites: Sequence[Site]) -> tuple[Device, Allocation]:
+    return next((site.device, site.residents[state].memory) for site in sites if state in site.residents)

@@ -1,0 +1,47 @@
+"""What both attention kernels do to a score."""
+
+import math
+from collections.abc import Sequence
+from itertools import islice
+
+from pumice.ir import DType, Size
+from pumice.ir.ops import Attention
+from pumice.kernels.access import Loader
+from pumice.kernels.math import scalar
+from pumice.kernels.math.transcendental import tanh
+from pumice.kernels.tensor_kernel import TensorKernel
+from pumice.spirv import BOOL, U32, Glsl, Value
+
+
+def score_operands(op: Attention, operands: Sequence[Loader]) -> list[Loader]:
+    """Those that have an element for each score, or broadcast to that: the score mods', then the mask."""
+    mask = op.split(operands)[3]
+    return [*op.mod_operands(operands), *([] if mask is None else [mask])]
+
+
+def finished(op: Attention, dot: Value, entries: Sequence[Value]) -> Value:
+    """The score from a query's and a key's dot product, and its element of each of `score_operands`."""
+    score = tanh(dot * (op.scale / op.cap)) * op.cap if op.cap else dot * op.scale
+    pending = iter(entries)
+    for mod in op.score_mods:
+        if isinstance(mod.step, DType):
+            score = scalar.convert(score, mod.step)
+        else:
+            operands = list(islice(pending, mod.other_operands))
+            operands.insert(mod.position, score)
+            score = scalar.apply(mod.step, DType.FLOAT32, *operands)
+    if (mask := next(pending, None)) is None:
+        return score
+    return mask.select(score, -math.inf) if mask.type == BOOL else score + mask
+
+
+def first_query(k: TensorKernel, start: Loader | None, keys: Size) -> Value:
+    """Its position among the keys."""
+    if start is None:
+        return k.u32(0)
+    return start((), 1)[0].call(Glsl.SMax, 0).bitcast(U32).call(Glsl.UMin, k.integer(keys))
+
+
+def greater(a: Value, b: Value) -> Value:
+    """A NaN need not win: it spoils its own weight, and so the row."""
+    return a.call(Glsl.NMax, b)

@@ -1,0 +1,1 @@
+"""Scalar functions with PyTorch's accuracy and edge cases."""

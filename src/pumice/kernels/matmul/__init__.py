@@ -1,0 +1,1 @@
+"""Matmul: tiled GEMM, and GEMV for a few rows."""

@@ -1,0 +1,54 @@
+"""Faults in PyTorch's tracing, mended only while Pumice traces."""
+
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import _meta_registrations
+from torch._decomp import decompositions
+from torch._dynamo.convert_frame import compile_lock
+from torch.export import exported_program
+
+from pumice.pytorch.compat.nearest import nearest_indices
+
+tracing_lock = compile_lock
+"""Tracing changes global state, such as `nn.Module.__call__`, so threads take turns, with Dynamo too."""
+
+
+@contextmanager
+def tracing() -> Iterator[None]:
+    with tracing_lock, mended_tracing():
+        yield
+
+
+@contextmanager
+def mended_tracing() -> Iterator[None]:
+    """Some thread must hold `tracing_lock` for it."""
+    lstm_layer: Any = decompositions.one_layer_lstm
+
+    def lstm_layer_with_flat_state(*args: Any, **kwargs: Any) -> Any:
+        # PyTorch 2.11 leaves a spare axis on the final state.
+        output, state = lstm_layer(*args, **kwargs)
+        return output, tuple(part.reshape(part.shape[-2:]) for part in state)
+
+    with (
+        patch.object(decompositions, "one_layer_lstm", lstm_layer_with_flat_state),
+        # PyTorch 2.11 branches on a remainder in pooling, and so ties dynamic sizes to the example's parity.
+        patch.object(_meta_registrations, "div_rtn", operator.floordiv, create=True),
+        patch.object(decompositions, "_compute_upsample_nearest_indices", nearest_indices),
+        # Export replaces the last copy into a buffer by its source, unconverted and not broadcast.
+        patch.object(exported_program, "_remove_unnecessary_copy_op_pass", lambda *unchanged: unchanged),
+    ):
+        yield
+
+
+def bounds_a_masked_select(condition: Any) -> bool:
+    """PyTorch caps that result by the size of the tensor before it broadcasts, which can be too little."""
+    sizes = getattr(condition, "all_input_nodes", [])
+    sources = [x.target for size in sizes for x in size.all_input_nodes]
+    return getattr(condition, "target", None) is operator.le and sources == [
+        torch.ops.aten.masked_select.default
+    ]

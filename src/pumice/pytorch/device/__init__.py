@@ -1,0 +1,1 @@
+"""The PyTorch device "vk". Importing `pumice.eager` registers it."""

@@ -1,0 +1,89 @@
+"""`copy_` and `to`, in every direction."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pumice.lowering.dtypes import supported_dtypes
+from pumice.pytorch.compat import hooks
+from pumice.pytorch.device import memory, transfers
+from pumice.pytorch.device.on_cpu import run_on_cpu
+from pumice.pytorch.device.operators import Operator
+from pumice.pytorch.tensors import TORCH_DTYPES
+from pumice.pytorch.translate.registry import aten
+
+_copy, _clone = Operator(aten.copy_.default), Operator(aten.clone.default)
+
+
+def copy_(target: Tensor, source: Tensor, _non_blocking: bool = False) -> Tensor:
+    from_device, to_device = source.device.type == hooks.NAME, target.device.type == hooks.NAME
+    if target.is_meta or (source.is_meta and not source.numel()):
+        return target
+    if not from_device:
+        source = source.cpu()
+        if _are_alike(source, target):
+            transfers.to_device(source, target)
+            return target
+        dense = torch.empty_like(source, dtype=target.dtype).copy_(source)
+        return copy_(target, copy_(memory.empty_strided(dense.shape, dense.stride(), dense.dtype), dense))
+    if to_device:
+        if _is_plain(source) and _is_plain(target):
+            _copy(target, source)
+        else:
+            run_on_cpu(aten.copy_.default, (target, source), {})
+    elif target.is_cpu and _are_alike(source, target):
+        transfers.to_host(source, target)
+    else:
+        target.copy_(_on_host(source))
+    return target
+
+
+def to_copy(source: Tensor, *, non_blocking: bool = False, pin_memory: Any = None, **settings: Any) -> Tensor:
+    """PyTorch's own would pin the result of a copy to the host that is `non_blocking`."""
+    target = torch.empty_like(source, **{name: x for name, x in settings.items() if x is not None})
+    copy_(target, source)
+    if source.device.type == target.device.type == hooks.NAME:  # a new result, though it was written in place
+        memory.taint_log().add(0, [memory.memory_of(source), memory.memory_of(target)], made=1)
+    return target
+
+
+def clone(source: Tensor, **settings: Any) -> Tensor:
+    return _clone(source, **settings) if _is_plain(source) else to_copy(source, **settings)
+
+
+def item(tensor: Tensor) -> Any:
+    return _on_host(tensor).item()
+
+
+def _on_host(source: Tensor) -> Tensor:
+    if _is_plain(source) and memory.extent(source.shape, source.stride()) > 2 * source.numel():
+        source = source.contiguous()
+    made = torch.empty_strided(source.shape, source.stride(), dtype=source.dtype, device="cpu")
+    transfers.to_host(source, made)
+    made = made.conj() if source.is_conj() else made
+    return torch._neg_view(made) if source.is_neg() else made
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether kernels can read it."""
+    return tensor.dtype in _kernel_types() and not tensor.is_neg()
+
+
+@cache
+def _kernel_types() -> set[torch.dtype]:
+    return {TORCH_DTYPES[dtype] for dtype in supported_dtypes(memory.device())}
+
+
+def _are_alike(a: Tensor, b: Tensor) -> bool:
+    if (a.dtype, a.shape, a.layout, a.is_conj(), a.is_neg()) != (
+        b.dtype,
+        b.shape,
+        b.layout,
+        b.is_conj(),
+        b.is_neg(),
+    ):
+        return False
+    is_dense = a.stride() == b.stride() and memory.dense_order(a.shape, a.stride()) is not None
+    return is_dense or (a.is_contiguous() and b.is_contiguous())

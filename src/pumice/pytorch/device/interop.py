@@ -1,0 +1,34 @@
+"""How compiled programs take and return "vk" tensors without a copy."""
+
+import torch
+from torch import Tensor
+
+from pumice.ir import DType
+from pumice.lowering.strided_copy import row_major_strides
+from pumice.pytorch.compat import hooks
+from pumice.pytorch.device import memory, seeds
+from pumice.pytorch.tensors import TORCH_DTYPES
+from pumice.vulkan import Allocation, Device
+
+
+def device() -> Device:
+    return memory.device()
+
+
+def memory_of(tensor: Tensor) -> tuple[Allocation, object]:
+    """The tensor's elements, row-major, and an owner that must live until the work on them is queued."""
+    tensor = tensor.detach().resolve_neg()
+    if not tensor.is_contiguous() or tensor.data_ptr() % 16:
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    return memory.memory_of(tensor).part(start, tensor.nbytes), tensor
+
+
+def tensor_over(held: Allocation, dtype: DType, shape: tuple[int, ...]) -> Tensor:
+    storage = hooks.storage_over(memory.Buffer(held), held.size)
+    strides = row_major_strides([max(size, 1) for size in shape])
+    return hooks.tensor_over(storage, 0, shape, strides, TORCH_DTYPES[dtype])
+
+
+def next_seed() -> Tensor:
+    return torch.frombuffer(bytearray(seeds.next_seed()), dtype=torch.int32).to(hooks.NAME)

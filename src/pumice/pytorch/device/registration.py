@@ -1,0 +1,94 @@
+"""Tells PyTorch about the device, and which function runs each operator."""
+
+from functools import cache
+from typing import Any
+
+import torch
+
+from pumice.pytorch.compat import hooks
+from pumice.pytorch.device import copying, memory, recurrent, special, vk
+from pumice.pytorch.device.operators import Operator
+from pumice.pytorch.translate.registry import aten
+
+_ON_METADATA = (
+    aten.as_strided.default,
+    aten.view.default,
+    aten._reshape_alias.default,
+    aten.unfold.default,
+    aten.view_as_real.default,
+    aten.view_as_complex.default,
+    aten.is_set_to.default,
+    aten.set_.source_Tensor,
+    aten.set_.source_Storage_storage_offset,
+)
+_ALSO_WHOLE = (
+    aten.convolution.default,
+    aten.convolution_backward.default,
+    aten.embedding.default,
+    aten.constant_pad_nd.default,
+    aten.repeat.default,
+    aten.cummax.default,
+    aten.cummin.default,
+    aten.logcumsumexp.default,
+    aten.native_group_norm.default,
+    aten.add.Scalar,
+    aten.add_.Scalar,
+    aten.sub.Scalar,
+    aten.sub_.Scalar,
+    aten.rsub.Scalar,
+    aten.mul.Scalar,
+    aten.mul_.Scalar,
+    aten.div.Scalar,
+    aten.div_.Scalar,
+    aten.index_put.default,
+    aten.index_put_.default,
+)
+"""PyTorch would build these from several others."""
+_SERIALIZATION_PRIORITY = 5
+
+
+def register() -> None:
+    hooks.claim(vk)
+    own: dict[Any, Any] = {operator: hooks.on_metadata(operator) for operator in _ON_METADATA}
+    own |= {
+        aten.empty.memory_format: special.empty,
+        aten.empty_strided.default: special.empty_strided,
+        aten.resize_.default: special.resize_,
+        aten.set_.default: lambda tensor: special.set_to_storage(tensor, memory.new_storage(0)),
+        aten.set_.source_Storage: special.set_to_storage,
+        aten.equal.default: special.equal,
+        aten.native_batch_norm.default: special.batch_norm,
+        aten.scaled_dot_product_attention.default: special.attention,
+        aten.copy_.default: copying.copy_,
+        aten._copy_from.default: lambda source, target, *_: copying.copy_(target, source),
+        aten.clone.default: copying.clone,
+        aten._to_copy.default: copying.to_copy,
+        aten._local_scalar_dense.default: copying.item,
+    }
+    for operator in dict.fromkeys([*own, *_ALSO_WHOLE, *hooks.computing_operators()]):
+        hooks.implement(operator, own.get(operator) or Operator(operator))
+    hooks.implement(aten.scaled_dot_product_attention.default, special.attention, "AutogradPrivateUse1")
+    for key in "PrivateUse1", "AutogradPrivateUse1":
+        hooks.implement(aten._thnn_fused_lstm_cell.default, recurrent.lstm_cell, key)
+        hooks.implement(aten._thnn_fused_gru_cell.default, recurrent.gru_cell, key)
+    hooks.implement_the_rest(lambda operator, *args, **kwargs: _other(operator)(*args, **kwargs))
+    hooks.mend(memory.new_storage, vk.synchronize)
+    hooks.include_generator(vk.get_rng_state, vk.set_rng_state)
+    torch.serialization.register_package(_SERIALIZATION_PRIORITY, _location, _restored)
+
+
+@cache
+def _other(operator: Any) -> Operator:
+    return Operator(operator)
+
+
+def _location(storage: Any) -> str | None:
+    return "vk:0" if storage.device.type == hooks.NAME else None
+
+
+def _restored(storage: Any, location: str) -> Any:
+    return (
+        memory.new_storage(storage.nbytes()).copy_(storage)
+        if location.partition(":")[0] == hooks.NAME
+        else None
+    )

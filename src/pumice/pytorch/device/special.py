@@ -1,0 +1,102 @@
+"""Operators that need more than compiling: factories, storages, attention and batch norm."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+
+from pumice.pytorch.compat import hooks
+from pumice.pytorch.device import memory, transfers
+from pumice.pytorch.device.operators import Operator
+from pumice.pytorch.translate.registry import aten
+
+_set = hooks.on_metadata(aten.set_.source_Storage_storage_offset)
+_attention = Operator(aten.scaled_dot_product_attention.default)
+_batch_norm = Operator(aten._native_batch_norm_legit_no_training.default)
+
+
+def empty_strided(
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: Any = None,
+    layout: Any = None,
+    device: Any = None,
+    **_: Any,
+) -> Tensor:
+    if device is not None and device.index not in (None, 0):
+        raise RuntimeError(f"there is no {device}: PUMICE_DEVICE chooses the GPU that is vk:0")
+    return memory.empty_strided(shape, strides, dtype or torch.get_default_dtype())
+
+
+def empty(shape: Sequence[int], memory_format: Any = None, **settings: Any) -> Tensor:
+    return empty_strided(
+        shape, torch.empty(shape, device="meta", memory_format=memory_format).stride(), **settings
+    )
+
+
+def resize_(tensor: Tensor, shape: Sequence[int], memory_format: Any = None) -> Tensor:
+    """A storage cannot grow, so the tensor may move to a new one, and leave its views behind."""
+    if tuple(shape) == tensor.shape and memory_format is None:
+        return tensor
+    strides, storage = (
+        torch.empty(shape, device="meta", memory_format=memory_format).stride(),
+        tensor.untyped_storage(),
+    )
+    needed = (int(tensor.storage_offset()) + memory.extent(shape, strides)) * tensor.itemsize
+    if needed > storage.nbytes() and 0 not in shape:
+        old, storage = transfers.whole(storage), memory.new_storage(needed)
+        transfers.whole(storage)[: len(old)].copy_(old)
+    _set(tensor, storage, tensor.storage_offset(), shape, strides)
+    return tensor
+
+
+def set_to_storage(tensor: Tensor, storage: torch.UntypedStorage) -> Tensor:
+    _set(tensor, storage, 0, (storage.nbytes() // tensor.itemsize,), (1,))
+    return tensor
+
+
+def equal(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool((a == b).all())
+
+
+def batch_norm(
+    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *settings: Any
+) -> Any:
+    """This one changes the running statistics although its schema says that it does not."""
+    x = x.contiguous(memory_format=suggest_memory_format(x))  # the result's layout, as on the CPU
+    if mean is None:
+        return aten._native_batch_norm_legit(x, weight, bias, training, *settings)
+    if training:
+        return aten._native_batch_norm_legit(x, weight, bias, mean, variance, True, *settings)
+    return _batch_norm(x, weight, bias, mean, variance, *settings)
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """PyTorch would hand such a device the products and the softmax one by one."""
+    tensors = [x for x in (query, key, value, attn_mask) if x is not None]
+    is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    is_real = all(
+        type(x) in (Tensor, torch.nn.Parameter) and not torch._is_functional_tensor(x) for x in tensors
+    )
+    if is_real and not is_recorded and not dropout_p:
+        return _attention(query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa)
+    if attn_mask is not None and attn_mask.dtype is torch.bool:
+        attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype)
+    is_plain = query.dim() == 4 and key.shape == value.shape and query.shape[:2] == key.shape[:2]
+    if is_plain and not dropout_p and (attn_mask is None or not attn_mask.requires_grad):
+        whole = aten._scaled_dot_product_flash_attention_for_cpu
+        return whole(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]
+    in_parts = aten._scaled_dot_product_attention_math
+    return in_parts(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)[0]

@@ -1,0 +1,137 @@
+"""The graphs of `torch.compile`: split into forward and backward by AOTAutograd, then translated."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._guards import TracingContext
+from torch.fx import GraphModule, Node
+
+from pumice.ir import DType, Graph
+from pumice.ir.signature import Container, InputLeaf, Signature
+from pumice.pytorch.capture.view_writes import exact_view_writes
+from pumice.pytorch.compat.workarounds import tracing
+from pumice.pytorch.dynamo.input_aliases import InputAliases
+from pumice.pytorch.dynamo.output_views import split_off_views
+from pumice.pytorch.dynamo.partition import partition
+from pumice.pytorch.translate.boundary import Boundary, is_on_vk
+from pumice.pytorch.translate.decompose import core_decompositions, is_random
+from pumice.pytorch.translate.sizes import Symbols
+
+SEED = "(seed)"
+Runner = Callable[[Sequence[Any]], list[Any]]
+
+
+@dataclass(frozen=True)
+class Traced:
+    """A graph that takes one flat list of arguments, weights among them, and returns another."""
+
+    graph: Graph
+    signature: Signature
+    lasting: frozenset[int]
+    """The arguments that are a module's own tensors, and that the graph does not change."""
+    trains: bool
+    on_vk: bool
+    """Whether it works on "vk" tensors. If it draws random numbers there, its last argument is a seed."""
+    draws_for_cpu: bool
+    """Whether it draws random numbers for CPU tensors, which must follow the CPU's generator."""
+
+
+def compile_graph(
+    module: GraphModule,
+    examples: Sequence[Any],
+    dtypes: Collection[DType],
+    make_runner: Callable[[Traced], Runner],
+) -> Callable[..., Any]:
+    def compiler(stage: str) -> Callable[[GraphModule, Any], Callable[[list[Any]], list[Any]]]:
+        def compile_stage(functional: GraphModule, _examples: Any) -> Callable[[list[Any]], list[Any]]:
+            take_views = split_off_views(functional, _visible_results(stage))
+            returned = list(functional.graph.output_node().args[0])  # type: ignore[arg-type]
+            graph, signature = _translate(functional, dtypes)
+            orders = list(map(_stride_order, returned))
+            run = make_runner(
+                Traced(
+                    graph,
+                    signature,
+                    _lasting(stage),
+                    stage != "inference",
+                    any(map(is_on_vk, functional.graph.nodes)),
+                    any(is_random(x.target) and not is_on_vk(x) for x in functional.graph.nodes),
+                )
+            )
+
+            def call(args: list[Any]) -> list[Any]:
+                results = zip(run(args), returned, orders, strict=True)
+                return take_views(
+                    args, [_with_strides(_placed(x, node), order) for x, node, order in results]
+                )
+
+            call._boxed_call = True  # type: ignore[attr-defined]
+            return call
+
+        return compile_stage
+
+    aliases = InputAliases(module)
+    backend = aot_autograd(
+        inference_compiler=compiler("inference"),
+        fw_compiler=compiler("forward"),
+        bw_compiler=compiler("backward"),
+        decompositions=core_decompositions(),
+        partition_fn=partition,
+    )
+    with tracing(), exact_view_writes(module):
+        return aliases.corrected(backend(module, examples))
+
+
+@tracing()  # a backward graph arrives later, at its first use
+def _translate(module: GraphModule, dtypes: Collection[DType]) -> tuple[Graph, Signature]:
+    boundary = Boundary(module, Symbols({}), dtypes)
+    parameters = {node.name: boundary.add_argument(node) for node in boundary.placeholders}
+    if boundary.add_seed():
+        parameters[SEED] = InputLeaf("int32", (2,))
+    boundary.translator.run()
+    results = [boundary.add_result(*pair) for pair in boundary.translator.results()]
+    result = Container(list, dict(enumerate(results)), lambda items: dict(enumerate(items)), list)
+    return boundary.graph(), Signature(parameters, tuple(parameters), result, {}, ())  # Dynamo has the guards
+
+
+def _forward_facts(stage: str) -> Any:
+    """What AOTAutograd knows of a forward graph's inputs and outputs, or None."""
+    context = TracingContext.try_get()
+    return None if stage == "backward" or context is None else context.fw_metadata
+
+
+def _visible_results(stage: str) -> int:
+    facts = _forward_facts(stage)
+    return 0 if facts is None else int(facts.num_forward)
+
+
+def _lasting(stage: str) -> frozenset[int]:
+    if (facts := _forward_facts(stage)) is None:
+        return frozenset()
+    return frozenset(at for at in facts.static_input_indices if not facts.input_info[at].mutates_data)
+
+
+def _stride_order(node: Any) -> list[int] | None:
+    """How eager PyTorch would lay this output out, if not row-major. Later views of it count on that."""
+    example = node.meta.get("val") if isinstance(node, Node) else None
+    if not isinstance(example, torch.Tensor) or example.layout is not torch.strided:
+        return None
+    strides = [x.node.hint if isinstance(x, torch.SymInt) else x for x in example.stride()]
+    if None in strides:  # they depend on the data
+        return None
+    order = sorted(range(example.dim()), key=lambda axis: -strides[axis])
+    return None if order == sorted(order) or 0 in strides else order
+
+
+def _placed(result: Any, node: Any) -> Any:
+    is_misplaced = isinstance(result, torch.Tensor) and result.device.type == "vk" and not is_on_vk(node)
+    return result.cpu() if is_misplaced else result
+
+
+def _with_strides(result: Any, order: list[int] | None) -> Any:
+    if order is None:
+        return result
+    return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device).copy_(result)

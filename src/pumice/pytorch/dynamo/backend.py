@@ -1,0 +1,181 @@
+"""`torch.compile(model, backend="pumice")`. PyTorch finds `backend` through the package's entry point."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import fields, replace
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from pumice.errors import InputError, OutOfMemoryError
+from pumice.execution.freeing import freeing_on_failure
+from pumice.execution.host import is_vk_tensor
+from pumice.ir import Value, build, ops
+from pumice.ir.signature import InputLeaf
+from pumice.ir.types import OPAQUE
+from pumice.program.arguments import Arguments, Kind
+from pumice.program.compiler import build_program
+from pumice.program.options import Options
+from pumice.program.program import Program
+from pumice.program.progress import show_progress
+from pumice.program.tensor import Tensor, tensor
+from pumice.pytorch.device import interop, seeds
+from pumice.pytorch.dynamo.aot import SEED, Traced, compile_graph
+from pumice.pytorch.fallback.host_calls import function_named
+from pumice.pytorch.tensors import to_array
+from pumice.pytorch.translate.decompose import is_random
+from pumice.pytorch.weights import changes
+from pumice.pytorch.weights.changes import Stamp
+from pumice.pytorch.weights.storages import Watched
+from pumice.vulkan import Device
+
+
+class _Copies(NamedTuple):
+    """Views of one storage on a device, as they were after so many `writes`."""
+
+    writes: int
+    views: dict[Hashable, Tensor]
+
+
+_uploads: dict[Device, WeakKeyDictionary[Watched, _Copies]] = defaultdict(WeakKeyDictionary)
+
+
+def backend(
+    module: Any, examples: Sequence[Any], options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    names = [field.name for field in fields(Options)]
+    if unknown := set(options or {}) - set(names):
+        hint = "; torch.compile has its own dynamic=" if "dynamic_shapes" in unknown else ""
+        raise InputError(
+            f"options: got {', '.join(sorted(unknown))}, expected any of {', '.join(names)}{hint}"
+        )
+    chosen = Options(**(options or {}))
+    make_runner = partial(_Runner, chosen, changes.normalizes(module))
+    return compile_graph(module, examples, chosen.dtypes(), make_runner)
+
+
+class _Runner:
+    """Runs one graph, whose weights arrive as arguments.
+
+    For inference they are compiled in as constants, so that they are folded and packed, and the graphs for
+    other shapes share the results. Once they change, or another module's arrive, the graph is compiled again
+    to read them from device tensors kept up to date.
+    """
+
+    def __init__(self, options: Options, normalizes: bool, traced: Traced) -> None:
+        self._options, self._normalizes, self._traced = options, normalizes, traced
+        self._open_devices()
+        tensors = [
+            at for at, tree in enumerate(traced.signature.parameters.values()) if isinstance(tree, InputLeaf)
+        ]
+        self._inputs = {at: x for at, x in zip(tensors, traced.graph.inputs, strict=True) if x.type != OPAQUE}
+        static = {at for at, x in self._inputs.items() if all(isinstance(size, int) for size in x.shape)}
+        self._foldable = [] if traced.on_vk else sorted(traced.lasting & static)  # those are there already
+        calls = {x.op.operator for x in traced.graph.values if isinstance(x.op, ops.HostCall)}
+        draws_on_host = any(is_random(function_named(name)) for name in calls)
+        self._seeds_cpu = traced.on_vk and draws_on_host and not traced.draws_for_cpu
+        self._weights: list[int] | None = None
+        """The positions of the arguments that stay on the device between calls."""
+        self._frozen: dict[int, Stamp] | None = None
+        self._program: Program | None = None
+        self._lock = threading.Lock()
+
+    def __call__(self, args: Sequence[Any]) -> list[Any]:
+        if SEED in self._traced.signature.parameters:
+            args = [*args, interop.next_seed()]
+        if any(device.has_failed for device in self._devices):  # the model still has its weights
+            self._open_devices()
+            self._program = self._frozen = None
+        with self._lock:
+            if self._weights is None:
+                self._weights = [at for at in self._inputs if self._lasts(at, args[at])]
+            weights = [args[at] for at in self._weights]
+            stamps = dict(zip(self._weights, changes.stamps(weights, self._normalizes), strict=True))
+            if self._program is None or not (self._frozen or {}).items() <= stamps.items():
+                with freeing_on_failure():
+                    self._program = self._build(args, stamps)
+            program, frozen = self._program, self._frozen
+        if frozen is not None:
+            given = [_for_host(x) for at, x in enumerate(args) if at not in frozen]
+        else:
+            self._admit(program, args, stamps)
+            given = [
+                self._resident(x, stamps[at]) if at in stamps else _for_host(x) for at, x in enumerate(args)
+            ]
+        call = Arguments(program._signature, self._device, given, {})
+        with seeds.on_cpu() if self._seeds_cpu else nullcontext():
+            results: list[Any] = program._call(call, Kind.VK if self._traced.on_vk else Kind.TORCH)
+        return results
+
+    def _open_devices(self) -> None:
+        self._devices = self._options.devices()
+        self._device = self._devices[0]
+        for device in [device for device in _uploads if device.has_failed]:
+            _uploads.pop(device, None)
+
+    def _lasts(self, position: int, argument: Any) -> bool:
+        is_weight = position in self._traced.lasting or changes.is_parameter(argument)
+        return is_weight and not is_vk_tensor(argument)
+
+    def _build(self, args: Sequence[Any], stamps: Mapping[int, Stamp]) -> Program:
+        has_changed, self._program, self._frozen = self._frozen is not None, None, None
+        if self._traced.trains:
+            return self._compile_resident(args, stamps)
+        # Weights that another graph keeps up to date on the device would be held twice.
+        if has_changed or any(stamps[at][0] in _uploads[self._device] for at in self._foldable):
+            # As constants they may still fit: narrowed, quantised, or spread over several devices.
+            with suppress(OutOfMemoryError), freeing_on_failure():
+                return self._compile_resident(args, stamps)
+        program = self._compile({at: changes.unexposed(args[at]) for at in self._foldable}, args)
+        self._frozen = {at: stamps[at] for at in self._foldable}
+        return program
+
+    def _compile_resident(self, args: Sequence[Any], stamps: Mapping[int, Stamp]) -> Program:
+        program = self._compile({}, args, stamps)
+        self._admit(program, args, stamps)
+        return program
+
+    def _admit(self, program: Program, args: Sequence[Any], stamps: Mapping[int, Stamp]) -> None:
+        if self._options.memory_limit is not None:
+            sizes = {stamp: args[at].nbytes for at, stamp in stamps.items()}
+            program._executor.sites[0].admit_weights(sum(sizes.values()))
+
+    def _resident(self, weight: Any, stamp: Stamp) -> Tensor:
+        storage, view, writes = stamp
+        copies = _uploads[self._device].get(storage)
+        if copies is None or copies.writes != writes:
+            copies = _uploads[self._device][storage] = _Copies(writes, {})
+        if (held := copies.views.get(view)) is None:
+            if sum(x._memory.size for x in copies.views.values()) > storage.nbytes:
+                copies.views.clear()  # views that overlap, such as a sliding window, could be any number
+            held = copies.views[view] = tensor(changes.unexposed(weight), device=self._device.info)
+        return held
+
+    def _compile(
+        self, weights: Mapping[int, Any], args: Sequence[Any], resident: Container[int] = ()
+    ) -> Program:
+        """`weights` become constants. The arguments at the `resident` positions come as device tensors."""
+        traced, names = self._traced, self._traced.signature.positional
+        constants: dict[Value, Value] = {
+            self._inputs[at]: build.constant(names[at], to_array(x)) for at, x in weights.items()
+        }
+        # Compiling moves a constant's elements to the device, and these must outlast that.
+        literals = {x: x.op.weight for x in traced.graph.values if isinstance(x.op, ops.Constant)}
+        constants |= {x: build.constant(weight.name, weight.array) for x, weight in literals.items()}
+        kept = {name: traced.signature.parameters[name] for at, name in enumerate(names) if at not in weights}
+        signature = replace(traced.signature, parameters=kept, positional=tuple(kept))
+        graph = traced.graph.bind(constants)
+        brought = {x for at, x in self._inputs.items() if at in resident or is_vk_tensor(args[at])}
+        inputs = [x for x in traced.graph.inputs if x not in constants]
+        on_device = [at for at, x in enumerate(inputs) if x in brought]
+        with show_progress() as progress:
+            return build_program(
+                graph, signature, self._options, progress, shares_weights=True, on_device=on_device
+            )
+
+
+def _for_host(argument: Any) -> Any:
+    """An ordinary input of this graph may be a weight of another."""
+    return changes.unexposed(argument) if changes.is_watched(argument) else argument

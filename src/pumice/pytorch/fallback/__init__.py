@@ -1,0 +1,1 @@
+"""Operators that run in PyTorch on the CPU."""

@@ -1,0 +1,1 @@
+"""Support for libraries that are built on PyTorch."""

@@ -1,0 +1,1 @@
+"""From graphs of ATen operators to the IR."""

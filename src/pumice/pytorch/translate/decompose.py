@@ -1,0 +1,113 @@
+"""PyTorch's decompositions: the core ones for whole graphs, and all others for single nodes."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._subclasses import FakeTensorMode
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.node import map_arg
+
+from pumice.errors import UnsupportedError
+from pumice.pytorch.translate.clones import drop_clones
+from pumice.pytorch.translate.registry import TRANSLATIONS, aten
+
+Table = dict[Any, Callable[..., Any]]
+_FIXED_POINT = (
+    aten.upsample_bilinear2d.default,
+    aten.upsample_bilinear2d.vec,
+    aten.upsample_bicubic2d.default,
+    aten.upsample_bicubic2d.vec,
+)
+"""On integers, these round otherwise than their decompositions do."""
+_CHECKED = (
+    aten.linalg_inv.default,
+    aten.linalg_solve.default,
+    aten.linalg_cholesky.default,
+    aten.linalg_lu_factor.default,
+)
+"""Decomposed, these lose their error for a singular matrix in some PyTorch versions."""
+
+
+def is_random(operator: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
+
+
+def core_decompositions() -> Table:
+    table = dict(torch.export.default_decompositions().materialize())
+    table |= {operator: partial(_if_float, table[operator]) for operator in _FIXED_POINT if operator in table}
+    return _worthwhile(table | {aten.grid_sampler_2d.default: _grid_sample_in_float32})
+
+
+@cache
+def cached_core_decompositions() -> Table:
+    """Not to be changed, as `run_decompositions` does with its table."""
+    return core_decompositions()
+
+
+def _if_float(rule: Callable[..., Any], x: torch.Tensor, *settings: Any, **named: Any) -> Any:
+    return rule(x, *settings, **named) if x.is_floating_point() else NotImplemented
+
+
+def _grid_sample_in_float32(x: torch.Tensor, grid: torch.Tensor, *settings: Any) -> Any:
+    """PyTorch's own decomposition works out the coordinates in half, which misses by much of a pixel."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return decomposition_table[aten.grid_sampler_2d.default](x.to(wide), grid.to(wide), *settings).to(x.dtype)
+
+
+def can_decompose(node: Node) -> bool:
+    return node.target in _all_decompositions()
+
+
+def decompose_node(node: Node) -> GraphModule:
+    """The node in simpler operators, with a placeholder for each of its input nodes.
+
+    These decompositions may end in operators that have no translation either. Trying them on one node at a
+    time lets that node fall back whole, under the name that the user knows.
+    """
+    table = _all_decompositions()
+    if not can_decompose(node):
+        raise UnsupportedError("it has no translation")
+    if node.target in _FIXED_POINT and not node.meta["val"].is_floating_point():
+        raise UnsupportedError("PyTorch resamples integers in fixed point")
+    examples = [x.meta["val"] for x in node.all_input_nodes]
+
+    def call(*inputs: Any) -> Any:
+        args, kwargs = map_arg(
+            (node.args, node.kwargs), dict(zip(node.all_input_nodes, inputs, strict=True)).get
+        )
+        return table[node.target](*args, **kwargs)
+
+    mode = detect_fake_mode([*examples, node.meta["val"]]) or FakeTensorMode()
+    with mode, enable_python_dispatcher(), torch.no_grad():
+        module: GraphModule = make_fx(call, table)(*examples)
+        if any(
+            getattr(x.target, "_schema", None) and x.target._schema.is_mutable for x in module.graph.nodes
+        ):
+            module = make_fx(torch.func.functionalize(module), table)(*examples)
+    drop_clones(module.graph, keep_returned=False)
+    return module
+
+
+@cache
+def _all_decompositions() -> Table:
+    return _worthwhile({**decomposition_table, **core_decompositions()})
+
+
+def _worthwhile(table: Table) -> Table:
+    """Random operators stay whole, so that they draw the numbers that they would in eager PyTorch."""
+
+    def stays_whole(operator: Any) -> bool:
+        is_composite = (
+            hasattr(operator, "name")
+            and torch._C._dispatch_has_kernel(operator.name())
+            and (torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd"))
+        )
+        return operator in TRANSLATIONS or operator in _CHECKED or (is_random(operator) and not is_composite)
+
+    return {operator: rule for operator, rule in table.items() if not stays_whole(operator)}

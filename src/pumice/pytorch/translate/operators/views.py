@@ -1,0 +1,112 @@
+"""Operators that only move elements."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from pumice.ir import Operand, Size, TensorType, Value, build
+from pumice.ir.indexing import axes
+from pumice.ir.symbolic import hint, maximum, minimum
+from pumice.pytorch.translate.registry import aten, axis_of, translates
+
+
+@translates(aten.alias.default, aten.detach.default)
+def alias(x: Value) -> Value:
+    return x
+
+
+@translates(aten.clone.default)
+def clone(x: Value) -> Value:
+    return build.copy(x)
+
+
+@translates(aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default)
+@translates(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+def reshape(x: Value, _how: object = None, *, out: TensorType) -> Value:
+    return build.reshape(x, out.shape)
+
+
+@translates(aten.expand.default)
+def expand(x: Value, _shape: object, *, out: TensorType) -> Value:
+    return build.broadcast(x, out.shape)
+
+
+@translates(aten.permute.default)
+def permute(x: Value, dims: Sequence[int]) -> Value:
+    return build.permute(x, [axis_of(x, dim) for dim in dims])
+
+
+@translates(aten.slice.Tensor)
+def slice_(
+    x: Value, dim: int = 0, start: Size | None = None, _end: object = None, step: int = 1, *, out: TensorType
+) -> Value:
+    axis = axis_of(x, dim)
+    return build.narrow(x, axis, slice_bound(start or 0, x.shape[axis]), out.shape[axis], step)
+
+
+def slice_bound(bound: Size, size: Size) -> Size:
+    return maximum(bound + size, 0) if hint(bound) < 0 else minimum(bound, size)
+
+
+@translates(aten.select.int)
+def select(x: Value, dim: int, index: Size) -> Value:
+    axis = axis_of(x, dim)
+    return build.squeeze(
+        build.narrow(x, axis, index + x.shape[axis] if hint(index) < 0 else index, 1), [axis]
+    )
+
+
+@translates(aten.split_with_sizes.default)
+def split(x: Value, sizes: Sequence[Size], dim: int = 0) -> list[Value]:
+    starts = accumulate(sizes, initial=0)
+    return [build.narrow(x, axis_of(x, dim), start, size) for start, size in zip(starts, sizes, strict=False)]
+
+
+@translates(aten.flip.default)
+def flip(x: Value, dims: Sequence[int]) -> Value:
+    for axis in (axis_of(x, dim) for dim in dims if x.rank):
+        x = build.narrow(x, axis, x.shape[axis] - 1, x.shape[axis], step=-1)
+    return x
+
+
+@translates(aten.repeat.default)
+def repeat(x: Value, _repeats: object, *, out: TensorType) -> Value:
+    if 0 in out.shape:
+        return x
+    trailing = axes(out.shape)[len(out.shape) - x.rank :]
+    return build.view(
+        x, out.shape, tuple(position % size for position, size in zip(trailing, x.shape, strict=True))
+    )
+
+
+@translates(aten.diagonal.default)
+def diagonal(x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1, *, out: TensorType) -> Value:
+    *others, along = axes(out.shape)
+    moved = {axis_of(x, dim1): along + max(-offset, 0), axis_of(x, dim2): along + max(offset, 0)}
+    return build.view(
+        x, out.shape, tuple(moved[axis] if axis in moved else others.pop(0) for axis in range(x.rank))
+    )
+
+
+@translates(aten.unfold.default)
+def unfold(x: Value, dim: int, _size: int, step: int, *, out: TensorType) -> Value:
+    *index, within = axes(out.shape)
+    if x.rank:
+        index[axis_of(x, dim)] = index[axis_of(x, dim)] * step + within
+    return build.view(x, out.shape, tuple(index))
+
+
+@translates(aten.cat.default)
+def concatenate(parts: Sequence[Value], dim: int = 0, *, out: TensorType) -> Value:
+    # An empty vector may stand among tensors of any rank.
+    ranked = [part.to(out.dtype) for part in parts if part.rank == len(out.shape)]
+    return build.concat(ranked, axis_of(len(out.shape), dim))
+
+
+@translates(aten.constant_pad_nd.default)
+def constant_pad(x: Value, amounts: Sequence[Size], number: Operand = 0) -> Value:
+    unpadded = [0] * (x.rank - len(amounts) // 2)
+    before, after = [*unpadded, *amounts[-2::-2]], [*unpadded, *amounts[::-2]]
+    for axis, (low, high) in enumerate(zip(before, after, strict=True)):
+        cut = maximum(-low, 0)
+        x = build.narrow(x, axis, cut, x.shape[axis] - cut - maximum(-high, 0))
+    return build.pad(x, [maximum(low, 0) for low in before], [maximum(high, 0) for high in after], number)

@@ -1,0 +1,187 @@
+"""PyTorch's symbolic numbers as the IR's sizes, guards and scalars."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from fractions import Fraction
+from functools import reduce
+from typing import Any
+
+import sympy
+import torch
+
+from pumice.errors import UnsupportedError
+from pumice.ir import DType, Scalar, Shape, Size, TensorType, Value, as_value, elementwise
+from pumice.ir.signature import Guard
+from pumice.ir.symbolic import at_most, ceil_div, maximum, minimum, product, symbol
+from pumice.pytorch.tensors import dtype_of
+
+
+class Symbols:
+    def __init__(self, ranges: Mapping[Any, Any], asked: Collection[tuple[float, float]] = ()) -> None:
+        """`asked` are the ranges that the user spelled out."""
+        self._ranges, self._asked = ranges, asked
+        self._known: dict[Any, Size] = {}
+        self._environment: Any = None
+        self._assumed: list[Any] = []
+
+    def declare(self, example: torch.Tensor | torch.SymInt) -> None:
+        """Learn the symbols in an input. No others have a value when a call begins."""
+        is_tensor = isinstance(example, torch.Tensor)
+        for size in example.shape if isinstance(example, torch.Tensor) else [example]:
+            if isinstance(size, torch.SymInt):
+                self._environment = size.node.shape_env
+                for name in size.node.expr.free_symbols - self._known.keys():
+                    self._known[name] = self._symbol(name, is_tensor)
+
+    def is_known(self, number: Any) -> bool:
+        """Whether a symbolic number follows from the inputs' sizes, rather than from data."""
+        return bool(number.node.expr.free_symbols <= self._known.keys())
+
+    def assume(self, condition: torch.SymBool) -> None:
+        self._assumed.append(condition.node.expr)
+
+    def guards(self) -> tuple[Guard, ...]:
+        """What tracing assumed. That a size is not 1 is left out: it is assumed only to broadcast."""
+        traced = [guard.expr for guard in self._environment.guards] if self._environment else []
+        conditions = [self._environment.replace(x) for x in (*traced, *self._assumed) if self._environment]
+        guards = [
+            Guard(self._slack(condition), str(condition))
+            for condition in dict.fromkeys(conditions)
+            if condition.free_symbols <= self._known.keys() and not _only_excludes_one(condition)
+        ]
+        return tuple(guard for guard in guards if not at_most(0, guard.slack))
+
+    def size(self, size: int | torch.SymInt) -> Size:
+        return self._integer(size.node.expr) if isinstance(size, torch.SymInt) else int(size)
+
+    def strides(self, tensor: torch.Tensor) -> Shape:
+        """In terms of the sizes. One that does not follow from those, as across a gap, is the example's."""
+        return tuple(
+            self.size(x) if isinstance(x, int) or self.is_known(x) else int(x.node.hint)
+            for x in tensor.stride()
+        )
+
+    def scalar(self, number: torch.SymFloat) -> Value:
+        return self._real(number.node.expr)
+
+    def type_of(self, tensor: torch.Tensor) -> TensorType:
+        if tensor.layout != torch.strided:
+            raise UnsupportedError(f"the GPU has no {tensor.layout} tensors")
+        return TensorType(dtype_of(tensor.dtype), tuple(map(self.size, tensor.shape)))
+
+    def _integer(self, expression: Any) -> Size:
+        kind, args = type(expression).__name__, expression.args
+        if expression.is_Integer:
+            return int(expression)
+        if expression.is_Symbol:
+            if expression not in self._known:
+                raise UnsupportedError("a size depends on the data")
+            return self._known[expression]
+        if kind in ("TruncToInt", "FloorToInt", "CeilToInt", "floor", "ceiling"):
+            above, below = self._fraction(args[0])
+            return ceil_div(above, below) if kind.lower().startswith("ceil") else above // below
+        if kind in ("Pow", "PowByNatural") and args[1].is_Integer and args[1] >= 0:
+            return product([self._integer(args[0])] * int(args[1]))
+        if kind not in _ON_INTEGERS:
+            raise UnsupportedError(f"the size {expression} is not a supported expression")
+        size: Size = _ON_INTEGERS[kind](*map(self._integer, args))
+        return size
+
+    def _fraction(self, expression: Any) -> tuple[Size, Size]:
+        """A float expression as an exact ratio."""
+        kind = type(expression).__name__
+        if expression.is_Number:
+            exact = Fraction(float(expression))
+            if exact.denominator > 1024:  # its products round, and PyTorch's sizes follow the rounding
+                raise UnsupportedError(f"a dynamic size is scaled by {float(expression)}, which is inexact")
+            return exact.numerator, exact.denominator
+        if kind not in ("Mul", "Add", "ToFloat", "FloatTrueDiv", "IntTrueDiv"):
+            return self._integer(expression), 1
+        (a, b), *rest = map(self._fraction, expression.args)
+        for c, d in rest:
+            a, b = (
+                (a * c, b * d)
+                if kind == "Mul"
+                else (a * d + c * b, b * d)
+                if kind == "Add"
+                else (a * d, b * c)
+            )
+        return a, b
+
+    def _real(self, expression: Any) -> Value:
+        kind = type(expression).__name__
+        if expression.is_Number:
+            return as_value(float(expression), DType.FLOAT32)
+        if kind not in _ON_REALS:
+            return as_value(
+                self._integer(expression.args[0] if kind == "ToFloat" else expression), DType.FLOAT32
+            )
+        first, *rest = map(self._real, expression.args)
+        function = _ON_REALS[kind]
+        return (
+            reduce(lambda a, b: elementwise(function, a, b), rest, first)
+            if rest
+            else elementwise(function, first)
+        )
+
+    def _slack(self, condition: Any) -> Size:
+        kind = type(condition).__name__
+        if kind in ("BooleanTrue", "BooleanFalse"):
+            return 0 if condition else -1
+        if kind in ("And", "Or"):
+            return reduce(minimum if kind == "And" else maximum, map(self._slack, condition.args))
+        if kind == "Not":
+            return -1 - self._slack(condition.args[0])
+        (a, b), (c, d) = map(self._fraction, condition.args)
+        return _SLACKS[kind](a * d - c * b)
+
+    def _symbol(self, name: Any, is_size: bool) -> Size:
+        environment = self._environment
+        allowed = self._ranges.get(name) or environment.var_to_range[name]
+        high = int(allowed.upper) if isinstance(allowed.upper, sympy.Integer) else math.inf
+        low = int(allowed.lower) if isinstance(allowed.lower, sympy.Integer) else -(2**31)
+        if low == 2 and (low, high) not in self._asked:
+            low = 1  # export keeps clear of size 1 by itself, even where it works
+        examples = getattr(environment, "backed_var_to_val", None) or environment.var_to_val
+        return symbol(str(name), max(low, 0) if is_size else low, high, int(examples.get(name, max(low, 2))))
+
+
+def _only_excludes_one(condition: Any) -> bool:
+    if isinstance(condition, sympy.Ne):
+        return bool(condition.rhs in (0, 1) and "Mod" not in str(condition))
+    return False
+
+
+_ON_INTEGERS: dict[str, Any] = {
+    "Add": lambda *parts: sum(parts),
+    "Mul": lambda *parts: product(parts),
+    "FloorDiv": lambda a, b: a // b,
+    "CleanDiv": lambda a, b: a // b,
+    "CeilDiv": ceil_div,
+    "Mod": lambda a, b: a % b,
+    "PythonMod": lambda a, b: a % b,
+    "Min": lambda *parts: reduce(minimum, parts),
+    "Max": lambda *parts: reduce(maximum, parts),
+    "Abs": lambda x: maximum(x, -x),
+    "Identity": lambda x: x,
+}
+_ON_REALS = {
+    "Add": Scalar.ADD,
+    "Mul": Scalar.MUL,
+    "FloatTrueDiv": Scalar.DIV,
+    "IntTrueDiv": Scalar.DIV,
+    "Pow": Scalar.POW,
+    "FloatPow": Scalar.POW,
+    "Min": Scalar.MIN,
+    "Max": Scalar.MAX,
+    "OpaqueUnaryFn_sqrt": Scalar.SQRT,
+}
+# From the difference of a comparison's two sides.
+_SLACKS: dict[str, Callable[[Size], Size]] = {
+    "Equality": lambda x: minimum(x, -x),
+    "Unequality": lambda x: maximum(x, -x) - 1,
+    "GreaterThan": lambda x: x,
+    "StrictGreaterThan": lambda x: x - 1,
+    "LessThan": lambda x: -x,
+    "StrictLessThan": lambda x: -x - 1,
+}

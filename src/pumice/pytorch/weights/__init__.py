@@ -1,0 +1,1 @@
+"""Detects writes to the weights that `torch.compile` has copied to a device."""
