@@ -20,7 +20,7 @@ def enumerations(folder: Path) -> dict[str, dict[str, int]]:
     core = json.loads((folder / "spirv.core.grammar.json").read_text())
     glsl = json.loads((folder / "extinst.glsl.std.450.grammar.json").read_text())
     found = {
-        "Op": {entry["opname"].removeprefix("Op"): entry["opcode"] for entry in core["instructions"]},
+        "Opcode": {entry["opname"].removeprefix("Op"): entry["opcode"] for entry in core["instructions"]},
         "Glsl": {entry["opname"]: entry["opcode"] for entry in glsl["instructions"]},
     }
     for kind in core["operand_kinds"]:

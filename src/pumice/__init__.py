@@ -41,7 +41,7 @@ __all__ = [
     "tensor",
     "verify",
 ]
-_HOMES = {
+_MODULES = {
     "CausalLM": "llm.model",
     "Program": "program.program",
     "Tensor": "program.tensor",
@@ -57,9 +57,9 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         """Each name is imported at its first use, which keeps `import pumice` quick."""
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module 'pumice' has no attribute {name!r}")
-        globals()[name] = found = getattr(import_module(f"pumice.{_HOMES[name]}"), name)
+        globals()[name] = found = getattr(import_module(f"pumice.{_MODULES[name]}"), name)
         return found
 
     def __dir__() -> list[str]:

@@ -16,9 +16,9 @@ def load(
     PyTorch is needed only if part of it runs on the CPU. A file that is damaged, not Pumice's or too new
     raises `FormatError`.
     """
-    with Path(path).open("rb") as file, files.opened(file, path, device, memory_limit) as (contents, sites):
+    with Path(path).open("rb") as file, files.opened(file, path, device, memory_limit) as (contents, budgets):
         if contents.language_model is None:
-            return program_from(contents, sites, tune)
+            return program_from(contents, budgets, tune)
         from pumice.llm.model import CausalLM
 
-        return CausalLM._from_file(contents, sites, tune)
+        return CausalLM._from_file(contents, budgets, tune)

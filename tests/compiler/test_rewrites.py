@@ -28,7 +28,7 @@ from pumice.passes.merge_projections import merge_projections
 from pumice.passes.pad_channels import pad_channels
 from pumice.passes.quantize import GROUP, quantize
 from pumice.passes.simplify import simplify
-from pumice.spirv.opcodes import Decoration, Op
+from pumice.spirv.opcodes import Decoration, Opcode
 
 WINDOW = ops.Window((3,), (1,), (1,), (0,))
 
@@ -262,9 +262,9 @@ def test_products_and_sums_are_rounded_one_by_one():
         words, multiplied, exact = list(memoryview(node.kernel.code).cast("I")[5:]), set(), set()
         while words:
             count, opcode = divmod(words[0], 1 << 16)
-            if opcode == Op.FMul:
+            if opcode == Opcode.FMul:
                 multiplied.add(words[2])
-            elif opcode == Op.Decorate and words[2] == Decoration.NoContraction:
+            elif opcode == Opcode.Decorate and words[2] == Decoration.NoContraction:
                 exact.add(words[1])
             words = words[count:]
         assert multiplied <= exact

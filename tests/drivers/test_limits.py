@@ -20,7 +20,7 @@ from pumice.ir import DType, Graph, Scalar, Value, build, ops
 from pumice.ir.symbolic import hint
 from pumice.runtime.encoder import grid_of
 from pumice.spirv import Capabilities, MatrixShape
-from pumice.spirv.opcodes import Capability, ExecutionMode, Op, StorageClass
+from pumice.spirv.opcodes import Capability, ExecutionMode, Opcode, StorageClass
 
 KIB = 1024
 FULL = Capabilities(float16=True, int64=True, float64=True, storage8=True, storage16=True)
@@ -90,28 +90,28 @@ def demands(kernel):
     """What the module declares."""
     words, at = np.frombuffer(kernel.code, np.uint32).tolist(), 5
     found, sizes, numbers = SimpleNamespace(shared=0, pushed=0, capabilities=set()), {}, {}
-    while (opcode := words[at] & 0xFFFF) != Op.Function:
+    while (opcode := words[at] & 0xFFFF) != Opcode.Function:
         first, *rest = words[at + 1 : at + (words[at] >> 16)]
         match opcode:
-            case Op.Capability:
+            case Opcode.Capability:
                 found.capabilities.add(first)
-            case Op.ExecutionMode if rest[0] == ExecutionMode.LocalSize:
+            case Opcode.ExecutionMode if rest[0] == ExecutionMode.LocalSize:
                 found.threads = math.prod(rest[1:])
-            case Op.Constant:
+            case Opcode.Constant:
                 numbers[rest[0]] = rest[1]
-            case Op.TypeInt | Op.TypeFloat:
+            case Opcode.TypeInt | Opcode.TypeFloat:
                 sizes[first] = rest[0] // 8
-            case Op.TypeVector:
+            case Opcode.TypeVector:
                 sizes[first] = sizes.get(rest[0], 0) * rest[1]
-            case Op.TypeArray:
+            case Opcode.TypeArray:
                 sizes[first] = sizes[rest[0]] * numbers[rest[1]]
-            case Op.TypeStruct:
+            case Opcode.TypeStruct:
                 sizes[first] = sum(sizes.get(member, 0) for member in rest)
-            case Op.TypePointer:
+            case Opcode.TypePointer:
                 sizes[first] = sizes.get(rest[1])
-            case Op.Variable if rest[1] == StorageClass.Workgroup:
+            case Opcode.Variable if rest[1] == StorageClass.Workgroup:
                 found.shared += sizes[first]
-            case Op.Variable if rest[1] == StorageClass.PushConstant:
+            case Opcode.Variable if rest[1] == StorageClass.PushConstant:
                 found.pushed += sizes[first]
         at += words[at] >> 16
     return found

@@ -6,7 +6,7 @@ from pumice.ir import DType, TensorType
 from pumice.kernels.tensor_kernel import TensorKernel
 from pumice.runtime import ExecuteNode, GraphValue, Role
 from pumice.runtime.transfer import run_once
-from pumice.spirv import F32, I32, U32, Buffer, Format, Shared, combine_across
+from pumice.spirv import F32, I32, U32, Buffer, Format, Shared, all_reduce
 
 
 def launch(device, k, *arrays):
@@ -25,7 +25,7 @@ def test_a_hand_written_row_sum(device, subgroups):
     total = k.variable(k.constant(F32, 0))
     with k.loop(k.local_index, 1000, step=128, turns=8) as column:
         total.set(total.get() + source.load(k.integer(row * 1000) + column)[0])
-    result = combine_across(k, [total.get()], lambda a, b: a + b, team=128)
+    result = all_reduce(k, [total.get()], lambda a, b: a + b, team=128)
     with k.when(k.local_index.eq(0)):
         target.store(k.integer(row), result)
     x = np.arange(3000, dtype=np.float32).reshape(3, 1000)

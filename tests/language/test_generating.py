@@ -12,7 +12,7 @@ from support.language import Recorder, prompt, save_chat_model, small
 from support.oracle import assert_same
 
 import pumice
-from pumice.execution.budget import Site
+from pumice.execution.budget import DeviceBudget
 from pumice.execution.executor import Executor
 from pumice.ir import DType, Graph, Value, ops
 from pumice.llm import sampling
@@ -134,7 +134,7 @@ def test_steps_share_the_weights_and_write_the_cache_in_place(lm, model):
     lm.logits(prompt(3, batch=2))
     programs = [program for session in lm._sessions.values() for program in session._programs.values()]
     states = {weight for program in programs for weight in program.states}
-    weights = [held for weight, held in lm._sites[0].residents.items() if weight not in states]
+    weights = [held for weight, held in lm._budgets[0].residents.items() if weight not in states]
     assert sum(x.memory.size for x in weights) < 1.02 * 4 * model.num_parameters()
     for compute in (compute for program in programs for compute in program.computes):
         for node in compute.recording({"s0": 2}).nodes:
@@ -178,7 +178,7 @@ def test_tokens_are_drawn_with_transformers_probabilities(device, temperature, t
     given.append((np.arange(draws, dtype=np.float32)[:, None] + 0.5) / draws)
     inputs = [Value(ops.Input(str(at)), [], DType.of(x.dtype), x.shape) for at, x in enumerate(given)]
     graph = Graph(tuple(inputs), (sampling.sampled(*inputs),))
-    (tokens,) = Executor(graph, [Site(device)], {}).run(given, {}, on_device=False)
+    (tokens,) = Executor(graph, [DeviceBudget(device)], {}).run(given, {}, on_device=False)
     for warp in (
         hf.TemperatureLogitsWarper(float(temperature)),
         hf.TopKLogitsWarper(top_k),

@@ -17,7 +17,7 @@ from support.oracle import assert_same, check
 from torch import nn
 
 import pumice
-from pumice.execution import budget as sites
+from pumice.execution import budget as budgets
 from pumice.execution import fitting
 from pumice.ir import ops
 from pumice.ir.graph import behind_views
@@ -40,7 +40,7 @@ def twins():
 def three(twins, monkeypatch):
     """The device, opened three times over."""
     known = twins | {info.name: device for info, device in twins.items()}
-    monkeypatch.setattr(sites, "open_device", lambda wanted: known.get(wanted) or open_device(wanted))
+    monkeypatch.setattr(budgets, "open_device", lambda wanted: known.get(wanted) or open_device(wanted))
     return [open_device().info, *twins]
 
 
@@ -51,8 +51,8 @@ def stack(count=6):
 def held(program):
     """The bytes of weights and activations on each device."""
     return [
-        sum(x.memory.size for x in site.residents.values()) + sum(x.arena_bytes for x in site.computes)
-        for site in program._executor.sites
+        sum(x.memory.size for x in budget.residents.values()) + sum(x.arena_bytes for x in budget.computes)
+        for budget in program._executor.budgets
     ]
 
 
@@ -144,7 +144,7 @@ def test_a_language_model_across_devices(three):
     assert torch.equal(
         cut.generate(ids, max_new_tokens=6), model.generate(ids, max_new_tokens=6, do_sample=False)
     )
-    assert sum(len(site.residents) > 3 for site in cut._sites) > 1
+    assert sum(len(budget.residents) > 3 for budget in cut._budgets) > 1
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from torch import nn
 
 import pumice
 from pumice.ir import DType, TensorType
-from pumice.ir.weight import Elsewhere
+from pumice.ir.weight import LazyWeight
 from pumice.runtime import ExecuteNode, GraphValue, Role
 from pumice.runtime.memory_plan import plan_memory
 from pumice.spirv import Binary
@@ -82,7 +82,7 @@ def test_the_host_copy_of_a_weight_is_let_go():
     program, before = check(layer, x), layer(x)
     layer.weight.zero_()
     torch.testing.assert_close(program(x), before)
-    assert all(isinstance(node.weight.elements, Elsewhere) for node in compute_of(program).prepack_nodes)
+    assert all(isinstance(node.weight.elements, LazyWeight) for node in compute_of(program).prepack_nodes)
 
 
 def test_memory_returns_when_programs_and_tensors_go(device):

@@ -11,9 +11,9 @@ from pumice.archive.sizes import SizeReader, SizeWriter
 from pumice.archive.weights import DTYPES, WeightReader, WeightWriter
 from pumice.errors import FormatError
 from pumice.ir import DType, Graph, Origin, TensorType, Value, build, ops
-from pumice.ir.constraints import claim, stays_inside
+from pumice.ir.constraints import constraint, stays_inside
 from pumice.ir.signature import Signature
-from pumice.ir.verify import InvalidGraphError, Obligations, typical_sizes
+from pumice.ir.verify import InvalidGraphError, ShapeConstraints, typical_sizes
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class Entry:
     signature: Signature
 
     @cached_property
-    def obligations(self) -> Obligations:
-        return Obligations(self.graph)
+    def constraints(self) -> ShapeConstraints:
+        return ShapeConstraints(self.graph)
 
 
 def write_entry(entry: Entry, weights: WeightWriter) -> dict[str, Any]:
@@ -78,7 +78,7 @@ def read_entry(document: Any, weights: WeightReader) -> Entry:
         if unbound := set(sizes.symbols.values()) - entry.signature.symbols:
             raise ValueError(f"no argument gives the size {unbound.pop()}")
     try:
-        entry.obligations.check(entry.signature.typical_sizes)
+        entry.constraints.check(entry.signature.typical_sizes)
     except InvalidGraphError as error:
         raise FormatError(f"its graph is not valid: {str(error)[:600]}") from error
     return entry
@@ -90,7 +90,7 @@ def _provable(graph: Graph) -> Graph:
     def is_doubtful(value: Value) -> bool:
         if not isinstance(value.op, ops.View):
             return False
-        needed = claim(stays_inside, value.op.index, value.shape, value.operands[0].shape)
+        needed = constraint(stays_inside, value.op.index, value.shape, value.operands[0].shape)
         return not needed.holds(typical_sizes(needed))
 
     def rule(_: Value, value: Value) -> Value:

@@ -91,16 +91,19 @@ _PRIMITIVES: dict[str, tuple[type[ops.Op], dict[str, _Kind]]] = {
     ),
     "dequantize": (ops.Dequantize, {"bits": _INTEGER, "group": _INTEGER, "unit": _FLOAT}),
 }
+_FIELDS = {"zeros_when_blind": "zero_fully_masked_rows"}
+"""The settings whose field in the IR has another name than their key in a file."""
 _NAMES = {kind: name for name, (kind, _) in _PRIMITIVES.items()}
 
 
 def write_op(writing: Writing, op: ops.Op) -> dict[str, Any]:
     name = _NAMES[type(op)]
     return {"op": name} | {
-        key: kind.write(writing, getattr(op, key)) for key, kind in _PRIMITIVES[name][1].items()
+        key: kind.write(writing, getattr(op, _FIELDS.get(key, key)))
+        for key, kind in _PRIMITIVES[name][1].items()
     }
 
 
 def read_op(reading: Reading, entry: Any) -> ops.Op:
     make, settings = fields.choice(_PRIMITIVES, entry["op"])
-    return make(**{key: kind.read(reading, entry[key]) for key, kind in settings.items()})
+    return make(**{_FIELDS.get(key, key): kind.read(reading, entry[key]) for key, kind in settings.items()})

@@ -8,12 +8,12 @@ from pumice.archive import fields
 from pumice.ir import Shape, Size
 from pumice.ir.symbolic import (
     Atom,
+    IndexVariable,
     Minimum,
     Operation,
     Quotient,
     Remainder,
     Symbol,
-    Variable,
     polynomial,
     terms,
 )
@@ -73,7 +73,7 @@ class SizeReader:
             name, left, right = item
             return fields.choice(_OPERATIONS, name)(self.size(left, over), self.size(right, over))
         if re.fullmatch("i(0|[1-9][0-9]?)", fields.of(str, item)):
-            return Variable(item, fields.numbered(over, int(item[1:])))
+            return IndexVariable(item, fields.numbered(over, int(item[1:])))
         return fields.choice(self.symbols, item)
 
 

@@ -14,7 +14,7 @@ from pumice.archive import fields
 from pumice.errors import FormatError, UnsupportedError
 from pumice.ir import Array
 from pumice.ir.types import numpy_type
-from pumice.ir.weight import PIECE_BYTES, Elsewhere, Weight
+from pumice.ir.weight import PIECE_BYTES, LazyWeight, Weight
 
 MOST_HEADER_BYTES = 16 << 20
 _TYPES = {
@@ -64,10 +64,10 @@ class TensorFile:
             self.metadata: dict[str, Any] = fields.of(dict, self._header.pop("__metadata__", None) or {})
         self._start = 8 + len(text)
 
-    def tensors(self) -> dict[str, Elsewhere]:
+    def tensors(self) -> dict[str, LazyWeight]:
         return {name: self.tensor(name) for name in self.names()}
 
-    def tensor(self, name: str) -> Elsewhere:
+    def tensor(self, name: str) -> LazyWeight:
         """One of `names()`. The others may be of types that are unknown here."""
         entry = self._header[name]
         with fields.reading(f"the tensor {name[:80]!r}"):
@@ -78,7 +78,7 @@ class TensorFile:
             start, end = self._span(name)
             if end - start != math.prod(shape) * dtype.itemsize:
                 raise ValueError("its shape does not fit its bytes")
-        return Elsewhere(dtype, shape, partial(self._pieces, self._start + start, self._start + end))
+        return LazyWeight(dtype, shape, partial(self._pieces, self._start + start, self._start + end))
 
     def names(self) -> list[str]:
         """Also checks that the tensors fill the file exactly."""

@@ -10,7 +10,7 @@ import numpy as np
 from pumice.archive import fields
 from pumice.errors import FormatError
 from pumice.ir import Array, DType
-from pumice.ir.weight import Elsewhere, Weight, zeros
+from pumice.ir.weight import LazyWeight, Weight, zeros
 
 _CHECKING_THREADS = 4
 DTYPES = {dtype.value: dtype for dtype in DType}
@@ -61,11 +61,11 @@ class WeightWriter:
 
 
 class WeightReader:
-    def __init__(self, document: Mapping[str, Any], tensors: Mapping[str, Elsewhere]) -> None:
+    def __init__(self, document: Mapping[str, Any], tensors: Mapping[str, LazyWeight]) -> None:
         self._tensors, self._checksums = tensors, fields.of(dict, document["checksums"])
         if odd := self._checksums.keys() ^ tensors.keys():
             raise ValueError(f"the tensor {min(odd)[:80]!r} is missing, or does not belong")
-        self._complex: dict[str, Elsewhere] = {}
+        self._complex: dict[str, LazyWeight] = {}
         self.constants = [self._constant(entry) for entry in fields.of(list, document["weights"])]
         self.states: list[Weight] = []
         self.current: dict[Weight, Weight] = {}
@@ -99,7 +99,7 @@ class WeightReader:
             return Weight(name, tensor)
         if tensor.shape[-1:] != (2,) or tensor.dtype not in (np.float32, np.float64):
             raise ValueError("a complex weight is not made of pairs of floats")
-        numbers = Elsewhere(np.dtype(f"c{2 * tensor.dtype.itemsize}"), tensor.shape[:-1], tensor.pieces)
+        numbers = LazyWeight(np.dtype(f"c{2 * tensor.dtype.itemsize}"), tensor.shape[:-1], tensor.pieces)
         return Weight(name, self._complex.setdefault(entry["tensor"], numbers))
 
     def _state(self, entry: Any, stored: Any) -> Weight:
@@ -110,7 +110,7 @@ class WeightReader:
         return Weight(fields.of(str, entry["name"]), tensor)
 
 
-def _checksum(tensor: Elsewhere) -> int:
+def _checksum(tensor: LazyWeight) -> int:
     total = zlib.crc32(f"{tensor.dtype.name}{list(tensor.shape)}".encode())
     for piece in tensor.pieces():
         total = zlib.crc32(piece.data, total)

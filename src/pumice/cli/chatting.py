@@ -44,7 +44,7 @@ def chat(
     max_length: Annotated[int | None, typer.Option(help="The most tokens that the chat remembers.")] = None,
     precision: Annotated[ChatPrecision | None, typer.Option(help="By default fp16.")] = None,
     quantize: options.Quantize = None,
-    device: options.DeviceNames = None,
+    device: options.DevicesOption = None,
     memory_limit: options.MemoryLimit = None,
 ) -> None:
     """Talk to a language model. Each line is a message; Ctrl-C stops a reply, and Ctrl-D ends the chat.

@@ -48,7 +48,7 @@ def verify(
     tolerance: Annotated[
         float | None, typer.Option(help="For the relative error. By default 1e-4, or 1e-2 in half.")
     ] = None,
-    device: options.DeviceNames = None,
+    device: options.DevicesOption = None,
     memory_limit: options.MemoryLimit = None,
     tune: options.Tune = False,
     as_json: options.AsJson = False,

@@ -13,7 +13,7 @@ from pumice.errors import PumiceError
 from pumice.vulkan import Device, open_device
 
 
-def doctor(device: options.DeviceName = None, as_json: options.AsJson = False) -> None:
+def doctor(device: options.DeviceOption = None, as_json: options.AsJson = False) -> None:
     """Check each family of kernels on a device against NumPy, and print a report for a bug ticket.
 
     It needs no PyTorch. The exit status is 1 if a check fails or there is no device.

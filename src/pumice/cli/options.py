@@ -35,10 +35,10 @@ Inputs = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
-DeviceName = Annotated[
+DeviceOption = Annotated[
     str | None, typer.Option("--device", help="An index or part of a name from `pumice devices`.")
 ]
-DeviceNames = Annotated[
+DevicesOption = Annotated[
     list[str] | None,
     typer.Option(
         "--device",

@@ -28,7 +28,7 @@ def run(
             "--output", "-o", help="A .npy, .npz or .safetensors file. Without it, results are printed."
         ),
     ] = None,
-    device: options.DeviceNames = None,
+    device: options.DevicesOption = None,
     memory_limit: options.MemoryLimit = None,
     tune: options.Tune = False,
 ) -> None:
@@ -61,7 +61,7 @@ def bench(
     model: options.SavedFile,
     inputs: options.Inputs = None,
     seconds: Annotated[float, typer.Option(min=0, help="How long to keep calling.")] = 1.0,
-    device: options.DeviceNames = None,
+    device: options.DevicesOption = None,
     memory_limit: options.MemoryLimit = None,
     tune: options.Tune = False,
     as_json: options.AsJson = False,
@@ -107,7 +107,7 @@ def profile(
     trace: Annotated[
         Path | None, typer.Option(help="Also write a trace for https://ui.perfetto.dev.")
     ] = None,
-    device: options.DeviceNames = None,
+    device: options.DevicesOption = None,
     memory_limit: options.MemoryLimit = None,
     tune: options.Tune = False,
     as_json: options.AsJson = False,

@@ -83,7 +83,7 @@ class Search:
             return {}
         probe = replace(graph, outputs=(*(graph.names[name] for name in names), *graph.outputs))
         call = Arguments(self._signature, self._device, *self._examples())
-        executor = Executor(probe, self._options.open_sites(), call.sizes, tune=self._options.tune)
+        executor = Executor(probe, self._options.open_budgets(), call.sizes, tune=self._options.tune)
         self._probes.append(executor)  # the next one reads the weights back from it
         with self._frontend.repeatably():
             results = map(host_array, executor.run(call.inputs, call.sizes, on_device=False))

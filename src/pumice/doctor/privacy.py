@@ -5,14 +5,14 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-_ANY_HOME = re.compile(r"(?:/home|/Users|[A-Z]:[\\/]+Users)[\\/]+[^\\/:;'\"]+", re.IGNORECASE)
+_ANY_DEVICE = re.compile(r"(?:/home|/Users|[A-Z]:[\\/]+Users)[\\/]+[^\\/:;'\"]+", re.IGNORECASE)
 
 
 def anonymous(text: str) -> str:
     with suppress(RuntimeError):  # an account may have no home, and no name
         if (home := Path.home()).name:
             text = re.sub(rf"{re.escape(str(home))}(?![\w-])", "~", text)
-    text = _ANY_HOME.sub("~", text)
+    text = _ANY_DEVICE.sub("~", text)
     with suppress(KeyError, OSError, ImportError):
         text = re.sub(rf"(?<![^\W_]){re.escape(getpass.getuser())}(?![^\W_])", "USER", text)
     return text

@@ -18,8 +18,8 @@ DeviceName: TypeAlias = int | str | DeviceInfo
 DeviceChoice: TypeAlias = DeviceName | Sequence[DeviceName] | None
 
 
-class Site:
-    """Executors that are given the same site share its weights and its limit."""
+class DeviceBudget:
+    """Executors that are given the same budget share its weights and its limit."""
 
     def __init__(self, device: Device, limit: int | None = None) -> None:
         self.device, self.limit = device, limit
@@ -73,7 +73,7 @@ class Site:
         return sum(compute.arena_bytes for compute in self.computes)
 
 
-def open_sites(wanted: DeviceChoice, limit: float | None = None) -> list[Site]:
+def open_budgets(wanted: DeviceChoice, limit: float | None = None) -> list[DeviceBudget]:
     is_number = isinstance(limit, Real) and not isinstance(limit, bool)
     if limit is not None and not (is_number and 0 < limit < math.inf):
         raise InputError(f"memory_limit: got {limit!r}, expected a positive number of bytes")
@@ -82,8 +82,10 @@ def open_sites(wanted: DeviceChoice, limit: float | None = None) -> list[Site]:
     devices = list(map(open_device, names))
     if not devices or len(set(devices)) < len(devices):
         raise InputError(f"device: got {wanted!r}, expected at least one device, and none of them twice")
-    return [Site(device, None if limit is None else math.ceil(limit)) for device in devices]
+    return [DeviceBudget(device, None if limit is None else math.ceil(limit)) for device in devices]
 
 
-def home_of(state: ops.Weight, sites: Sequence[Site]) -> tuple[Device, Allocation]:
-    return next((site.device, site.residents[state].memory) for site in sites if state in site.residents)
+def placement_of(state: ops.Weight, budgets: Sequence[DeviceBudget]) -> tuple[Device, Allocation]:
+    return next(
+        (budget.device, budget.residents[state].memory) for budget in budgets if state in budget.residents
+    )

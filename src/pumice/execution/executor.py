@@ -5,17 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from pumice.errors import FormatError, PumiceError
-from pumice.execution.budget import Site, home_of
+from pumice.execution.budget import DeviceBudget, placement_of
 from pumice.execution.fitting import Planned, fit
 from pumice.execution.freeing import register
 from pumice.execution.host import host_array
 from pumice.execution.lifetime import Lifetime
 from pumice.ir import Array, Graph, Value, ops
-from pumice.ir.verify import InvalidGraphError, Obligations
+from pumice.ir.symbolic import Sizes
+from pumice.ir.verify import InvalidGraphError, ShapeConstraints
 from pumice.passes.partition import GpuPart, HostPart, is_host_call
 from pumice.runtime import ComputeGraph
 from pumice.runtime.compute_graph import Progress
-from pumice.runtime.nodes import Sizes, Timing
+from pumice.runtime.nodes import Timing
 from pumice.runtime.transfer import concrete, download, upload_pieces
 from pumice.vulkan import Allocation
 
@@ -34,30 +35,30 @@ class Executor:
     def __init__(
         self,
         graph: Graph,
-        sites: Sequence[Site],
+        budgets: Sequence[DeviceBudget],
         sizes: Sizes,
         progress: Progress = lambda *_: None,
         tune: bool = False,
-        obligations: Obligations | None = None,
+        constraints: ShapeConstraints | None = None,
         on_device: Collection[int] = (),
     ) -> None:
-        """The weights that `sites` lack are added to them. Memory is set aside for a call with `sizes`.
+        """The weights that `budgets` lack are added to them. Memory is set aside for a call with `sizes`.
 
-        A graph from a file comes with `obligations`, which each call's sizes must meet. For the inputs at the
+        A graph from a file comes with `constraints`, which each call's sizes must meet. For the inputs at the
         positions in `on_device`, calls are expected to bring device memory.
         """
-        self.devices = [site.device for site in sites]
-        self.lifetime, self._obligations = Lifetime(self.devices, "program"), obligations
-        self.graph, self.sites, self.device = graph, list(sites), sites[0].device
+        self.devices = [budget.device for budget in budgets]
+        self.lifetime, self._constraints = Lifetime(self.devices, "program"), constraints
+        self.graph, self.budgets, self.device = graph, list(budgets), budgets[0].device
         self.states = graph.states()
         self.steps: list[_Lowered | HostPart] = []
-        if obligations is not None and sizes:
-            _check(obligations, sizes)
-        planned = fit(graph, sites, sizes, progress, tune, {graph.inputs[at] for at in on_device})
-        abroad = {
+        if constraints is not None and sizes:
+            _check(constraints, sizes)
+        planned = fit(graph, budgets, sizes, progress, tune, {graph.inputs[at] for at in on_device})
+        remote = {
             x for step in planned if isinstance(step, Planned) and step.part.device for x in step.part.sources
         }
-        self.steps = [self._load(x, abroad, progress) if isinstance(x, Planned) else x for x in planned]
+        self.steps = [self._load(x, remote, progress) if isinstance(x, Planned) else x for x in planned]
         register(self)
 
     def __del__(self) -> None:
@@ -78,8 +79,8 @@ class Executor:
         self.lifetime.require()
         with self.lifetime.lock:  # `in_use`, without the microseconds that a context manager costs
             self.lifetime.require()
-            if self._obligations is not None and sizes:
-                _check(self._obligations, sizes)
+            if self._constraints is not None and sizes:
+                _check(self._constraints, sizes)
             values: dict[Value, Any] = dict(zip(self.graph.inputs, inputs, strict=True))
             for step in self.steps:
                 if isinstance(step, HostPart):
@@ -98,12 +99,12 @@ class Executor:
 
     def let_go_if_failed(self) -> None:
         if (
-            self.sites
+            self.budgets
             and any(device.has_failed for device in self.devices)
             and self.lifetime.lock.acquire(blocking=False)
         ):
-            for site in self.sites:
-                site.residents.clear()
+            for budget in self.budgets:
+                budget.residents.clear()
             self._let_go()
             self.lifetime.lock.release()
             for device in self.devices:
@@ -116,24 +117,24 @@ class Executor:
         """What each state holds now."""
         with self.lifetime.in_use():
             return {
-                weight: ops.Weight(weight.name, download(*home_of(weight, self.sites), type))
+                weight: ops.Weight(weight.name, download(*placement_of(weight, self.budgets), type))
                 for weight, type in self.states.items()
             }
 
     def restore(self, snapshot: Mapping[ops.Weight, ops.Weight]) -> None:
         with self.lifetime.in_use():
             for weight in snapshot.keys() & self.states.keys():
-                device, memory = home_of(weight, self.sites)
+                device, memory = placement_of(weight, self.budgets)
                 upload_pieces(device, snapshot[weight].pieces(), memory)
 
     def _let_go(self) -> None:
-        self._obligations = None
-        self.graph, self.sites, self.states, self.steps = Graph((), ()), [], {}, []
+        self._constraints = None
+        self.graph, self.budgets, self.states, self.steps = Graph((), ()), [], {}, []
 
-    def _load(self, planned: Planned, abroad: set[Value], progress: Progress) -> _Lowered:
-        part, site = planned.part, self.sites[planned.part.device]
+    def _load(self, planned: Planned, remote: set[Value], progress: Progress) -> _Lowered:
+        part, budget = planned.part, self.budgets[planned.part.device]
         leaves = [
-            bool(part.device) or result in abroad or any(map(is_host_call, self.graph.users[result]))
+            bool(part.device) or result in remote or any(map(is_host_call, self.graph.users[result]))
             for result in part.results
         ]
         returned = [result in self.graph.outputs for result in part.results]
@@ -141,10 +142,10 @@ class Executor:
             True: [not needed for needed in leaves],
             False: [not (needed or given) for needed, given in zip(leaves, returned, strict=True)],
         }
-        compute = planned.lowering.load(site.residents, progress)
+        compute = planned.lowering.load(budget.residents, progress)
         compute.reserve(planned.arena_bytes, 0)
-        compute.admit = site.admit
-        site.computes.add(compute)
+        compute.admit = budget.admit
+        budget.computes.add(compute)
         return _Lowered(part, compute, stays)
 
     def _bring_to_host(self, wanted: Sequence[Value], values: dict[Value, Any], sizes: Sizes) -> None:
@@ -171,8 +172,8 @@ def _for_gpu(given: Any, source: Value, sizes: Sizes) -> Any:
     return array
 
 
-def _check(obligations: Obligations, sizes: Sizes) -> None:
+def _check(constraints: ShapeConstraints, sizes: Sizes) -> None:
     try:
-        obligations.check(sizes)
+        constraints.check(sizes)
     except InvalidGraphError as error:
         raise FormatError(f"The loaded graph is not valid for the sizes {dict(sizes)}: {error}") from error

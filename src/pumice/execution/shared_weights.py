@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from itertools import product
 from weakref import WeakValueDictionary
 
-from pumice.execution.budget import Site
+from pumice.execution.budget import DeviceBudget
 from pumice.ir import Graph, ops
 from pumice.lowering import Resident
 
@@ -13,16 +13,16 @@ _held: WeakValueDictionary[Hashable, Resident] = WeakValueDictionary()
 
 
 @contextmanager
-def shared_residents(graph: Graph, sites: Sequence[Site]) -> Iterator[None]:
-    """Gives `sites` the constants that their devices have already. Those that the block adds are offered on.
+def shared_residents(graph: Graph, budgets: Sequence[DeviceBudget]) -> Iterator[None]:
+    """Reuses the constants that the devices hold already, and shares those that the block uploads.
 
     They are known by their contents, because folding makes new arrays for each graph.
     """
     prints = {x.op.weight: x.op.weight.fingerprint() for x in graph.values if isinstance(x.op, ops.Constant)}
-    for site, (weight, contents) in product(sites, prints.items()):
-        if (found := _held.get((site.device, contents))) is not None:
-            site.residents[weight] = found
+    for budget, (weight, contents) in product(budgets, prints.items()):
+        if (found := _held.get((budget.device, contents))) is not None:
+            budget.residents[weight] = found
     yield
-    for site, (weight, contents) in product(sites, prints.items()):
-        if weight in site.residents:
-            _held[site.device, contents] = site.residents[weight]
+    for budget, (weight, contents) in product(budgets, prints.items()):
+        if weight in budget.residents:
+            _held[budget.device, contents] = budget.residents[weight]

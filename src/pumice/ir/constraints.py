@@ -1,18 +1,17 @@
-"""What a graph needs of its sizes. A claim is settled with numbers, so it trusts no symbolic proof."""
+"""Constraints on a graph's sizes. They are checked with a call's numbers, never by symbolic proof."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from pumice.ir.indexing import Index, Shape
 from pumice.ir.ops import Window
-from pumice.ir.symbolic import Atom, Minimum, Quotient, Size, Symbol, Variable, evaluate, terms
+from pumice.ir.symbolic import Atom, IndexVariable, Minimum, Quotient, Size, Sizes, Symbol, evaluate, terms
 
-Sizes = Mapping[str, int]
 _WORD = 2**32
 
 
-class Claim(NamedTuple):
-    """One of the functions below, and its arguments after the sizes. Equal claims need settling only once."""
+class ShapeConstraint(NamedTuple):
+    """A predicate of this module, and its arguments after the sizes. Equal ones are checked only once."""
 
     test: Callable[..., bool]
     arguments: tuple[Hashable, ...]
@@ -24,8 +23,8 @@ class Claim(NamedTuple):
             return False
 
 
-def claim(test: Callable[..., bool], *arguments: Hashable) -> Claim:
-    return Claim(test, arguments)
+def constraint(test: Callable[..., bool], *arguments: Hashable) -> ShapeConstraint:
+    return ShapeConstraint(test, arguments)
 
 
 def is_shape(sizes: Sizes, shape: Shape) -> bool:
@@ -91,10 +90,10 @@ def _span(size: Size, sizes: Sizes) -> tuple[int, int]:
 def _span_of_atom(atom: Atom, sizes: Sizes) -> tuple[int, int]:
     if isinstance(atom, Symbol):
         return sizes[atom.name], sizes[atom.name]
-    if isinstance(atom, Variable):
+    if isinstance(atom, IndexVariable):
         return 0, evaluate(atom.extent, sizes) - 1
     (low, high), (least, most) = _span(atom.left, sizes), _span(atom.right, sizes)
-    by_kernel = any(isinstance(leaf, Variable) for leaf in atom.leaves)
+    by_kernel = any(isinstance(leaf, IndexVariable) for leaf in atom.leaves)
     if isinstance(atom, Minimum):
         if max(-low, high, -least, most) >= _WORD // 2:
             raise OverflowError

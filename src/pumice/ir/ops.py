@@ -42,7 +42,7 @@ class Assign(Op):
     weight: Weight
 
 
-Lasting = Constant | State | Assign
+Persistent = Constant | State | Assign
 """The primitives whose `weight` keeps device memory from call to call."""
 
 
@@ -229,7 +229,7 @@ class Attention(Op):
 
     scale: float
     causal: bool
-    zeros_when_blind: bool = True
+    zero_fully_masked_rows: bool = True
     cap: float = 0.0
     """Unless it is zero, a scaled score becomes `cap * tanh(score / cap)`."""
     shifted: bool = False

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from pumice.ir import ops
 from pumice.ir.constraints import (
-    Claim,
+    ShapeConstraint,
     broadcasts,
-    claim,
+    constraint,
     divides,
     fits,
     is_shape,
@@ -20,7 +20,7 @@ from pumice.ir.symbolic import ceil_div
 from pumice.ir.types import OPAQUE, DType
 from pumice.ir.value import Value, broadcast_shapes
 
-Rules = Iterator[tuple[bool | Claim, str]]
+Rules = Iterator[tuple[bool | ShapeConstraint, str]]
 """Each with what is wrong if it fails. A rule may count on the booleans before it."""
 
 
@@ -28,7 +28,7 @@ def rules(value: Value) -> Rules:
     op, operands = value.op, value.operands
     yield not any(isinstance(x.op, ops.Assign) for x in operands), "an assignment is read"
     if value.type != OPAQUE or not isinstance(op, ops.HostCall | ops.Input):
-        yield claim(is_shape, value.shape), "a size is negative or too large"
+        yield constraint(is_shape, value.shape), "a size is negative or too large"
     if not isinstance(op, ops.HostCall):
         yield all(x.type != OPAQUE for x in operands), "an operand exists only on the host"
         yield len(operands) in _operand_counts(op), "the number of operands is wrong"
@@ -57,7 +57,7 @@ def _operand_counts(op: ops.Op) -> range:
 
 def _moving(value: Value) -> Rules:
     op, operands, shape = value.op, value.operands, value.shape
-    if isinstance(op, ops.Lasting):
+    if isinstance(op, ops.Persistent):
         yield (op.weight.dtype, op.weight.shape) == (value.dtype.numpy, shape), "the weight has another type"
     if isinstance(op, ops.View | ops.Copy | ops.Assign | ops.Scatter):
         yield operands[0].dtype == value.dtype, "the type changes"
@@ -68,13 +68,13 @@ def _moving(value: Value) -> Rules:
             yield value.dtype is DType.INT32, "positions are not int32"
         case ops.View(index):
             yield len(index) == operands[0].rank, "the index has the wrong rank"
-            yield claim(stays_inside, index, shape, operands[0].shape), "the index leaves the operand"
+            yield constraint(stays_inside, index, shape, operands[0].shape), "the index leaves the operand"
         case ops.Pad(before):
             yield len(before) == operands[0].rank == value.rank, "ranks differ"
             yield operands[1].rank == 0, "the filler is no scalar"
             yield _alike(value, *operands), "operands differ in type"
             room = tuple(whole - size for whole, size in zip(shape, operands[0].shape, strict=True))
-            yield claim(fits, before, room), "the operand does not fit"
+            yield constraint(fits, before, room), "the operand does not fit"
         case ops.Concat(axis):
             yield 0 <= axis < value.rank and all(x.rank == value.rank for x in operands), "ranks differ"
             for x in operands:
@@ -102,7 +102,7 @@ def _looking_up(
     for axis, size in zip(sources, table.shape, strict=True):
         if axis is not None:
             yield 0 <= axis < len(shape), "a source is no axis"
-            yield shape[axis] == size or claim(fits, (shape[axis],), (size,)), "an axis is too long"
+            yield shape[axis] == size or constraint(fits, (shape[axis],), (size,)), "an axis is too long"
     for lookup in lookups:
         yield lookup.dtype.is_integer, "positions are not integers"
         yield _broadcasts(lookup.shape, shape), "positions do not broadcast"
@@ -149,7 +149,7 @@ def _computing(value: Value) -> Rules:
             x, weight = operands
             yield from _sliding(window, x, value)
             yield weight.rank == x.rank and weight.shape[2:] == window.size, "the window is not the weight's"
-            yield groups > 0 and claim(divides, groups, weight.shape[0]), "the groups are uneven"
+            yield groups > 0 and constraint(divides, groups, weight.shape[0]), "the groups are uneven"
             yield _same(x.shape[1:2], (weight.shape[1] * groups,)), "channels differ"
             yield _same((x.shape[0], weight.shape[0]), shape[:2]), "the shape is wrong"
         case ops.Attention():
@@ -172,7 +172,10 @@ def _sliding(window: ops.Window, source: Value, result: Value) -> Rules:
     ranks = {len(setting) for setting in (*settings, window.padding)}
     yield len(ranks) == 1 and 0 < len(window.size) <= source.rank == result.rank, "the window's rank is wrong"
     yield min(map(min, settings)) > 0, "the window is empty or does not move"
-    yield claim(slides, window, source.shape, result.shape), "the window has nothing to read, or goes too far"
+    yield (
+        constraint(slides, window, source.shape, result.shape),
+        "the window has nothing to read, or goes too far",
+    )
 
 
 def _attending(op: ops.Attention, result: Value) -> Rules:
@@ -187,7 +190,10 @@ def _attending(op: ops.Attention, result: Value) -> Rules:
     yield _same(query.shape[-1:], key.shape[-1:]), "query and key differ in width"
     yield _same(key.shape[:-1], value.shape[:-1]), "key and value differ in length"
     yield _same(query.shape[:-3], key.shape[:-3]), "batches differ"
-    yield query.rank == 2 or claim(divides, key.shape[-3], query.shape[-3]), "the heads do not form groups"
+    yield (
+        query.rank == 2 or constraint(divides, key.shape[-3], query.shape[-3]),
+        "the heads do not form groups",
+    )
     yield _same((*query.shape[:-1], value.shape[-1]), result.shape), "the shape is wrong"
     for mask in masks:
         yield _broadcasts(mask.shape, (*query.shape[:-1], key.shape[-2])), "the mask does not broadcast"
@@ -197,10 +203,10 @@ def _alike(*values: Value) -> bool:
     return len({x.dtype.arithmetic for x in values}) == 1
 
 
-def _same(left: Shape, right: Shape) -> bool | Claim:
+def _same(left: Shape, right: Shape) -> bool | ShapeConstraint:
     # PyTorch proves some sizes equal by guards that the expressions do not show.
-    return left == right or (len(left) == len(right) and claim(same, left, right))
+    return left == right or (len(left) == len(right) and constraint(same, left, right))
 
 
-def _broadcasts(shape: Shape, to: Shape) -> bool | Claim:
-    return not shape or shape == to or (len(shape) <= len(to) and claim(broadcasts, shape, to))
+def _broadcasts(shape: Shape, to: Shape) -> bool | ShapeConstraint:
+    return not shape or shape == to or (len(shape) <= len(to) and constraint(broadcasts, shape, to))

@@ -22,7 +22,7 @@ class Term:
 
     key: str
     bounds: Bounds
-    leaves: frozenset[Symbol | Variable]
+    leaves: frozenset[Symbol | IndexVariable]
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and isinstance(other, Term) and other.key == self.key
@@ -48,7 +48,7 @@ class Symbol(Term):
         return self.name
 
 
-class Variable(Term):
+class IndexVariable(Term):
     """An index that runs from zero to just below `extent`."""
 
     def __init__(self, name: str, extent: Size) -> None:
@@ -113,7 +113,7 @@ class Minimum(Operation):
         return f"min({self.left}, {self.right})"
 
 
-Atom: TypeAlias = Symbol | Variable | Operation
+Atom: TypeAlias = Symbol | IndexVariable | Operation
 Monomial: TypeAlias = tuple[Atom, ...]
 
 
@@ -137,7 +137,7 @@ class Expr(Term):
         return low, high
 
     @cached_property
-    def leaves(self) -> frozenset[Symbol | Variable]:  # type: ignore[override]
+    def leaves(self) -> frozenset[Symbol | IndexVariable]:  # type: ignore[override]
         return frozenset(leaf for atoms in self.terms for atom in atoms for leaf in atom.leaves)
 
     def __add__(self, other: Size) -> Size:
@@ -184,6 +184,8 @@ class Expr(Term):
 
 
 Size: TypeAlias = int | Expr
+Sizes: TypeAlias = Mapping[str, int]
+"""The value of each symbol in one call."""
 
 
 def symbol(name: str, low: int = 0, high: float = math.inf, hint: int = 1) -> Expr:
@@ -191,7 +193,7 @@ def symbol(name: str, low: int = 0, high: float = math.inf, hint: int = 1) -> Ex
 
 
 def variable(name: str, extent: Size) -> Size:
-    return 0 if extent == 1 else expression(Variable(name, extent))
+    return 0 if extent == 1 else expression(IndexVariable(name, extent))
 
 
 def expression(atom: Atom) -> Expr:
@@ -214,12 +216,12 @@ def bounds(size: Size) -> Bounds:
     return size.bounds if isinstance(size, Expr) else (size, size)
 
 
-def leaves(size: Size) -> frozenset[Symbol | Variable]:
+def leaves(size: Size) -> frozenset[Symbol | IndexVariable]:
     return size.leaves if isinstance(size, Expr) else frozenset()
 
 
 def has_variables(size: Size) -> bool:
-    return any(isinstance(leaf, Variable) for leaf in leaves(size))
+    return any(isinstance(leaf, IndexVariable) for leaf in leaves(size))
 
 
 def as_atom(size: Size) -> Atom | None:
@@ -370,7 +372,7 @@ def _greatest(size: Size) -> Size:
 
 
 def _greatest_of_atom(atom: Atom) -> Size:
-    if isinstance(atom, Variable):
+    if isinstance(atom, IndexVariable):
         return atom.extent - 1
     if isinstance(atom, Remainder):
         return atom.right - 1

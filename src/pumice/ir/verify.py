@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 from pumice.ir import ops
-from pumice.ir.constraints import Claim, Sizes, stays_inside
+from pumice.ir.constraints import ShapeConstraint, stays_inside
 from pumice.ir.graph import Graph
 from pumice.ir.rules import rules
-from pumice.ir.symbolic import Symbol, leaves
+from pumice.ir.symbolic import Sizes, Symbol, leaves
 from pumice.ir.value import Value
 
 
@@ -15,22 +15,26 @@ class InvalidGraphError(Exception):
     """A graph has no meaning, or has none for some sizes."""
 
 
-class Obligations:
+class ShapeConstraints:
     """What must hold of a call's sizes for no kernel to reach outside a tensor. Making it checks the rest."""
 
     def __init__(self, graph: Graph) -> None:
         _check_boundary(graph)
-        self._claims = {found: (value, rule) for found, value, rule in _claims(reversed(graph.values))}
+        self._constraints = {
+            found: (value, rule) for found, value, rule in _constraints(reversed(graph.values))
+        }
         self._checked: deque[Sizes] = deque(maxlen=64)
 
     def check(self, sizes: Sizes) -> None:
         if sizes in self._checked:
             return
-        for found, (value, rule) in self._claims.items():
+        for found, (value, rule) in self._constraints.items():
             if not found.holds(sizes):
                 raise _broken(value, rule)
         if not self._checked:  # those that name no size are now settled for good
-            self._claims = {found: x for found, x in self._claims.items() if _symbols(found.arguments)}
+            self._constraints = {
+                found: x for found, x in self._constraints.items() if _symbols(found.arguments)
+            }
         self._checked.append(dict(sizes))
 
 
@@ -41,7 +45,7 @@ def verify(graph: Graph) -> None:
 
 def verify_values(values: Iterable[Value]) -> None:
     """For what Pumice made itself: at the example's sizes, and trusting a view if its index divides."""
-    for found, value, rule in _claims(values):
+    for found, value, rule in _constraints(values):
         is_exact = found.test is not stays_inside or not any(
             mark in str(value.op) for mark in ("//", "%", "min")
         )
@@ -49,7 +53,7 @@ def verify_values(values: Iterable[Value]) -> None:
             raise _broken(value, rule)
 
 
-def typical_sizes(found: Claim) -> Sizes:
+def typical_sizes(found: ShapeConstraint) -> Sizes:
     return {symbol.name: symbol.hint for symbol in _symbols(found.arguments)}
 
 
@@ -64,10 +68,10 @@ def _check_boundary(graph: Graph) -> None:
         raise InvalidGraphError("a state is assigned twice")
 
 
-def _claims(values: Iterable[Value]) -> Iterator[tuple[Claim, Value, str]]:
+def _constraints(values: Iterable[Value]) -> Iterator[tuple[ShapeConstraint, Value, str]]:
     for value in values:
         for found, rule in rules(value):
-            if isinstance(found, Claim):
+            if isinstance(found, ShapeConstraint):
                 yield found, value, rule
             elif not found:
                 raise _broken(value, rule)

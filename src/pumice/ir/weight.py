@@ -14,7 +14,7 @@ PIECE_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)
-class Elsewhere:
+class LazyWeight:
     """Elements that are in a file or on a device, and are fetched whenever they are wanted."""
 
     dtype: np.dtype[Any]
@@ -33,19 +33,19 @@ class Elsewhere:
 class Weight:
     """Once the device has the elements, they are replaced by the means to read them back."""
 
-    def __init__(self, name: str, elements: Array | Elsewhere) -> None:
+    def __init__(self, name: str, elements: Array | LazyWeight) -> None:
         self.name, self.elements = name, elements
         self.dtype, self.shape = elements.dtype, tuple(elements.shape)
 
     @property
     def array(self) -> Array:
-        return self.elements.read() if isinstance(self.elements, Elsewhere) else self.elements
+        return self.elements.read() if isinstance(self.elements, LazyWeight) else self.elements
 
     def pieces(self) -> Iterator[Array]:
-        return self.elements.pieces() if isinstance(self.elements, Elsewhere) else pieces_of(self.elements)
+        return self.elements.pieces() if isinstance(self.elements, LazyWeight) else pieces_of(self.elements)
 
-    def elsewhere(self) -> Elsewhere:
-        return Elsewhere(self.dtype, self.shape, self.pieces)
+    def elsewhere(self) -> LazyWeight:
+        return LazyWeight(self.dtype, self.shape, self.pieces)
 
     def fingerprint(self) -> Hashable:
         """Equal for equal contents."""
@@ -58,7 +58,7 @@ class Weight:
         return self.name
 
 
-def zeros(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Elsewhere:
+def zeros(dtype: np.dtype[Any], shape: tuple[int, ...]) -> LazyWeight:
     """They take no memory."""
     count = math.prod(shape) * dtype.itemsize
 
@@ -66,7 +66,7 @@ def zeros(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Elsewhere:
         piece = np.zeros(min(count, PIECE_BYTES), np.uint8)
         return (piece[: count - done] for done in range(0, count, PIECE_BYTES))
 
-    return Elsewhere(dtype, shape, pieces)
+    return LazyWeight(dtype, shape, pieces)
 
 
 def pieces_of(array: Array) -> Iterator[Array]:

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from pumice.ir import DType, Index, Order, Shape, Size, TensorType
-from pumice.ir.symbolic import Variable, content, leaves, substitute, variable
+from pumice.ir.symbolic import IndexVariable, content, leaves, substitute, variable
 from pumice.kernels.tensor_kernel import TensorKernel
-from pumice.spirv import Buffer, Format, Value
+from pumice.spirv import Buffer, Format, Register
 
-Run: TypeAlias = list[Value]
+Run: TypeAlias = list[Register]
 ACCESS_BYTES = 16
 _LANE = "lane"
 
@@ -66,7 +66,7 @@ def lanes_in(positions: Iterable[Size]) -> int:
     """The length of the run that `positions` name."""
     for position in positions:
         for leaf in leaves(position):
-            if isinstance(leaf, Variable) and leaf.name == _LANE and isinstance(leaf.extent, int):
+            if isinstance(leaf, IndexVariable) and leaf.name == _LANE and isinstance(leaf.extent, int):
                 return leaf.extent
     return 1
 

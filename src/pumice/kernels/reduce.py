@@ -11,7 +11,7 @@ from pumice.ir.symbolic import ceil_div, hint, product
 from pumice.kernels.access import Loader, Run, Storer, lane, run_length
 from pumice.kernels.math import scalar
 from pumice.kernels.tensor_kernel import Condition, TensorKernel
-from pumice.spirv import combine_across
+from pumice.spirv import all_reduce
 
 _UNROLLED_STEPS = 8
 """A row that each thread covers in this many runs stays in registers between the reductions."""
@@ -62,7 +62,7 @@ class _Rows:
         self.width = product(self.shape[axis] for axis in self.reduced) // self.column_lanes
 
         is_wide = along_rows and hint(self.width) > 256 * _UNROLLED_STEPS
-        most = k.device.team_threads(1024 if is_wide else 256)
+        most = k.device.reduction_threads(1024 if is_wide else 256)
         busy = hint(rows) * hint(self.width) >= k.device.cores * most * _STEPS_WHEN_BUSY or along_rows
         wanted = power_of_two(ceil_div(hint(self.width), _STEPS_WHEN_BUSY if busy else 1))
         self.team = min(wanted, most if along_rows else most // min(8, power_of_two(hint(rows))))
@@ -101,7 +101,7 @@ class _Rows:
                 totals, run if self.row_lanes > 1 else [reduce(combine, run)], strict=True
             ):
                 total.set(combine(total.get(), part if inside is None else inside.select(part, nothing)))
-        return combine_across(k, [total.get() for total in totals], combine, self.team, self.spacing)
+        return all_reduce(k, [total.get() for total in totals], combine, self.team, self.spacing)
 
 
 def power_of_two(at_least: Size) -> int:

@@ -11,7 +11,7 @@ from pumice.kernels.access import Loader, Storer
 from pumice.kernels.math import scalar
 from pumice.kernels.reduce import power_of_two
 from pumice.kernels.tensor_kernel import TensorKernel, all_of
-from pumice.spirv import combine_before
+from pumice.spirv import exclusive_scan
 
 _LEAST_SHARE = 8
 
@@ -23,7 +23,7 @@ def scan(k: TensorKernel, kind: Scalar, axis: int, load: Loader, store: Storer) 
     rows, width, threads = (
         product(shape[other] for other in kept),
         shape[axis],
-        k.device.team_threads(256),
+        k.device.reduction_threads(256),
     )
     busy = hint(rows) >= k.device.cores * threads
     team = 1 if busy else min(power_of_two(ceil_div(hint(width), _LEAST_SHARE)), threads)
@@ -44,6 +44,6 @@ def scan(k: TensorKernel, kind: Scalar, axis: int, load: Loader, store: Storer) 
     if team > 1:
         for _ in advance():
             pass
-        running.set(combine_before(k, running.get(), nothing, combine, team))
+        running.set(exclusive_scan(k, running.get(), nothing, combine, team))
     for index in advance():
         store(index, [running.get()])

@@ -13,9 +13,13 @@ from pumice.kernels.access import Loader, run_length, store_run
 from pumice.kernels.math import scalar
 from pumice.kernels.pointwise import own_run
 from pumice.kernels.tensor_kernel import Condition, TensorKernel, all_of
-from pumice.spirv import I32, U32, Buffer, Fault, Op, Value
+from pumice.spirv import I32, U32, Buffer, Fault, Opcode, Register
 
-_INTEGER_ATOMICS = {Scalar.ADD: Op.AtomicIAdd, Scalar.MIN: Op.AtomicSMin, Scalar.MAX: Op.AtomicSMax}
+_INTEGER_ATOMICS = {
+    Scalar.ADD: Opcode.AtomicIAdd,
+    Scalar.MIN: Opcode.AtomicSMin,
+    Scalar.MAX: Opcode.AtomicSMax,
+}
 
 
 def scatter(
@@ -49,14 +53,14 @@ def scatter(
             write(unflatten(number, updates.shape, updates.order))
 
 
-def _accumulate(target: Buffer, position: Value, value: Value, kind: Scalar, dtype: DType) -> None:
+def _accumulate(target: Buffer, position: Register, value: Register, kind: Scalar, dtype: DType) -> None:
     combine = partial(scalar.apply, kind, dtype)
     if not target.atomic:
         target.merge_alone(position, value, combine)
     elif dtype in (DType.INT32, DType.INT64) and kind in _INTEGER_ATOMICS:
         target.apply(_INTEGER_ATOMICS[kind], position, value)
     elif (kind, dtype) == (Scalar.ADD, DType.FLOAT32) and target.k.device.atomic_float_add:
-        target.apply(Op.AtomicFAddEXT, position, value)
+        target.apply(Opcode.AtomicFAddEXT, position, value)
     else:
         nothing = -0.0 if kind is Scalar.ADD and dtype.is_float else identity(kind, dtype)  # 0.0 changes -0.0
         target.merge(position, value, combine, np.array(nothing, dtype.numpy).tobytes())

@@ -7,7 +7,7 @@ from pumice.kernels.access import Loader, Storer
 from pumice.kernels.math import scalar
 from pumice.kernels.pointwise import own_run
 from pumice.kernels.tensor_kernel import TensorKernel
-from pumice.spirv import I32, U32, Glsl, Value
+from pumice.spirv import I32, U32, Glsl, Register
 
 
 def merge_runs(k: TensorKernel, op: Sort, keys: Loader, order: Loader, store: Storer) -> None:
@@ -15,17 +15,17 @@ def merge_runs(k: TensorKernel, op: Sort, keys: Loader, order: Loader, store: St
     length = keys.shape[op.axis]
     with own_run(k, store, 1) as index:
 
-        def at(position: Value) -> Index:
+        def at(position: Register) -> Index:
             return (*index[: op.axis], k.bind(position, length), *index[op.axis + 1 :])
 
-        def entry(position: Value) -> tuple[Value, Value]:
+        def entry(position: Register) -> tuple[Register, Register]:
             source = order(at(position), 1)[0].bitcast(U32)
             return keys(at(source), 1)[0], source
 
         position, end = k.integer(index[op.axis]), k.integer(length)
         key, source = entry(position)
 
-        def comes_first(other_position: Value) -> Value:
+        def comes_first(other_position: Register) -> Register:
             other, other_source = entry(other_position)
             a, b = (key, other) if op.descending else (other, key)
             return _is_less(a, b) | ~_is_less(b, a) & (other_source < source)
@@ -47,6 +47,6 @@ def merge_runs(k: TensorKernel, op: Sort, keys: Loader, order: Loader, store: St
         store(at(place.get()), [source.bitcast(I32)])
 
 
-def _is_less(a: Value, b: Value) -> Value:
+def _is_less(a: Register, b: Register) -> Register:
     less = scalar.is_less(a, b)
     return less | ~a.is_nan() & b.is_nan() if a.type.kind == "float" else less

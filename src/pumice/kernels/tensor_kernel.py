@@ -7,12 +7,12 @@ from typing import cast
 
 from pumice.ir.symbolic import (
     Atom,
+    IndexVariable,
     Minimum,
     Monomial,
     Operation,
     Quotient,
     Size,
-    Variable,
     at_most,
     bounds,
     ceil_div,
@@ -24,9 +24,9 @@ from pumice.ir.symbolic import (
     terms,
     variable,
 )
-from pumice.spirv import I32, U32, Capabilities, Glsl, Kernel, Source, Value
+from pumice.spirv import I32, U32, Capabilities, Glsl, Kernel, Register, Source
 
-Condition = Value | None
+Condition = Register | None
 """None stands for a condition that is known to hold."""
 _MOST_COPIES = 256
 
@@ -35,7 +35,7 @@ class TensorKernel(Kernel):
     def __init__(self, name: str, device: Capabilities) -> None:
         super().__init__(name, device)
         self.groups: Size = 0
-        self._bound: dict[str, Value] = {}
+        self._bound: dict[str, Register] = {}
 
     def launch(self, groups: Size, threads: int, subgroups: bool = False) -> tuple[Size, Size]:
         """Set the grid. Returns the workgroup's number and the thread's number in it."""
@@ -53,7 +53,7 @@ class TensorKernel(Kernel):
         nests = cast(Mapping[tuple[Size, ...], int], self.costs)
         return self.threads * sum(count * product(turns) for turns, count in nests.items())
 
-    def bind(self, value: Value, extent: Size) -> Size:
+    def bind(self, value: Register, extent: Size) -> Size:
         """An index that stands for `value`, which must be below `extent` wherever the index is used."""
         name = f"v{value.id}"
         self._bound[name] = value
@@ -94,7 +94,7 @@ class TensorKernel(Kernel):
                 with self.when(inside):
                     yield index
 
-    def integer(self, size: Size) -> Value:
+    def integer(self, size: Size) -> Register:
         """The value of an expression, modulo 2³². Parts without variables are computed by the host."""
         if isinstance(size, int):
             return self.u32(size)
@@ -102,22 +102,22 @@ class TensorKernel(Kernel):
             return self.parameter(Source.INTEGER, size)
         return self.remember(size, lambda: self._sum(size))
 
-    def _sum(self, size: Size) -> Value:
+    def _sum(self, size: Size) -> Register:
         factors: dict[Monomial, Size] = {}
         for atoms, coefficient in terms(size).items():
-            varying = tuple(a for a in atoms if any(isinstance(leaf, Variable) for leaf in a.leaves))
+            varying = tuple(a for a in atoms if any(isinstance(leaf, IndexVariable) for leaf in a.leaves))
             fixed = tuple(atom for atom in atoms if atom not in varying)
             factors[varying] = factors.get(varying, 0) + polynomial([(fixed, coefficient)])
         offset = factors.pop((), 0)
         products = [
-            reduce(Value.__mul__, map(self._atom, atoms)) * self.integer(factor)
+            reduce(Register.__mul__, map(self._atom, atoms)) * self.integer(factor)
             for atoms, factor in factors.items()
         ]
         # What changes least is added first, so that the driver can move it out of loops.
         products.sort(key=lambda value: (value.depth, value.id))
-        return reduce(Value.__add__, products) + self.integer(offset)
+        return reduce(Register.__add__, products) + self.integer(offset)
 
-    def _atom(self, atom: Atom) -> Value:
+    def _atom(self, atom: Atom) -> Register:
         if not isinstance(atom, Operation):
             return self._bound[atom.name]
         left = self.integer(atom.left)
@@ -131,7 +131,7 @@ class TensorKernel(Kernel):
 
 def all_of(*conditions: Condition) -> Condition:
     needed = [condition for condition in conditions if condition is not None]
-    return reduce(Value.__and__, needed) if needed else None
+    return reduce(Register.__and__, needed) if needed else None
 
 
 def _within(position: Size, extent: Size) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from pumice import archive
 from pumice.errors import InputError, PumiceError
-from pumice.execution.budget import DeviceChoice, Site
+from pumice.execution.budget import DeviceBudget, DeviceChoice
 from pumice.execution.freeing import freeing_on_failure
 from pumice.execution.host import host_array, is_torch_tensor
 from pumice.execution.lifetime import Lifetime
@@ -70,24 +70,29 @@ class CausalLM:
         self._start(
             archive.Entry(options.optimized(graph), signature),
             about,
-            options.open_sites(),
+            options.open_budgets(),
             tune,
             trusted=True,
         )
 
     @classmethod
-    def _from_file(cls, contents: archive.Contents, sites: list[Site], tune: bool) -> Self:
+    def _from_file(cls, contents: archive.Contents, budgets: list[DeviceBudget], tune: bool) -> Self:
         assert contents.language_model is not None
         loaded = cls.__new__(cls)
-        loaded._start(files.main_entry(contents), contents.language_model, sites, tune, trusted=False)
+        loaded._start(files.main_entry(contents), contents.language_model, budgets, tune, trusted=False)
         return loaded
 
     def _start(
-        self, entry: archive.Entry, about: archive.LanguageModel, sites: list[Site], tune: bool, trusted: bool
+        self,
+        entry: archive.Entry,
+        about: archive.LanguageModel,
+        budgets: list[DeviceBudget],
+        tune: bool,
+        trusted: bool,
     ) -> None:
-        self._entry, self._about, self._sites, self._shapes = entry, about, sites, Shapes.of(entry)
+        self._entry, self._about, self._budgets, self._shapes = entry, about, budgets, Shapes.of(entry)
         self._tune, self._trusted = tune, trusted
-        self._lifetime = Lifetime([site.device for site in sites], "model")
+        self._lifetime = Lifetime([budget.device for budget in budgets], "model")
         self._sessions: dict[int, Session] = {}
         try:
             with freeing_on_failure():
@@ -191,7 +196,7 @@ class CausalLM:
 
     def _let_go(self) -> None:
         self._entry = archive.Entry(Graph((), ()), self._entry.signature)
-        self._sites, self._sessions = [], {}
+        self._budgets, self._sessions = [], {}
 
     def _contents(self, about: archive.LanguageModel) -> archive.Contents:
         return archive.Contents({archive.MAIN: self._entry}, language_model=about)
@@ -205,7 +210,7 @@ class CausalLM:
         if batch not in self._sessions:
             for size in self._sessions.keys() - {1}:
                 self._sessions.pop(size).close()
-            self._sessions[batch] = Session(self._entry, batch, self._sites, self._tune, self._trusted)
+            self._sessions[batch] = Session(self._entry, batch, self._budgets, self._tune, self._trusted)
         return self._sessions[batch]
 
     def _ids(self, given: Any) -> Array:
@@ -221,8 +226,8 @@ class CausalLM:
 
 def from_bytes(saved: bytes) -> CausalLM:
     """Pickles name this function, so it must stay where it is."""
-    with files.opened(io.BytesIO(saved), "the pickled model") as (contents, sites):
-        return CausalLM._from_file(contents, sites, tune=False)
+    with files.opened(io.BytesIO(saved), "the pickled model") as (contents, budgets):
+        return CausalLM._from_file(contents, budgets, tune=False)
 
 
 def causal_frontend() -> Any:

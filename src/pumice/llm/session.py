@@ -7,10 +7,10 @@ import numpy as np
 
 from pumice.archive import Entry
 from pumice.errors import DeviceError, PumiceError
-from pumice.execution.budget import Site
+from pumice.execution.budget import DeviceBudget
 from pumice.execution.executor import Executor
 from pumice.ir import Array, Graph, Value
-from pumice.ir.verify import Obligations
+from pumice.ir.verify import ShapeConstraints
 from pumice.ir.weight import Weight
 from pumice.llm.sampling import NO_TOKEN
 from pumice.llm.settings import Settings
@@ -27,19 +27,19 @@ class Session:
         self,
         entry: Entry,
         batch: int,
-        sites: Sequence[Site],
+        budgets: Sequence[DeviceBudget],
         tune: bool,
         trusted: bool,
     ) -> None:
-        """Sessions with the same `sites` hold the weights once. A graph from a file is not `trusted`."""
+        """Sessions with the same `budgets` hold the weights once. A graph from a file is not `trusted`."""
         self._steps, self._shapes = Steps(entry, batch), Shapes.of(entry)
-        self._sites, self._device, self._tune, self._trusted = sites, sites[0].device, tune, trusted
+        self._budgets, self._device, self._tune, self._trusted = budgets, budgets[0].device, tune, trusted
         self._programs: dict[Hashable, Executor] = {}
         # The host reads each token where the GPU writes it, so a step is one submit.
         chosen = self._steps.chosen
         memory = self._device.allocate(4 * batch * self._shapes.capacity, on_host=True)
         self._chosen = Staging(memory.span(), host_view(memory.span(), chosen.type))
-        sites[0].residents[weight_of(chosen)] = Resident(memory, (0, 1))
+        budgets[0].residents[weight_of(chosen)] = Resident(memory, (0, 1))
         self._cached = np.empty((batch, 0), np.int64)
         """The tokens whose keys and values are in the cache; -1 for padding."""
 
@@ -102,21 +102,21 @@ class Session:
                 faults.wait(self._device, tickets[-1])
 
     def close(self) -> None:
-        """Free the cache and the other states. The weights stay with the sites."""
+        """Free the cache and the other states. The weights stay with the budgets."""
         states = [
             weight_of(self._steps.chosen),
             *(x for step in self._programs.values() for x in step.states),
         ]
-        for site, state in product(self._sites, states):
-            site.residents.pop(state, None)
+        for budget, state in product(self._budgets, states):
+            budget.residents.pop(state, None)
         self._programs.clear()
 
     def _program(self, key: Hashable, make: Callable[[], Graph], count: int | None = None) -> Executor:
         if key not in self._programs:
             graph, sizes = make(), {COUNT: count or self._steps.most_at_once}
-            obligations = None if self._trusted else Obligations(graph)
+            constraints = None if self._trusted else ShapeConstraints(graph)
             with show_progress() as progress:
-                self._programs[key] = Executor(graph, self._sites, sizes, progress, self._tune, obligations)
+                self._programs[key] = Executor(graph, self._budgets, sizes, progress, self._tune, constraints)
         return self._programs[key]
 
     def _begin(self, ids: Array, valid: Array, reused: int) -> None:
@@ -143,9 +143,9 @@ class Session:
         self._fill(weight_of(state), Weight("", np.asarray(contents, state.dtype.numpy)))
 
     def _fill(self, state: Weight, contents: Weight) -> None:
-        for site in self._sites:
-            if resident := site.residents.get(state):  # none has it if no program reads it
-                upload_pieces(site.device, contents.pieces(), resident.memory)
+        for budget in self._budgets:
+            if resident := budget.residents.get(state):  # none has it if no program reads it
+                upload_pieces(budget.device, contents.pieces(), resident.memory)
 
     def _forget(self) -> None:
         """A NaN in the cache would spoil later results, even from a place that is masked."""

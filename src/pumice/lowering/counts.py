@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pumice.ir import Graph, Size, TensorType, Value, ops
-from pumice.ir.symbolic import Operation, Variable, bounds, leaves, product, terms
+from pumice.ir.symbolic import IndexVariable, Operation, bounds, leaves, product, terms
 
 
 def large_counts(graph: Graph) -> list[tuple[Size, TensorType]]:
@@ -32,7 +32,7 @@ def _counts(value: Value, graph: Graph) -> Iterator[Size]:
 
 
 def _combinations(position: Size) -> Size:
-    return product(leaf.extent for leaf in leaves(position) if isinstance(leaf, Variable))
+    return product(leaf.extent for leaf in leaves(position) if isinstance(leaf, IndexVariable))
 
 
 def _divides(position: Size) -> bool:

@@ -108,7 +108,7 @@ def _attention(value: Value, op: ops.Attention) -> Value:
     peak = build.reduce(Scalar.MAX, scores, keys)
     weights = elementwise(Scalar.EXP, scores - where(peak.eq(-math.inf), 0, peak))
     total = build.reduce(Scalar.ADD, weights, keys)
-    weights = weights * (where(total.eq(0), 0, 1 / total) if op.zeros_when_blind else 1 / total)
+    weights = weights * (where(total.eq(0), 0, 1 / total) if op.zero_fully_masked_rows else 1 / total)
     return _retyped(build.matmul(weights.to(values.dtype), build.share_heads(values, query)), value.dtype)
 
 

@@ -56,7 +56,7 @@ def fuse(graph: Graph) -> dict[Value, Group]:
     depths = dict.fromkeys(graph.values, 0)
     groups = {}
     for value in reversed(graph.values):
-        if isinstance(value.op, ops.Input | ops.Lasting):
+        if isinstance(value.op, ops.Input | ops.Persistent):
             continue
         group = owners.get(value)
         if group is None and (value in needed or not _can_inline(value, readings[value], depths[value])):

@@ -12,7 +12,7 @@ from pumice.ir.indexing import compose
 from pumice.ir.symbolic import hint
 from pumice.lowering.fusion import Group, is_free
 
-Steps = tuple[float, ...]
+Strides = tuple[float, ...]
 """For each axis, roughly how far apart in memory neighbours along it are; zero if they are the same."""
 
 
@@ -22,7 +22,7 @@ def choose_orders(
     """For a stored value, its layout; for an inlined one, the order in which it is cheapest to read."""
     wanted = _demands(graph, groups) | dict(fixed)
     owners = {member: group for group in groups.values() for member in (*group.core, *group.epilogue)}
-    steps: dict[Value, Steps] = {}
+    steps: dict[Value, Strides] = {}
     orders: dict[Value, Order] = {}
     for value in graph.values:
         group = owners.get(value)
@@ -73,7 +73,7 @@ def _demands(graph: Graph, groups: Mapping[Value, Group]) -> dict[Value, Order]:
     }
 
 
-def _natural_steps(value: Value, operands: list[Value], steps: Mapping[Value, Steps]) -> Steps:
+def _natural_steps(value: Value, operands: list[Value], steps: Mapping[Value, Strides]) -> Strides:
     match value.op:
         case ops.Conv():
             return _dense_steps(value.shape, _channels_last(value.rank))
@@ -91,7 +91,7 @@ def _natural_steps(value: Value, operands: list[Value], steps: Mapping[Value, St
     return _dense_steps(value.shape, row_major(value.rank))
 
 
-def _viewed_steps(view: Value, index: Shape, source: Steps) -> Steps:
+def _viewed_steps(view: Value, index: Shape, source: Strides) -> Strides:
     def distance(moved: int | None) -> float:
         at = tuple(int(axis == moved) for axis in range(view.rank))
         return sum(step * hint(position) for step, position in zip(source, compose(index, at), strict=True))
@@ -100,11 +100,11 @@ def _viewed_steps(view: Value, index: Shape, source: Steps) -> Steps:
     return tuple(abs(distance(axis) - origin) for axis in range(view.rank))
 
 
-def _is_dense(steps: Steps, shape: Shape) -> bool:
+def _is_dense(steps: Strides, shape: Shape) -> bool:
     return all(step or size == 1 for step, size in zip(steps, shape, strict=True))
 
 
-def _dense_steps(shape: Shape, order: Order) -> Steps:
+def _dense_steps(shape: Shape, order: Order) -> Strides:
     steps, step = [0.0] * len(shape), 1.0
     for axis in reversed(order):
         steps[axis] = step
@@ -112,7 +112,7 @@ def _dense_steps(shape: Shape, order: Order) -> Steps:
     return tuple(steps)
 
 
-def _order_of(steps: Steps, shape: Shape) -> Order:
+def _order_of(steps: Strides, shape: Shape) -> Order:
     """Axes along which nothing moves count as the slowest."""
     return tuple(
         sorted(range(len(shape)), key=lambda axis: (shape[axis] != 1, steps[axis] != 0, -steps[axis]))

@@ -68,9 +68,9 @@ class Lowering:
         """Weights whose order is in `packed` are shared with other graphs, and keep it."""
         graph, self.groups = grouped(graph, device.capabilities)
         self.graph = graph
-        lasting = {x: x.op.weight for x in graph.values if isinstance(x.op, ops.Lasting)}
-        fixed = {x: packed[weight] for x, weight in lasting.items() if weight in packed}
-        fixed |= {x: row_major(x.rank) for x in lasting if not isinstance(x.op, ops.Constant)}
+        persistent = {x: x.op.weight for x in graph.values if isinstance(x.op, ops.Persistent)}
+        fixed = {x: packed[weight] for x, weight in persistent.items() if weight in packed}
+        fixed |= {x: row_major(x.rank) for x in persistent if not isinstance(x.op, ops.Constant)}
         self.orders = choose_orders(graph, self.groups, fixed)
         self.compute = ComputeGraph(device)
         self.codegen = Codegen(
@@ -78,7 +78,7 @@ class Lowering:
         )
         self.compute.counts = large_counts(graph)
         self.held: dict[ops.Weight, Held] = {}
-        self.stored = {x: self._hold(x, weight) for x, weight in lasting.items()}
+        self.stored = {x: self._hold(x, weight) for x, weight in persistent.items()}
         self.assignments = [x for x in graph.outputs if isinstance(x.op, ops.Assign)]
         self._add_nodes(progress)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from pumice.ir import Array, Order, TensorType
 from pumice.ir.symbolic import hint
-from pumice.ir.weight import Elsewhere, pieces_of
+from pumice.ir.weight import LazyWeight, pieces_of
 from pumice.runtime.transfer import download
 from pumice.vulkan import Allocation, Device
 
@@ -18,7 +18,7 @@ class Resident:
     memory: Allocation
     order: Order
 
-    def contents(self, device: Device, type: TensorType) -> Elsewhere:
+    def contents(self, device: Device, type: TensorType) -> LazyWeight:
         """The means to read it back, undoing its packing, for as long as a program holds it."""
         # Garbage from compiling still refers to weights, and must not keep their memory.
         memory, order = weakref.ref(self.memory), self.order
@@ -29,4 +29,4 @@ class Resident:
             assert held is not None, "the weight has left the device"
             return pieces_of(download(device, held, packed).transpose(np.argsort(order).tolist()))
 
-        return Elsewhere(type.dtype.numpy, tuple(map(hint, type.shape)), pieces)
+        return LazyWeight(type.dtype.numpy, tuple(map(hint, type.shape)), pieces)

@@ -4,7 +4,7 @@ from pumice.ir import DType, Value, ops
 from pumice.ir.graph import behind_views
 from pumice.ir.symbolic import hint, product
 from pumice.kernels.access import ACCESS_BYTES
-from pumice.kernels.matmul.gemv import MOST_ROWS, Sharing
+from pumice.kernels.matmul.gemv import MOST_ROWS, GemvConfig
 from pumice.kernels.reduce import power_of_two
 from pumice.spirv import Capabilities
 
@@ -28,19 +28,19 @@ def reads_weight_once(value: Value) -> bool:
     )
 
 
-def sharings(matmul: Value, device: Capabilities) -> list[Sharing]:
+def sharings(matmul: Value, device: Capabilities) -> list[GemvConfig]:
     """The likeliest to be fastest first."""
     a, b = matmul.operands
     op, rows = behind_views(b).op, hint(product(a.shape[:-1]))
     bits = op.bits if isinstance(op, ops.Dequantize) else 8 * b.dtype.itemsize
     run = min(8 * ACCESS_BYTES // bits, 32 if rows <= 2 else 16)
     if device.software:
-        return [Sharing(1, 1, run, 1, 32), Sharing(8, 2, run, 2, 32)]
-    runs, threads = -(-hint(b.shape[0]) // run), device.team_threads(_THREADS)
+        return [GemvConfig(1, 1, run, 1, 32), GemvConfig(8, 2, run, 2, 32)]
+    runs, threads = -(-hint(b.shape[0]) // run), device.reduction_threads(_THREADS)
 
-    def sharing(columns: int, at_once: int) -> Sharing:
+    def sharing(columns: int, at_once: int) -> GemvConfig:
         team = min(max(power_of_two(runs // at_once + 1) // 2, min(power_of_two(runs), 8)), threads)
-        return Sharing(team, columns, run, at_once, threads)
+        return GemvConfig(team, columns, run, at_once, threads)
 
     # A second column shares the vector's loads, which matter once they outweigh those of the matrix.
     columns = 2 if bits < 16 or rows > 1 else 1

@@ -5,12 +5,11 @@ from functools import cache
 
 from pumice.ir import DType, Value, ops
 from pumice.ir.indexing import axes
-from pumice.ir.symbolic import symbol
+from pumice.ir.symbolic import Sizes, symbol
 from pumice.lowering.codegen import Codegen
 from pumice.lowering.fusion import Group
 from pumice.lowering.layout import row_major
 from pumice.runtime import ExecuteNode, GraphValue, Role
-from pumice.runtime.nodes import Sizes
 from pumice.spirv import Capabilities
 
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from pumice.ir import DType, Value, ops
 from pumice.ir.symbolic import hint
 from pumice.kernels.attention.decode import MOST_WIDTH
-from pumice.kernels.attention.flash import Blocking
-from pumice.kernels.matmul.config import Tiling
+from pumice.kernels.attention.flash import AttentionConfig
+from pumice.kernels.matmul.config import GemmConfig
 from pumice.kernels.matmul.problem import Problem
 from pumice.spirv import Capabilities, MatrixShape
 
@@ -38,15 +38,15 @@ _COOPERATIVE = [
     ((2, 2, 1), (2, 2, 1), 1, 1),
 ]
 _IN_REGISTERS = [
-    Tiling(128, 128, 32, (16, 16, 1), None),
-    Tiling(128, 128, 16, (16, 16, 1), None),
-    Tiling(128, 64, 16, (16, 8, 1), None),
-    Tiling(64, 64, 32, (8, 8, 4), None, prefetch=2),
-    Tiling(64, 64, 32, (16, 16, 1), None),
-    Tiling(64, 64, 16, (8, 8, 1), None, buffers=2),
-    Tiling(32, 32, 64, (8, 8, 4), None),
-    Tiling(32, 32, 32, (8, 8, 2), None, prefetch=2, buffers=2),
-    Tiling(32, 32, 8, (8, 8, 1), None),
+    GemmConfig(128, 128, 32, (16, 16, 1), None),
+    GemmConfig(128, 128, 16, (16, 16, 1), None),
+    GemmConfig(128, 64, 16, (16, 8, 1), None),
+    GemmConfig(64, 64, 32, (8, 8, 4), None, prefetch=2),
+    GemmConfig(64, 64, 32, (16, 16, 1), None),
+    GemmConfig(64, 64, 16, (8, 8, 1), None, buffers=2),
+    GemmConfig(32, 32, 64, (8, 8, 4), None),
+    GemmConfig(32, 32, 32, (8, 8, 2), None, prefetch=2, buffers=2),
+    GemmConfig(32, 32, 8, (8, 8, 1), None),
 ]
 
 
@@ -67,17 +67,17 @@ _REGISTER_COSTS = _Costs(0.0018, 0.0046, 0, 0.17, 0, 707, 0, 0.00027, 233)
 _REGISTERS_PER_CORE = 1 << 16
 
 
-def tilings(problem: Problem, device: Capabilities) -> list[Tiling]:
+def tilings(problem: Problem, device: Capabilities) -> list[GemmConfig]:
     """Those that fit the device, the likeliest to be fastest first."""
     if device.software:
         return candidates(problem, device)[::-1]
     return sorted(candidates(problem, device), key=lambda tiling: estimate(tiling, problem, device))
 
 
-def candidates(problem: Problem, device: Capabilities) -> list[Tiling]:
+def candidates(problem: Problem, device: Capabilities) -> list[GemmConfig]:
     if problem.dtype is DType.FLOAT16:
         for shape in _matrix_shapes(device):
-            least = Tiling(shape.m, shape.n, shape.k, (1, 1, 1), shape)
+            least = GemmConfig(shape.m, shape.n, shape.k, (1, 1, 1), shape)
             for choices in _cooperative(shape), [least]:
                 if fitting := [tiling for tiling in choices if tiling.fits(problem, device)]:
                     return fitting
@@ -85,7 +85,7 @@ def candidates(problem: Problem, device: Capabilities) -> list[Tiling]:
     return [tiling for tiling in in_registers if tiling.fits(problem, device)]
 
 
-def _lean(tiling: Tiling) -> Tiling:
+def _lean(tiling: GemmConfig) -> GemmConfig:
     """The same tile for threads with only 128 registers, which 8 by 8 sums and their operands exceed.
 
     Vulkan does not say how many there are. Only a device with cooperative matrices is taken to have more.
@@ -94,17 +94,17 @@ def _lean(tiling: Tiling) -> Tiling:
     return replace(tiling, workers=(down, 2 * across, deep)) if tiling.fragments[:2] == (2, 2) else tiling
 
 
-def _cooperative(shape: MatrixShape) -> Iterator[Tiling]:
+def _cooperative(shape: MatrixShape) -> Iterator[GemmConfig]:
     for fragments, workers, prefetch, buffers in _COOPERATIVE:
         rows, columns, inner = (
             a * b * c for a, b, c in zip(fragments, workers, (shape.m, shape.n, shape.k), strict=True)
         )
-        yield Tiling(
+        yield GemmConfig(
             rows, columns, inner, workers, shape, max(prefetch, 1), buffers, overlapped=prefetch == 0
         )
 
 
-def estimate(tiling: Tiling, problem: Problem, device: Capabilities) -> float:
+def estimate(tiling: GemmConfig, problem: Problem, device: Capabilities) -> float:
     """Nanoseconds, less what every tiling takes. The weights were fitted on an H200; `tune=True` measures."""
     rows, columns, inner = (max(hint(size), 1) for size in (problem.rows, problem.columns, problem.inner))
     groups = hint(problem.batch) * math.ceil(rows / tiling.rows) * math.ceil(columns / tiling.columns)
@@ -130,7 +130,7 @@ def estimate(tiling: Tiling, problem: Problem, device: Capabilities) -> float:
     return per_core * (work + area * deep * costs.result + steps * costs.barrier) + rounds * waiting + traffic
 
 
-def blockings(attention: Value, device: Capabilities) -> list[Blocking]:
+def blockings(attention: Value, device: Capabilities) -> list[AttentionConfig]:
     """Likewise for flash attention. Without any, attention goes by rows, or as products and a softmax."""
     query, _, value = attention.operands[:3]
     key_width, value_width, size = query.shape[-1], value.shape[-1], device.subgroup_size or 0
@@ -139,7 +139,7 @@ def blockings(attention: Value, device: Capabilities) -> list[Blocking]:
     if query.shape[-2] == 1 and suits_rows(attention):
         return []
 
-    def fits(blocking: Blocking) -> bool:
+    def fits(blocking: AttentionConfig) -> bool:
         team = size // blocking.matrix.m
         in_registers = max(key_width, value_width) <= 16 * blocking.matrix.n
         in_shared = blocking.shared_quads(key_width, value_width) * 16 <= device.shared_bytes
@@ -150,7 +150,9 @@ def blockings(attention: Value, device: Capabilities) -> list[Blocking]:
     if hint(query.numel // key_width) < 128 * device.cores and not device.software:
         shapes[:2] = shapes[1::-1]  # few queries: smaller workgroups reach more cores
     every = [
-        Blocking(x, n, keys * math.lcm(x.n, x.k)) for x in _matrix_shapes(device)[:1] for n, keys in shapes
+        AttentionConfig(x, n, keys * math.lcm(x.n, x.k))
+        for x in _matrix_shapes(device)[:1]
+        for n, keys in shapes
     ]
     return list(filter(fits, every))
 

@@ -39,7 +39,7 @@ def _attention(matmul: Value) -> Value | None:
     if not (same_batch and query.dtype == values.dtype and query.dtype.arithmetic is DType.FLOAT32):
         return None
     scale, mods, operands = _steps(path)
-    op = ops.Attention(scale, causal=False, zeros_when_blind=False, score_mods=tuple(mods))
+    op = ops.Attention(scale, causal=False, zero_fully_masked_rows=False, score_mods=tuple(mods))
     return Value(op, [query, build.transpose(keys), values, *operands], matmul.dtype, matmul.shape)
 
 

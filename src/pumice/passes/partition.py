@@ -23,12 +23,12 @@ class HostPart:
     calls: tuple[Value, ...]
 
 
-def partition(graph: Graph, homes: Mapping[Value, int] | None = None) -> list[GpuPart | HostPart]:
+def partition(graph: Graph, placement: Mapping[Value, int] | None = None) -> list[GpuPart | HostPart]:
     """Constants belong to no part: each that uses one has it as a constant of its own.
 
-    `homes` has the number of the device for each value, if there are several.
+    `placement` has the number of the device for each value, if there are several.
     """
-    sites = _Sites(homes or {})
+    sites = _Sites(placement or {})
     return min((_parts(graph, _stages(graph, sites, first), sites) for first in (0, sites.host)), key=len)
 
 
@@ -39,11 +39,11 @@ def is_host_call(value: Value) -> bool:
 class _Sites:
     """Stages go round the devices and then the host."""
 
-    def __init__(self, homes: Mapping[Value, int]) -> None:
-        self._homes, self.host = homes, max(homes.values(), default=0) + 1
+    def __init__(self, placement: Mapping[Value, int]) -> None:
+        self._placement, self.host = placement, max(placement.values(), default=0) + 1
 
     def of(self, value: Value) -> int:
-        return self.host if is_host_call(value) else self._homes.get(value, 0)
+        return self.host if is_host_call(value) else self._placement.get(value, 0)
 
     def of_stage(self, stage: int) -> int:
         return stage % (self.host + 1)
@@ -70,7 +70,7 @@ def _stages(graph: Graph, sites: _Sites, first: int) -> dict[Value, int]:
         if on_host:
             from_gpu = [x for x in operands if not isinstance(x.op, ops.Input | ops.HostCall)]
             earliest = max([earliest, *(sites.next_stage(x, ready[x]) for x in from_gpu)])
-        if isinstance(value.op, ops.State) and _is_read_abroad(value, graph, sites):
+        if isinstance(value.op, ops.State) and _is_read_remotely(value, graph, sites):
             ready[value] = stages[value] = sites.next_stage(value, first)
         elif isinstance(value.op, ops.Input | ops.State):
             ready[value] = first
@@ -92,10 +92,10 @@ def _stages(graph: Graph, sites: _Sites, first: int) -> dict[Value, int]:
     return stages
 
 
-def _is_read_abroad(value: Value, graph: Graph, sites: _Sites) -> bool:
+def _is_read_remotely(value: Value, graph: Graph, sites: _Sites) -> bool:
     return any(
         sites.of(user) != sites.of(value)
-        or (isinstance(user.op, ops.View) and _is_read_abroad(user, graph, sites))
+        or (isinstance(user.op, ops.View) and _is_read_remotely(user, graph, sites))
         for user in graph.users[value]
         if not is_host_call(user)
     )

@@ -29,14 +29,14 @@ class Bin:
         return self.room - self.used - sum(self.missing(needs).values())
 
 
-def lasting(graph: Graph) -> dict[ops.Weight, Value]:
+def persistent(graph: Graph) -> dict[ops.Weight, Value]:
     """The graph's constants and states."""
-    return {x.op.weight: x for x in graph.values if isinstance(x.op, ops.Lasting)}
+    return {x.op.weight: x for x in graph.values if isinstance(x.op, ops.Persistent)}
 
 
 def split(graph: Graph, bins: Sequence[Bin]) -> dict[Value, int]:
     """The device of each value. A constant goes to every device that reads it, and a state to just one."""
-    homes: dict[Value, int] = {}
+    placement: dict[Value, int] = {}
     states: dict[ops.Weight, int] = {}
     reads: dict[Value, dict[ops.Weight, Value]] = {}  # for the values that are made wherever they are needed
     current = next((at for at, x in enumerate(bins) if x.room > 0), 0)
@@ -44,7 +44,7 @@ def split(graph: Graph, bins: Sequence[Bin]) -> dict[Value, int]:
         if isinstance(value.op, ops.Input | ops.HostCall):
             continue
         needs = {weight: x for operand in value.operands for weight, x in reads.get(operand, {}).items()}
-        if isinstance(value.op, ops.Lasting):
+        if isinstance(value.op, ops.Persistent):
             needs = {value.op.weight: value} | needs
         changing = [weight for weight, x in needs.items() if not isinstance(x.op, ops.Constant)]
         if all(x in reads for x in value.operands) and (not changing or _is_state(value)):
@@ -54,7 +54,7 @@ def split(graph: Graph, bins: Sequence[Bin]) -> dict[Value, int]:
         owners = [states[weight] for weight in changing if weight in states]
         if isinstance(value.op, ops.Assign) and value.op.weight not in states:
             owners = []
-        homes[value] = current = owners[0] if owners else _choose(bins, current, needs)
+        placement[value] = current = owners[0] if owners else _choose(bins, current, needs)
         for weight, size in bins[current].missing(needs).items():
             if weight not in changing or states.setdefault(weight, current) == current:
                 bins[current].added[weight] = size
@@ -62,8 +62,8 @@ def split(graph: Graph, bins: Sequence[Bin]) -> dict[Value, int]:
     for value in filter(_is_state, reads):
         (weight,) = reads[value]
         held = next((at for at, x in enumerate(bins) if weight in x.earlier), 0)
-        homes[value] = states.get(weight, held)
-    return homes
+        placement[value] = states.get(weight, held)
+    return placement
 
 
 def _is_state(value: Value) -> bool:

@@ -14,7 +14,7 @@ from pumice.ir import Array, DType, Expr
 from pumice.ir.signature import Container, FixedLeaf, InputLeaf, Signature, SizeLeaf, Tree
 from pumice.ir.symbolic import evaluate
 from pumice.lowering.strided_copy import row_major_strides
-from pumice.program.sizes import Claim, solve_sizes
+from pumice.program.sizes import SizeBinding, solve_sizes
 from pumice.program.tensor import Tensor
 from pumice.vulkan import Allocation, Device
 
@@ -42,14 +42,14 @@ class Arguments:
         self.kind = Kind.NUMPY
         self._owners: list[object] = []
         self._paths: list[str] = []
-        self._claims: list[Claim] = []
+        self._bindings: list[SizeBinding] = []
         self._laid_out: list[tuple[str, InputLeaf, Any]] = []
         given = _by_name(signature, args, kwargs)
         for name, tree in signature.parameters.items():
             self._take(name, tree, given[name])
         if not self.inputs and sys.modules.get("torch"):
             self.kind = Kind.TORCH
-        self.sizes = solve_sizes(self._claims, signature.guards) if self._claims else {}
+        self.sizes = solve_sizes(self._bindings, signature.guards) if self._bindings else {}
         for path, leaf, value in self._laid_out:
             _check_strides(path, leaf, value, self.sizes)
         for position in signature.written:
@@ -63,7 +63,7 @@ class Arguments:
         elif isinstance(tree, SizeLeaf):
             if type(value) is not int or abs(value) >= 2**31:
                 raise InputError(f"argument {path}: got {_describe(value)}, expected an int of 32 bits")
-            self._claims.append(Claim(tree.size, value, path, None, (), 0))
+            self._bindings.append(SizeBinding(tree.size, value, path, None, (), 0))
         elif isinstance(tree, FixedLeaf) and repr(value) != repr(tree.value):
             raise InputError(
                 f"argument {path}: got {_describe(value)}, expected {tree.value!r}, which was compiled in; "
@@ -127,7 +127,7 @@ class Arguments:
         )
         if not (same_type and fits):
             raise InputError(f"argument {path}: got {_describe(value)}, expected {leaf}")
-        self._claims += [Claim(*pair, path, leaf, shape, axis) for axis, pair in enumerate(sizes)]
+        self._bindings += [SizeBinding(*pair, path, leaf, shape, axis) for axis, pair in enumerate(sizes)]
 
     def _check_writable(self, position: int) -> None:
         written, path = self.inputs[position], self._paths[position]

@@ -87,10 +87,10 @@ def build_program(
     """`on_device` are the positions of the inputs for which calls bring device memory."""
     announce_host_calls(graph, options.fallback)
     progress("Optimizing the graph", 0, 0)
-    graph, sites = options.optimized(graph), options.open_sites()
-    with shared_residents(graph, sites) if shares_weights else nullcontext():
+    graph, budgets = options.optimized(graph), options.open_budgets()
+    with shared_residents(graph, budgets) if shares_weights else nullcontext():
         executor = Executor(
-            graph, sites, signature.typical_sizes, progress, options.tune, on_device=on_device
+            graph, budgets, signature.typical_sizes, progress, options.tune, on_device=on_device
         )
     return Program(signature, executor, report_of(executor, signature.typical_sizes))
 

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from pumice import archive
 from pumice.errors import FormatError, PumiceError, UnsupportedError
-from pumice.execution.budget import DeviceChoice, Site, open_sites
+from pumice.execution.budget import DeviceBudget, DeviceChoice, open_budgets
 from pumice.execution.freeing import freeing_on_failure
 from pumice.ir import ops
 from pumice.program.fallback import announce_host_calls
@@ -46,19 +46,19 @@ def main_entry(contents: archive.Contents) -> archive.Entry:
 @contextmanager
 def opened(
     file: BinaryIO, name: FilePath, wanted: DeviceChoice = None, memory_limit: int | None = None
-) -> Iterator[tuple[archive.Contents, list[Site]]]:
+) -> Iterator[tuple[archive.Contents, list[DeviceBudget]]]:
     """The verified contents, for the block to put on the devices."""
     with naming(name), ThreadPoolExecutor(1) as pool:
         opening = pool.submit(
-            open_sites, wanted, memory_limit
+            open_budgets, wanted, memory_limit
         )  # drivers are slow to start, so they do it meanwhile
         with archive.read(file) as contents:
             _check_host_calls(contents, loading=True)
             announce_host_calls(main_entry(contents).graph, True, stacklevel=5)
-            sites = opening.result()
+            budgets = opening.result()
             try:
                 with freeing_on_failure():
-                    yield contents, sites
+                    yield contents, budgets
             except (PumiceError, OSError, MemoryError, Warning):
                 raise
             except Exception as error:

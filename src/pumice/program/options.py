@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pumice.errors import InputError
-from pumice.execution.budget import DeviceChoice, Site, open_sites
+from pumice.execution.budget import DeviceBudget, DeviceChoice, open_budgets
 from pumice.ir import DType, Graph
 from pumice.lowering.dtypes import supported_dtypes
 from pumice.passes import optimize
@@ -30,11 +30,11 @@ class Options:
     def half(self) -> bool:
         return self.precision == "fp16"
 
-    def open_sites(self) -> list[Site]:
-        return open_sites(self.device, self.memory_limit)
+    def open_budgets(self) -> list[DeviceBudget]:
+        return open_budgets(self.device, self.memory_limit)
 
     def devices(self) -> list[Device]:
-        return [site.device for site in self.open_sites()]
+        return [budget.device for budget in self.open_budgets()]
 
     def dtypes(self) -> set[DType]:
         return supported_dtypes(*self.devices())

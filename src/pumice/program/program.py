@@ -11,7 +11,7 @@ import numpy as np
 
 from pumice import archive
 from pumice.errors import DeviceError
-from pumice.execution.budget import DeviceChoice, Site
+from pumice.execution.budget import DeviceBudget, DeviceChoice
 from pumice.execution.executor import Executor
 from pumice.execution.freeing import forget_frames
 from pumice.execution.host import host_array, is_torch_tensor, is_vk_tensor
@@ -94,7 +94,7 @@ class Program:
 
     def __deepcopy__(self, _memo: object) -> "Program":
         load, (saved,) = self.__reduce__()
-        infos, limit = [device.info for device in self._executor.devices], self._executor.sites[0].limit
+        infos, limit = [device.info for device in self._executor.devices], self._executor.budgets[0].limit
         return load(saved, infos, limit)  # type: ignore[no-any-return]
 
     def __copy__(self) -> "Program":
@@ -149,11 +149,11 @@ class Program:
         return array
 
 
-def program_from(contents: archive.Contents, sites: list[Site], tune: bool) -> Program:
+def program_from(contents: archive.Contents, budgets: list[DeviceBudget], tune: bool) -> Program:
     entry = files.main_entry(contents)
     with show_progress() as progress:
         executor = Executor(
-            entry.graph, sites, entry.signature.typical_sizes, progress, tune, entry.obligations
+            entry.graph, budgets, entry.signature.typical_sizes, progress, tune, entry.constraints
         )
     executor.restore(contents.current)
     return Program(entry.signature, executor, report_of(executor, entry.signature.typical_sizes))

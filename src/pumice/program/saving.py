@@ -13,7 +13,6 @@ from pumice.program.fallback import announce_host_calls
 from pumice.program.files import FilePath, save
 from pumice.program.options import Options
 from pumice.program.program import from_bytes as from_bytes  # the name in pickles of version 1
-from pumice.runtime.nodes import Sizes
 from pumice.runtime.transfer import addressable_bytes, check_counts, concrete
 from pumice.spirv import Capabilities, MatrixShape
 
@@ -55,7 +54,7 @@ def _check_sizes(graph: Graph, sizes: Sizes) -> None:
     for part in partition(graph):
         if isinstance(part, GpuPart):
             expanded, groups = grouped(part.graph, TYPICAL_GPU)
-            weights = [x for x in expanded.values if isinstance(x.op, ops.Lasting)]
+            weights = [x for x in expanded.values if isinstance(x.op, ops.Persistent)]
             for value in *weights, *expanded.inputs, *groups, *expanded.outputs:  # the rest are fused away
                 addressable_bytes(concrete(value.type, sizes))
             check_counts(large_counts(expanded), sizes)

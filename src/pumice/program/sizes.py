@@ -10,7 +10,7 @@ from pumice.ir.signature import Guard, InputLeaf
 from pumice.ir.symbolic import Symbol, as_atom, evaluate, leaves, substitute, terms
 
 
-class Claim(NamedTuple):
+class SizeBinding(NamedTuple):
     """That `size` equals `got`: an axis of the tensor at `path`, or without a `leaf` an integer argument."""
 
     size: Size
@@ -29,25 +29,25 @@ class Claim(NamedTuple):
         )
 
 
-def solve_sizes(claims: Sequence[Claim], guards: Sequence[Guard]) -> dict[str, int]:
+def solve_sizes(bindings: Sequence[SizeBinding], guards: Sequence[Guard]) -> dict[str, int]:
     sizes: dict[str, int] = {}
-    sources: dict[str, Claim] = {}
-    for claim in sorted(claims, key=lambda claim: as_atom(claim.size) is None):  # plain symbols first
-        rest = substitute(claim.size, sizes)
+    sources: dict[str, SizeBinding] = {}
+    for binding in sorted(bindings, key=lambda binding: as_atom(binding.size) is None):  # plain symbols first
+        rest = substitute(binding.size, sizes)
         if isinstance(rest, int):
-            if rest != claim.got:
-                raise claim.refuse(f"{rest}, to match the other sizes")
+            if rest != binding.got:
+                raise binding.refuse(f"{rest}, to match the other sizes")
             continue
         unknown = min(leaves(rest), key=lambda leaf: leaf.name)
         if not isinstance(unknown, Symbol) or set(terms(rest)) - {()} != {(unknown,)}:
-            raise claim.refuse(f"{rest}, which the other sizes do not settle")
+            raise binding.refuse(f"{rest}, which the other sizes do not settle")
         step, offset = terms(rest)[(unknown,)], terms(rest).get((), 0)
-        sizes[unknown.name], remainder = divmod(claim.got - offset, step)
-        sources[unknown.name] = claim
+        sizes[unknown.name], remainder = divmod(binding.got - offset, step)
+        sources[unknown.name] = binding
         low, high = sorted(bound * step + offset for bound in unknown.bounds)
-        if remainder or not low <= claim.got <= high:
+        if remainder or not low <= binding.got <= high:
             span = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-            raise claim.refuse(span + (f", in steps of {step}" if step > 1 else ""))
+            raise binding.refuse(span + (f", in steps of {step}" if step > 1 else ""))
     for guard in guards:
         if evaluate(guard.slack, sizes) < 0:
             name = min(leaf.name for leaf in leaves(guard.slack))

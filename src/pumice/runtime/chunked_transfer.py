@@ -30,7 +30,7 @@ class Staging(NamedTuple):
         return self.array.copy()
 
 
-class Shipment:
+class ChunkedTransfer:
     """Copy commands from `source` to `target`, recorded once."""
 
     def __init__(self, device: Device, source: Span, target: Span) -> None:
@@ -74,15 +74,15 @@ class Shipment:
                 start(np.copyto, contents[piece], part.mapped)
 
 
-def send(array: Array, staging: Staging, shipment: Shipment | None) -> None:
-    """Copy `array`, of any strides and byte order, into `staging`, and queue its `shipment` from there."""
-    if shipment is not None and array.flags.c_contiguous and array.dtype.isnative:
-        shipment.copy_in(_bytes(array))
+def send(array: Array, staging: Staging, transfer: ChunkedTransfer | None) -> None:
+    """Copy `array`, of any strides and byte order, into `staging`, and queue its `transfer` from there."""
+    if transfer is not None and array.flags.c_contiguous and array.dtype.isnative:
+        transfer.copy_in(_bytes(array))
         return
     np.copyto(staging.array, array, casting="equiv")
     staging.span.flush()
-    if shipment is not None:
-        shipment.queue.submit(shipment.buffers)
+    if transfer is not None:
+        transfer.queue.submit(transfer.buffers)
 
 
 def put(device: Device, contents: Array, target: Span) -> None:
@@ -93,7 +93,7 @@ def put(device: Device, contents: Array, target: Span) -> None:
             device.stream.update(Update(contents.tobytes(), target))
             device.stream.added(1, None)
     elif target.size > _LEAST_PIECE:
-        Shipment(device, device.allocate(target.size, on_host=True).span(), target).copy_in(contents)
+        ChunkedTransfer(device, device.allocate(target.size, on_host=True).span(), target).copy_in(contents)
     else:
         upload(device, contents, target)
 
@@ -101,7 +101,7 @@ def put(device: Device, contents: Array, target: Span) -> None:
 def fetch(device: Device, source: Span, contents: Array) -> None:
     """Wait for some bytes, and raise what earlier kernels found."""
     if source.size > _LEAST_PIECE:
-        Shipment(device, source, device.allocate(source.size, on_host=True).span()).copy_out(contents)
+        ChunkedTransfer(device, source, device.allocate(source.size, on_host=True).span()).copy_out(contents)
         faults.wait(device, device.queue.submitted, [source.allocation])
     elif source.size:
         read_into(device, source, contents)

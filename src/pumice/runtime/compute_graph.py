@@ -10,11 +10,11 @@ from itertools import compress
 from typing import cast
 
 from pumice.ir import Array, Size, TensorType
-from pumice.ir.symbolic import evaluate
+from pumice.ir.symbolic import Sizes, evaluate
 from pumice.runtime import faults
 from pumice.runtime.arena import Arena
 from pumice.runtime.chunked_transfer import send
-from pumice.runtime.nodes import ExecuteNode, GraphValue, PrepackNode, Role, Sizes, Timing
+from pumice.runtime.nodes import ExecuteNode, GraphValue, PrepackNode, Role, Timing
 from pumice.runtime.recording import Recording
 from pumice.runtime.taint import Collect, log_of
 from pumice.runtime.transfer import concrete, run_once, typed, upload_pieces
@@ -163,8 +163,8 @@ class ComputeGraph:
                 ticket = self._queue_call(recording, memory, read, timings)
             if recording.staging:
                 self._host_ticket = ticket
-            for value, shipment in recording.downloads.items():
-                arrays[value] = shipment.receive(recording.staging[value].array)
+            for value, transfer in recording.downloads.items():
+                arrays[value] = transfer.receive(recording.staging[value].array)
             if waits:
                 self.device.queue.wait(ticket)
                 self.faults.check()

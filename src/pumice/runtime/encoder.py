@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import cast
 
 from pumice.ir import Size
-from pumice.ir.symbolic import evaluate
+from pumice.ir.symbolic import Sizes, evaluate
 from pumice.runtime.faults import Faults
-from pumice.runtime.nodes import ExecuteNode, GraphValue, Sizes
+from pumice.runtime.nodes import ExecuteNode, GraphValue
 from pumice.spirv import Parameter, Source
 from pumice.vulkan import Device, Dispatch, Pipeline
 

@@ -7,7 +7,7 @@ from pumice.runtime.arena import within_page
 from pumice.runtime.nodes import ExecuteNode, GraphValue, Role
 from pumice.vulkan.block import aligned
 
-_LASTING = (Role.WEIGHT, Role.STATE)
+_PERSISTENT = (Role.WEIGHT, Role.STATE)
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def plan_memory(
             used = lifetimes.get(owners[value], range(1))
             start, stop = (used.start, len(remaining) + 1) if value in written else (-1, used.stop)
             lifetimes[owners[value]] = range(start, stop)
-    elsewhere = {*on_host, *from_caller, *near, *(value for value in sizes if value.role in _LASTING)}
+    elsewhere = {*on_host, *from_caller, *near, *(value for value in sizes if value.role in _PERSISTENT)}
     tenants = {value: steps for value, steps in lifetimes.items() if value not in elsewhere}
     offsets = _pack(tenants, sizes, page)
     end = max((offset + aligned(sizes[value]) for value, offset in offsets.items()), default=0)
@@ -69,7 +69,7 @@ def _share_copies(
     families = {value: [value] for value in values}
 
     def anchors(family: list[GraphValue]) -> list[GraphValue]:
-        return [value for value in family if value.role in _LASTING or value in (*from_caller, *near)]
+        return [value for value in family if value.role in _PERSISTENT or value in (*from_caller, *near)]
 
     def is_spent(value: GraphValue, step: int) -> bool:
         if value.role is Role.STATE:

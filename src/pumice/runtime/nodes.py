@@ -1,16 +1,13 @@
 """What a compute graph is made of."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple, TypeAlias, final
+from typing import NamedTuple, final
 
 from pumice.ir import Size, TensorType
 from pumice.ir.ops import Weight
+from pumice.ir.symbolic import Sizes
 from pumice.spirv import Binary
-
-Sizes: TypeAlias = Mapping[str, int]
-"""The value of each symbol in one call."""
 
 
 class Role(Enum):

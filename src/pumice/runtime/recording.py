@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from pumice.ir.symbolic import evaluate
+from pumice.ir.symbolic import Sizes, evaluate
 from pumice.runtime.arena import page_of, within_page
 from pumice.runtime.barriers import addresses
-from pumice.runtime.chunked_transfer import Shipment, Staging
+from pumice.runtime.chunked_transfer import ChunkedTransfer, Staging
 from pumice.runtime.encoder import Encoder
 from pumice.runtime.memory_plan import plan_memory
-from pumice.runtime.nodes import GraphValue, Sizes, Timing
+from pumice.runtime.nodes import GraphValue, Timing
 from pumice.runtime.schedule import Schedule
 from pumice.runtime.transfer import addressable_bytes, check_counts, concrete, host_view
 from pumice.runtime.watchdog import submits_for
@@ -29,7 +29,7 @@ _CALLER_ADDRESSES = 1 << 64
 """The caller's tensors are not known yet. For placing barriers they lie here, past any real address."""
 
 
-class Layout:
+class ValuePlacement:
     """Where the values lie for one set of sizes. Making it allocates nothing."""
 
     def __init__(self, graph: ComputeGraph, sizes: Sizes, from_caller: Sequence[GraphValue] = ()) -> None:
@@ -49,7 +49,7 @@ class Layout:
 class Recording:
     def __init__(self, graph: ComputeGraph, sizes: Sizes, from_caller: Sequence[GraphValue]) -> None:
         self._device, self._sizes = graph.device, dict(sizes)
-        layout = Layout(graph, sizes, from_caller)
+        layout = ValuePlacement(graph, sizes, from_caller)
         self.plan, self.nbytes = plan, nbytes = layout.plan, layout.nbytes
         hosted, direct = layout.hosted, layout.direct
         offsets, end = _side_by_side({value: nbytes[value] for value in hosted}, page_of(graph.device))
@@ -71,10 +71,10 @@ class Recording:
         self._encoder = Encoder(graph.device, nodes, places, sizes, graph.faults)
         carried = {value: spans[plan.owners[value]] for value in hosted if value not in direct}
         self.uploads = {
-            x: Shipment(graph.device, on_host[x], carried[x]) for x in graph.inputs if x in carried
+            x: ChunkedTransfer(graph.device, on_host[x], carried[x]) for x in graph.inputs if x in carried
         }
         self.downloads = {
-            x: Shipment(graph.device, carried[x], on_host[x]) for x in graph.outputs if x in carried
+            x: ChunkedTransfer(graph.device, carried[x], on_host[x]) for x in graph.outputs if x in carried
         }
         self.nodes = nodes
         self.may_fault = any(node.kernel.may_fault for node in nodes)

@@ -6,11 +6,11 @@ import numpy as np
 
 from pumice.errors import UnsupportedError
 from pumice.ir import Array, Size, TensorType
-from pumice.ir.symbolic import evaluate
+from pumice.ir.symbolic import Sizes, evaluate
 from pumice.runtime import faults
 from pumice.runtime.barriers import addresses
 from pumice.runtime.encoder import Encoder
-from pumice.runtime.nodes import ExecuteNode, GraphValue, Sizes
+from pumice.runtime.nodes import ExecuteNode, GraphValue
 from pumice.runtime.taint import log_of
 from pumice.vulkan import Allocation, Barrier, Command, Device, Span, Transfer, Update
 

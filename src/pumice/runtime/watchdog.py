@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from pumice.ir.symbolic import evaluate
-from pumice.runtime.nodes import ExecuteNode, Sizes
+from pumice.ir.symbolic import Sizes, evaluate
+from pumice.runtime.nodes import ExecuteNode
 from pumice.vulkan import Device
 
 SUBMIT_SECONDS = 0.5

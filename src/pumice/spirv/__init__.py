@@ -2,19 +2,47 @@
 
 from pumice.spirv.binary import PARAMETER_BYTES, PUSH_BYTES, Binary, Fault, Parameter, Source
 from pumice.spirv.capabilities import Capabilities, MatrixShape
-from pumice.spirv.collective import combine_across, combine_before
+from pumice.spirv.collective import all_reduce, exclusive_scan
 from pumice.spirv.cooperative import Matrices
 from pumice.spirv.formats import Format, pack, rounded, unpack
 from pumice.spirv.function import Variable
 from pumice.spirv.kernel import Kernel
 from pumice.spirv.memory import Buffer, Shared
-from pumice.spirv.opcodes import Glsl, Op
-from pumice.spirv.types import BOOL, F32, F64, I32, I64, QUAD, U32, Type
-from pumice.spirv.value import Handle, Value, vector
+from pumice.spirv.opcodes import Glsl, Opcode
+from pumice.spirv.types import BOOL, F32, F64, I32, I64, U32, VEC4, Type
+from pumice.spirv.value import Handle, Register, vector
 
 __all__ = [
-    "BOOL", "F32", "F64", "I32", "I64", "PARAMETER_BYTES", "PUSH_BYTES", "QUAD", "U32",
-    "Binary", "Buffer", "Capabilities", "Fault", "Format", "Glsl", "Handle", "Kernel", "Matrices",
-    "MatrixShape", "Op", "Parameter", "Shared", "Source", "Type", "Value", "Variable",
-    "combine_across", "combine_before", "pack", "rounded", "unpack", "vector",
+    "BOOL",
+    "F32",
+    "F64",
+    "I32",
+    "I64",
+    "PARAMETER_BYTES",
+    "PUSH_BYTES",
+    "U32",
+    "VEC4",
+    "Binary",
+    "Buffer",
+    "Capabilities",
+    "Fault",
+    "Format",
+    "Glsl",
+    "Handle",
+    "Kernel",
+    "Matrices",
+    "MatrixShape",
+    "Opcode",
+    "Parameter",
+    "Register",
+    "Shared",
+    "Source",
+    "Type",
+    "Variable",
+    "all_reduce",
+    "exclusive_scan",
+    "pack",
+    "rounded",
+    "unpack",
+    "vector",
 ]  # fmt: skip

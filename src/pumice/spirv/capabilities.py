@@ -45,7 +45,7 @@ class Capabilities:
     check_bounds: bool = False
     """Kernels check every access to a buffer, at some cost in speed."""
 
-    def team_threads(self, wanted: int) -> int:
+    def reduction_threads(self, wanted: int) -> int:
         """At most `wanted`, and a power of two, as threads that combine their values must be."""
         return 1 << min(wanted, self.max_threads).bit_length() - 1
 

@@ -6,16 +6,20 @@ from typing import cast
 
 from pumice.spirv.kernel import Kernel
 from pumice.spirv.memory import Shared
-from pumice.spirv.opcodes import Capability, Op, Scope
+from pumice.spirv.opcodes import Capability, Opcode, Scope
 from pumice.spirv.types import BOOL, U32, Type
-from pumice.spirv.value import Value, vector
+from pumice.spirv.value import Register, vector
 
 _RADIX = 8
 
 
-def combine_across(
-    k: Kernel, values: Sequence[Value], combine: Callable[[Value, Value], Value], team: int, spacing: int = 1
-) -> list[Value]:
+def all_reduce(
+    k: Kernel,
+    values: Sequence[Register],
+    combine: Callable[[Register, Register], Register],
+    team: int,
+    spacing: int = 1,
+) -> list[Register]:
     """Combine each of `values` over a team of `team` threads whose numbers lie `spacing` apart.
 
     Both are powers of two. Every thread of the workgroup must take part, and all get their team's result.
@@ -26,7 +30,7 @@ def combine_across(
         spacing *= 2
     words = sum(max(x.type.bits // 32, 1) for x in results) + 3  # and room for lone values of either width
     if len(results) > 1 and k.shared_bytes + 4 * words * k.threads > k.device.shared_bytes:
-        return [combine_across(k, [x], combine, max(end // spacing, 1), spacing)[0] for x in results]
+        return [all_reduce(k, [x], combine, max(end // spacing, 1), spacing)[0] for x in results]
     while spacing < end:
         count = min(_RADIX, end // spacing)
         fetch, first = _exchange(k, results), k.local_index & ~((count - 1) * spacing)
@@ -36,9 +40,13 @@ def combine_across(
     return results
 
 
-def combine_before(
-    k: Kernel, value: Value, nothing: Value, combine: Callable[[Value, Value], Value], team: int
-) -> Value:
+def exclusive_scan(
+    k: Kernel,
+    value: Register,
+    nothing: Register,
+    combine: Callable[[Register, Register], Register],
+    team: int,
+) -> Register:
     """`value` combined over the earlier threads of a team of neighbours; `nothing` for the first."""
     before, total, spacing = nothing, value, 1
     while spacing < team:
@@ -52,14 +60,14 @@ def combine_before(
     return before
 
 
-def _shuffle_xor(k: Kernel, value: Value, mask: int) -> Value:
+def _shuffle_xor(k: Kernel, value: Register, mask: int) -> Register:
     k.module.capabilities.add(Capability.GroupNonUniformShuffle)
     scope = k.u32(Scope.Subgroup)
-    words = [k.fresh(Op.GroupNonUniformShuffleXor, U32, scope, x, k.u32(mask)) for x in _to_words(value)]
-    return _from_words(cast(list[Value], words), value.type)
+    words = [k.fresh(Opcode.GroupNonUniformShuffleXor, U32, scope, x, k.u32(mask)) for x in _to_words(value)]
+    return _from_words(cast(list[Register], words), value.type)
 
 
-def _exchange(k: Kernel, values: list[Value]) -> Callable[[Value], list[Value]]:
+def _exchange(k: Kernel, values: list[Register]) -> Callable[[Register], list[Register]]:
     """Publish `values` in shared memory. The result fetches those of any thread."""
     words = [word for value in values for word in _to_words(value)]
     shared = k.once(("exchange", len(words)), lambda: Shared(k, U32, len(words) * k.threads))
@@ -68,7 +76,7 @@ def _exchange(k: Kernel, values: list[Value]) -> Callable[[Value], list[Value]]:
         shared[k.local_index + plane * k.threads] = word
     k.barrier()
 
-    def fetch(thread: Value) -> list[Value]:
+    def fetch(thread: Register) -> list[Register]:
         found, step = (
             [shared[thread + plane * k.threads] for plane in range(len(words))],
             len(words) // len(values),
@@ -78,11 +86,11 @@ def _exchange(k: Kernel, values: list[Value]) -> Callable[[Value], list[Value]]:
     return fetch
 
 
-def _to_words(value: Value) -> list[Value]:
+def _to_words(value: Register) -> list[Register]:
     return (
         [value.to(U32)] if value.type == BOOL else value.bitcast(U32.vector(value.type.bits // 32)).scalars()
     )
 
 
-def _from_words(words: list[Value], type: Type) -> Value:
+def _from_words(words: list[Register], type: Type) -> Register:
     return words[0].to(BOOL) if type == BOOL else vector(words).bitcast(type)

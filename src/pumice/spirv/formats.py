@@ -10,9 +10,9 @@ from typing import cast
 
 from pumice.spirv import types
 from pumice.spirv.kernel import Kernel
-from pumice.spirv.opcodes import Glsl, Op
+from pumice.spirv.opcodes import Glsl, Opcode
 from pumice.spirv.types import F16, F32, I32, U32, Type
-from pumice.spirv.value import Value, vector
+from pumice.spirv.value import Register, vector
 
 
 class Format(Enum):
@@ -35,7 +35,7 @@ class Format(Enum):
         return -(-count * self.size // 4)
 
 
-def unpack(format: Format, words: Sequence[Value], count: int) -> list[Value]:
+def unpack(format: Format, words: Sequence[Register], count: int) -> list[Register]:
     """The first `count` elements in `words`."""
     if format.size >= 4:
         step = format.size // 4
@@ -50,7 +50,7 @@ def unpack(format: Format, words: Sequence[Value], count: int) -> list[Value]:
     return elements[:count]
 
 
-def pack(format: Format, elements: Sequence[Value]) -> list[Value]:
+def pack(format: Format, elements: Sequence[Register]) -> list[Register]:
     """The words that hold `elements`. The rest of a last, partial word is zero."""
     if format.size >= 4:
         return [word for x in elements for word in x.bitcast(U32.vector(format.size // 4)).scalars()]
@@ -58,7 +58,7 @@ def pack(format: Format, elements: Sequence[Value]) -> list[Value]:
     return [_pack_word(format, list(elements[at : at + step])) for at in range(0, len(elements), step)]
 
 
-def rounded(format: Format, value: Value) -> Value:
+def rounded(format: Format, value: Register) -> Register:
     """`value` as it would be after a store and a load."""
     if format.size >= 4 or format is Format.BOOL:
         return value
@@ -70,7 +70,7 @@ def rounded(format: Format, value: Value) -> Value:
     return result
 
 
-def _unpack_word(format: Format, word: Value) -> list[Value]:
+def _unpack_word(format: Format, word: Register) -> list[Register]:
     function = word.function
     if format is Format.FLOAT16:
         if function.module.device.float16:
@@ -79,17 +79,17 @@ def _unpack_word(format: Format, word: Value) -> list[Value]:
     if format is Format.BFLOAT16:
         return [(word << 16).bitcast(F32), (word & 0xFFFF0000).bitcast(F32)]
     bits = 8 * format.size
-    op = Op.BitFieldSExtract if format in (Format.INT8, Format.INT16) else Op.BitFieldUExtract
+    op = Opcode.BitFieldSExtract if format in (Format.INT8, Format.INT16) else Opcode.BitFieldUExtract
     return [
         function.compute(op, I32, word.bitcast(I32), function.u32(shift), function.u32(bits)).to(format.type)
         for shift in range(0, 32, bits)
     ]
 
 
-def _pack_word(format: Format, elements: list[Value]) -> Value:
+def _pack_word(format: Format, elements: list[Register]) -> Register:
     function = elements[0].function
     if (original := function.recall(("word of", format, *elements))) is not None:
-        return cast(Value, original)
+        return cast(Register, original)
     sources = [function.recall(("before rounding", format, x)) for x in elements]
     elements = [x if source is None else source for x, source in zip(elements, sources, strict=True)]
     device = function.module.device
@@ -104,7 +104,7 @@ def _pack_word(format: Format, elements: list[Value]) -> Value:
     return word
 
 
-def _float16(value: Value) -> Value:
+def _float16(value: Register) -> Register:
     """Round to nearest, ties to even. `PackHalf2x16` may round any way, and drop subnormals."""
     bits = value.bitcast(U32)
     size = bits & 0x7FFFFFFF
@@ -116,7 +116,7 @@ def _float16(value: Value) -> Value:
     return (size > 0x7F800000).select(0x7E00, half.call(Glsl.UMin, 0x7C00)) | bits >> 16 & 0x8000
 
 
-def _bfloat16(value: Value) -> Value:
+def _bfloat16(value: Register) -> Register:
     """Round to nearest, ties to even."""
     bits = value.bitcast(U32)
     return value.is_nan().select(0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)

@@ -10,14 +10,14 @@ from contextlib import contextmanager
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar, cast
 
 from pumice.spirv.module import Module, Words, instruction
-from pumice.spirv.opcodes import Decoration, LoopControl, Op, StorageClass
+from pumice.spirv.opcodes import Decoration, LoopControl, Opcode, StorageClass
 from pumice.spirv.types import F32, F64, I64, U32, Opaque, Type
-from pumice.spirv.value import Handle, Operand, Value
+from pumice.spirv.value import Handle, Register, RegisterLike
 from pumice.spirv.word_pairs import emulate
 
 T = TypeVar("T")
 H = TypeVar("H", bound=Handle)
-_ROUNDING = (Op.FAdd, Op.FSub, Op.FMul, Op.FDiv)
+_ROUNDING = (Opcode.FAdd, Opcode.FSub, Opcode.FMul, Opcode.FDiv)
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 _FLOAT64_COST = 16
 """In other instructions. Most GPUs have few units for it."""
@@ -27,7 +27,7 @@ Nest: TypeAlias = tuple[Hashable, ...]
 
 
 class _Instruction(NamedTuple):
-    op: Op
+    op: Opcode
     result: Handle | None
     operands: tuple[Handle | int, ...]
     exact: bool = False
@@ -41,11 +41,11 @@ class Variable(Generic[H]):
         self._pointer, self._example = pointer, example
 
     def get(self) -> H:
-        return cast(H, self._pointer.function.fresh(Op.Load, self._example.type, self._pointer))
+        return cast(H, self._pointer.function.fresh(Opcode.Load, self._example.type, self._pointer))
 
     def set(self, value: H) -> None:
         assert value.type == self._example.type, f"{value.type} stored in a {self._example.type}"
-        self._pointer.function.effect(Op.Store, self._pointer, value)
+        self._pointer.function.effect(Opcode.Store, self._pointer, value)
 
 
 class Function:
@@ -65,7 +65,7 @@ class Function:
         self.costs: Counter[Nest] = Counter()
         """The instructions in each nest of loops, once the function is encoded."""
 
-    def constant(self, type: Type, number: float) -> Value:
+    def constant(self, type: Type, number: float) -> Register:
         if type == F32:
             overflows = abs(number) >= _FLOAT32_OVERFLOW
             packed = struct.pack("f", math.copysign(math.inf, number) if overflows else number)
@@ -74,12 +74,12 @@ class Function:
             number = float(number)  # negating the integer 0 would not give -0.0
         id = self.module.constant(type, number)
         if id not in self._everywhere:
-            self._everywhere[id] = Value(self, id, type)
+            self._everywhere[id] = Register(self, id, type)
             self._everywhere[id].literal = number
-        return cast(Value, self._everywhere[id])
+        return cast(Register, self._everywhere[id])
 
-    def u32(self, number: Operand) -> Value:
-        return number if isinstance(number, Value) else self.constant(U32, number)
+    def u32(self, number: RegisterLike) -> Register:
+        return number if isinstance(number, Register) else self.constant(U32, number)
 
     def remember(self, key: Hashable, make: Callable[[], T]) -> T:
         """What `make` returns, or returned for `key` at a point that dominates this one."""
@@ -105,14 +105,14 @@ class Function:
                 self._everywhere[key] = make()
         return cast(T, self._everywhere[key])
 
-    def fresh(self, op: Op, type: Type | Opaque, *operands: Handle | int) -> Handle:
+    def fresh(self, op: Opcode, type: Type | Opaque, *operands: Handle | int) -> Handle:
         """An instruction whose result may differ each time. It is dropped if nothing uses the result."""
-        result = (Value if isinstance(type, Type) else Handle)(self, self.module.new_id(), type)
+        result = (Register if isinstance(type, Type) else Handle)(self, self.module.new_id(), type)
         result.definition, result.depth = (op, operands), len(self._nest)
         self._body.append(_Instruction(op, result, operands, self._exact and op in _ROUNDING, self._nest))
         return result
 
-    def derive(self, op: Op, type: Type | Opaque, *operands: Handle | int) -> Handle:
+    def derive(self, op: Opcode, type: Type | Opaque, *operands: Handle | int) -> Handle:
         """An instruction whose result depends on its operands alone."""
         key = (op, type, self._exact, *(x.id if isinstance(x, Handle) else x for x in operands))
         result: Handle | None = self.recall(key)
@@ -122,21 +122,21 @@ class Function:
             self.note(key, result)
         return result
 
-    def compute(self, op: Op, type: Type, *operands: Handle | int) -> Value:
+    def compute(self, op: Opcode, type: Type, *operands: Handle | int) -> Register:
         if not self.module.device.int64:
             types = [x.type if isinstance(x, Handle) else None for x in operands]
             if type == I64 or I64 in types:
                 key = ("emulated", op, type, *operands)
                 return self.remember(key, lambda: emulate(op, type, operands))
-        return cast(Value, self.derive(op, type, *operands))
+        return cast(Register, self.derive(op, type, *operands))
 
-    def effect(self, op: Op, *operands: Handle | int) -> None:
+    def effect(self, op: Opcode, *operands: Handle | int) -> None:
         self._body.append(_Instruction(op, None, operands, nest=self._nest))
 
     def variable(self, initial: H) -> Variable[H]:
         type = self.module.pointer(StorageClass.Function, initial.type)
         pointer = Handle(self, self.module.new_id(), type)
-        self._variables.append(_Instruction(Op.Variable, pointer, (StorageClass.Function,)))
+        self._variables.append(_Instruction(Opcode.Variable, pointer, (StorageClass.Function,)))
         variable = Variable(pointer, initial)
         variable.set(initial)
         return variable
@@ -154,25 +154,28 @@ class Function:
         self._scopes.append({})
         yield
         for key, known in self._scopes.pop().items():
-            if isinstance(known, Value) and known.type.kind != "float":
+            if isinstance(known, Register) and known.type.kind != "float":
                 self.note(key, known)
 
     @contextmanager
-    def when(self, condition: Value | None) -> Iterator[None]:
+    def when(self, condition: Register | None) -> Iterator[None]:
         """Run the block where `condition` holds; None always does."""
         if condition is None:
             yield
             return
         taken, merge = self.module.new_id(), self.module.new_id()
-        self.effect(Op.SelectionMerge, merge, 0)
-        self.effect(Op.BranchConditional, condition, taken, merge)
+        self.effect(Opcode.SelectionMerge, merge, 0)
+        self.effect(Opcode.BranchConditional, condition, taken, merge)
         with self._block(taken, then=merge):
             yield
-        self.effect(Op.Label, merge)
+        self.effect(Opcode.Label, merge)
 
     def choose(
-        self, condition: Value | None, make: Callable[[], Sequence[Value]], otherwise: Sequence[Value]
-    ) -> list[Value]:
+        self,
+        condition: Register | None,
+        make: Callable[[], Sequence[Register]],
+        otherwise: Sequence[Register],
+    ) -> list[Register]:
         """What `make` computes where `condition` holds, without running it elsewhere."""
         if condition is None:
             return list(make())
@@ -182,16 +185,18 @@ class Function:
                 result.set(value)
         return [result.get() for result in results]
 
-    def return_if(self, condition: Value) -> None:
+    def return_if(self, condition: Register) -> None:
         taken, merge = self.module.new_id(), self.module.new_id()
-        self.effect(Op.SelectionMerge, merge, 0)
-        self.effect(Op.BranchConditional, condition, taken, merge)
-        self.effect(Op.Label, taken)
-        self.effect(Op.Return)
-        self.effect(Op.Label, merge)
+        self.effect(Opcode.SelectionMerge, merge, 0)
+        self.effect(Opcode.BranchConditional, condition, taken, merge)
+        self.effect(Opcode.Label, taken)
+        self.effect(Opcode.Return)
+        self.effect(Opcode.Label, merge)
 
     @contextmanager
-    def loop(self, start: Operand, stop: Operand, step: Operand = 1, *, turns: Hashable) -> Iterator[Value]:
+    def loop(
+        self, start: RegisterLike, stop: RegisterLike, step: RegisterLike = 1, *, turns: Hashable
+    ) -> Iterator[Register]:
         """A loop in the kernel, with an unsigned counter. A Python loop unrolls instead."""
         counter = self.variable(self.u32(start))
         with self.repeat(lambda: counter.get() < stop, turns=turns):
@@ -200,33 +205,33 @@ class Function:
             counter.set(current + step)
 
     @contextmanager
-    def repeat(self, condition: Callable[[], Value], *, turns: Hashable) -> Iterator[None]:
+    def repeat(self, condition: Callable[[], Register], *, turns: Hashable) -> Iterator[None]:
         """A loop that runs while `condition`, which must not branch, holds.
 
         `turns` is a generous guess at how often it does, as a number or a size. It is only for `costs`.
         """
         header, body, advance, merge = (self.module.new_id() for _ in range(4))
-        self.effect(Op.Branch, header)
-        self.effect(Op.Label, header)
+        self.effect(Opcode.Branch, header)
+        self.effect(Opcode.Label, header)
         self._nest += (turns,)
         self.has_loops = True
         goes_on = condition()
-        self.effect(Op.LoopMerge, merge, advance, LoopControl.DontUnroll)
-        self.effect(Op.BranchConditional, goes_on, body, merge)
+        self.effect(Opcode.LoopMerge, merge, advance, LoopControl.DontUnroll)
+        self.effect(Opcode.BranchConditional, goes_on, body, merge)
         with self._block(body, then=advance):
             yield
         self._nest = self._nest[:-1]
-        self.effect(Op.Label, advance)
-        self.effect(Op.Branch, header)
-        self.effect(Op.Label, merge)
+        self.effect(Opcode.Label, advance)
+        self.effect(Opcode.Branch, header)
+        self.effect(Opcode.Label, merge)
 
     @contextmanager
     def _block(self, label: int, then: int) -> Iterator[None]:
-        self.effect(Op.Label, label)
+        self.effect(Opcode.Label, label)
         self._scopes.append({})
         yield
         self._scopes.pop()
-        self.effect(Op.Branch, then)
+        self.effect(Opcode.Branch, then)
 
     @contextmanager
     def _writing(self, section: list[_Instruction]) -> Iterator[None]:
@@ -236,7 +241,7 @@ class Function:
         self._body, self._scopes, self._nest = body, scopes, nest
 
     def _define(self, placeholder: Handle, value: Handle) -> None:
-        self._body.append(_Instruction(Op.CopyObject, placeholder, (value,)))
+        self._body.append(_Instruction(Opcode.CopyObject, placeholder, (value,)))
 
     def _encode(self) -> Words:
         """The instructions that have an effect, and those that they depend on."""

@@ -16,12 +16,12 @@ from pumice.spirv.opcodes import (
     ExecutionModel,
     MemoryAccess,
     MemorySemantics,
-    Op,
+    Opcode,
     Scope,
     StorageClass,
 )
 from pumice.spirv.types import BOOL, U32, Type
-from pumice.spirv.value import Handle, Operand, Value
+from pumice.spirv.value import Handle, Register, RegisterLike
 
 ADDRESS = U32.vector(2)
 """Addresses are pairs of words, so that they need no 64-bit integers."""
@@ -36,9 +36,9 @@ class Kernel(Function):
         self.shared_bytes = 0
         self.reads: set[int] = set()
         self.writes: set[int] = set()
-        self._faults: dict[Fault, Variable[Value]] = {}
-        self._parameters: dict[Parameter, Value] = {}
-        self._first_group = Value(self, self.module.new_id(), U32)
+        self._faults: dict[Fault, Variable[Register]] = {}
+        self._parameters: dict[Parameter, Register] = {}
+        self._first_group = Register(self, self.module.new_id(), U32)
 
     def set_threads(self, threads: int, subgroups: bool = False) -> None:
         """Say how large a workgroup is. With `subgroups`, it is cut into full ones where the device can."""
@@ -49,22 +49,22 @@ class Kernel(Function):
             self.module.capabilities.add(Capability.GroupNonUniform)
 
     @property
-    def local_index(self) -> Value:
+    def local_index(self) -> Register:
         """This thread's number in its workgroup. Where there are subgroups, each has consecutive numbers."""
         if self.subgroup_size is None:
             return self.built_in(BuiltIn.LocalInvocationIndex)
         return self.subgroup_index * self.subgroup_size + self.built_in(BuiltIn.SubgroupLocalInvocationId)
 
     @property
-    def subgroup_index(self) -> Value:
+    def subgroup_index(self) -> Register:
         return self.built_in(BuiltIn.SubgroupId)
 
     @property
-    def unknown_zero(self) -> Value:
+    def unknown_zero(self) -> Register:
         """Grids have two dimensions, but the driver cannot know."""
         return self.built_in(BuiltIn.WorkgroupId, U32.vector(3))[2]
 
-    def group_index(self, folded: bool) -> Value:
+    def group_index(self, folded: bool) -> Register:
         """This workgroup's number. A `folded` grid has too many for one row, and may end with spare ones."""
         position = self.built_in(BuiltIn.WorkgroupId, U32.vector(3))
         if not folded:
@@ -72,37 +72,37 @@ class Kernel(Function):
         width = self.built_in(BuiltIn.NumWorkgroups, U32.vector(3))[0]
         return self._first_group + position[1] * width + position[0]
 
-    def built_in(self, which: BuiltIn, type: Type = U32) -> Value:
-        def load() -> Value:
+    def built_in(self, which: BuiltIn, type: Type = U32) -> Register:
+        def load() -> Register:
             variable = self.module.global_variable(StorageClass.Input, type)
             self.module.decorate(variable, Decoration.BuiltIn, which)
-            return self.compute(Op.Load, type, variable)
+            return self.compute(Opcode.Load, type, variable)
 
         return self.once(("built in", which), load)
 
-    def parameter(self, source: Source, key: Hashable = None) -> Value:
+    def parameter(self, source: Source, key: Hashable = None) -> Register:
         parameter = Parameter(source, key)
         if parameter not in self._parameters:
-            self._parameters[parameter] = Value(self, self.module.new_id(), _type_of(parameter))
+            self._parameters[parameter] = Register(self, self.module.new_id(), _type_of(parameter))
         return self._parameters[parameter]
 
-    def element(self, address: Value, type: Type, index: Operand, read_only: bool) -> Handle:
+    def element(self, address: Register, type: Type, index: RegisterLike, read_only: bool) -> Handle:
         """A pointer to one element of the array of `type` at `address`."""
-        array = self.derive(Op.Bitcast, self.module.array_pointer(type, read_only), address)
+        array = self.derive(Opcode.Bitcast, self.module.array_pointer(type, read_only), address)
         pointer = self.module.pointer(StorageClass.PhysicalStorageBuffer, type)
-        return self.derive(Op.AccessChain, pointer, array, self.u32(0), self.u32(index))
+        return self.derive(Opcode.AccessChain, pointer, array, self.u32(0), self.u32(index))
 
-    def read(self, address: Value, type: Type, index: Operand, read_only: bool = True) -> Value:
+    def read(self, address: Register, type: Type, index: RegisterLike, read_only: bool = True) -> Register:
         """Load from device memory. Loads of what the kernel never writes are shared."""
         pointer, size = self.element(address, type, index, read_only), type.size
         emit = self.derive if read_only else self.fresh
-        return cast(Value, emit(Op.Load, type, pointer, MemoryAccess.Aligned, size))
+        return cast(Register, emit(Opcode.Load, type, pointer, MemoryAccess.Aligned, size))
 
-    def write(self, address: Value, index: Operand, value: Value) -> None:
+    def write(self, address: Register, index: RegisterLike, value: Register) -> None:
         pointer = self.element(address, value.type, index, read_only=False)
-        self.effect(Op.Store, pointer, value, MemoryAccess.Aligned, value.type.size)
+        self.effect(Opcode.Store, pointer, value, MemoryAccess.Aligned, value.type.size)
 
-    def report(self, fault: Fault, condition: Value) -> None:
+    def report(self, fault: Fault, condition: Register) -> None:
         """Have the host raise an error at its next wait, if `condition` holds."""
         if fault not in self._faults:
             self._faults[fault] = self.once(
@@ -114,7 +114,7 @@ class Kernel(Function):
         """Wait for the whole workgroup, or only this subgroup, and see its writes to shared memory."""
         scope = self.u32(Scope.Subgroup if subgroup else Scope.Workgroup)
         semantics = self.u32(MemorySemantics.AcquireRelease | MemorySemantics.WorkgroupMemory)
-        self.effect(Op.ControlBarrier, scope, scope, semantics)
+        self.effect(Opcode.ControlBarrier, scope, scope, semantics)
 
     def finish(self) -> Binary:
         assert self.shared_bytes <= self.device.shared_bytes, f"{self.name} needs too much shared memory"
@@ -125,13 +125,13 @@ class Kernel(Function):
                 self.write(self.parameter(Source.FAULTS), fault, self.u32(1))
         pushed, spilled = self._load_parameters()
         module = self.module
-        void, main = module.declare(Op.TypeVoid), module.new_id()
+        void, main = module.declare(Opcode.TypeVoid), module.new_id()
         function = [
-            *instruction(Op.Function, void, main, 0, module.declare(Op.TypeFunction, void)),
-            *instruction(Op.Label, module.new_id()),
+            *instruction(Opcode.Function, void, main, 0, module.declare(Opcode.TypeFunction, void)),
+            *instruction(Opcode.Label, module.new_id()),
             *self._encode(),
-            *instruction(Op.Return),
-            *instruction(Op.FunctionEnd),
+            *instruction(Opcode.Return),
+            *instruction(Opcode.FunctionEnd),
         ]
         code = module.assemble(self._entry_point(main), function)
         reads, writes = frozenset(self.reads), frozenset(self.writes)
@@ -161,7 +161,7 @@ class Kernel(Function):
                 self._define(self._parameters[parameter], value)
         return pushed, spilled
 
-    def _load_pushed(self, types: list[Type]) -> list[Value]:
+    def _load_pushed(self, types: list[Type]) -> list[Register]:
         """Those of `types`, then the first workgroup's number."""
         offsets = accumulate((type.size for type in types), initial=0)
         members = [*zip(types, offsets, strict=False), (U32, PARAMETER_BYTES)]
@@ -170,20 +170,22 @@ class Kernel(Function):
         loaded = []
         for position, (type, _) in enumerate(members):
             pointer = self.module.pointer(StorageClass.PushConstant, type)
-            member = self.derive(Op.AccessChain, pointer, variable, self.u32(position))
-            loaded.append(self.compute(Op.Load, type, member))
+            member = self.derive(Opcode.AccessChain, pointer, variable, self.u32(position))
+            loaded.append(self.compute(Opcode.Load, type, member))
         return loaded
 
     def _entry_point(self, main: int) -> Words:
         module = self.module
-        words = instruction(Op.EntryPoint, ExecutionModel.GLCompute, main, *string("main"), *module.interface)
-        words += instruction(Op.ExecutionMode, main, ExecutionMode.LocalSize, self.threads, 1, 1)
+        words = instruction(
+            Opcode.EntryPoint, ExecutionModel.GLCompute, main, *string("main"), *module.interface
+        )
+        words += instruction(Opcode.ExecutionMode, main, ExecutionMode.LocalSize, self.threads, 1, 1)
         for width in sorted(module.float_widths & self.device.preserves_specials):
             module.capabilities.add(Capability.SignedZeroInfNanPreserve)
-            words += instruction(Op.ExecutionMode, main, ExecutionMode.SignedZeroInfNanPreserve, width)
+            words += instruction(Opcode.ExecutionMode, main, ExecutionMode.SignedZeroInfNanPreserve, width)
         if 16 in module.float_widths and self.device.rounds_half_to_even:
             module.capabilities.add(Capability.RoundingModeRTE)
-            words += instruction(Op.ExecutionMode, main, ExecutionMode.RoundingModeRTE, 16)
+            words += instruction(Opcode.ExecutionMode, main, ExecutionMode.RoundingModeRTE, 16)
         return words
 
 

@@ -6,11 +6,11 @@ from typing import TypeAlias, cast
 from pumice.spirv.binary import Fault, Source
 from pumice.spirv.formats import Format, pack, unpack
 from pumice.spirv.kernel import ADDRESS, Kernel
-from pumice.spirv.opcodes import Capability, MemoryAccess, Op, Scope, StorageClass
+from pumice.spirv.opcodes import Capability, MemoryAccess, Opcode, Scope, StorageClass
 from pumice.spirv.types import I64, PAIR, U8, U16, U32, Opaque, Type
-from pumice.spirv.value import Handle, Operand, Value, vector
+from pumice.spirv.value import Handle, Register, RegisterLike, vector
 
-Combine: TypeAlias = Callable[[Value, Value], Value]
+Combine: TypeAlias = Callable[[Register, Register], Register]
 _TURNS_WHEN_CONTENDED = 32
 
 
@@ -23,7 +23,7 @@ class Buffer:
     def __init__(self, k: Kernel, number: int, format: Format, indirect: bool = False) -> None:
         self.k, self.number, self.format, self.indirect = k, number, format, indirect
 
-    def load(self, position: Value, count: int = 1) -> list[Value]:
+    def load(self, position: Register, count: int = 1) -> list[Register]:
         k, size = self.k, count * self.format.size
         k.reads.add(self.number)
         if (inside := self._check(position, size)) is not None:
@@ -35,7 +35,7 @@ class Buffer:
             words = [k.read(self._address, U32, word) >> shift]
         return unpack(self.format, words, count)
 
-    def store(self, position: Value, elements: Sequence[Value]) -> None:
+    def store(self, position: Register, elements: Sequence[Register]) -> None:
         k, size = self.k, len(elements) * self.format.size
         k.writes.add(self.number)
         words = pack(self.format, elements)
@@ -51,7 +51,7 @@ class Buffer:
             else:
                 self._store_atomically(position, size, words[0])
 
-    def merge(self, position: Value, value: Value, combine: Combine, nothing: bytes) -> None:
+    def merge(self, position: Register, value: Register, combine: Combine, nothing: bytes) -> None:
         """Combine `value` into one element of an `atomic` buffer. `nothing` is an element that changes none.
 
         A thread takes the element out, leaving `nothing`, and swaps the combination in. If that displaces
@@ -71,21 +71,21 @@ class Buffer:
         with k.when(self._check(position, size)):
             held = k.variable(own)
             with k.repeat(lambda: held.get().ne(empty), turns=_TURNS_WHEN_CONTENDED):
-                taken = self._atomically(Op.AtomicExchange, word, empty)
+                taken = self._atomically(Opcode.AtomicExchange, word, empty)
                 joined = _joined(self.format, taken, held.get(), combine)
-                held.set(self._atomically(Op.AtomicExchange, word, joined))
+                held.set(self._atomically(Opcode.AtomicExchange, word, joined))
 
-    def apply(self, op: Op, position: Value, value: Value) -> None:
+    def apply(self, op: Opcode, position: Register, value: Register) -> None:
         """Like `merge`, by an atomic instruction that the device has for whole elements of this type."""
         k = self.k
         k.writes.add(self.number)
-        if op is Op.AtomicFAddEXT:
+        if op is Opcode.AtomicFAddEXT:
             k.module.capabilities.add(Capability.AtomicFloat32AddEXT)
             k.module.extensions.add("SPV_EXT_shader_atomic_float_add")
         with k.when(self._check(position, self.format.size)):
             self._atomically(op, position, value)
 
-    def merge_alone(self, position: Value, value: Value, combine: Combine) -> None:
+    def merge_alone(self, position: Register, value: Register, combine: Combine) -> None:
         """Like `merge`, for a 64-bit element that no other thread touches."""
         k = self.k
         k.writes.add(self.number)
@@ -93,13 +93,13 @@ class Buffer:
             old = k.read(self._address, PAIR, position, read_only=False).bitcast(self.format.type)
             k.write(self._address, position, combine(old, value).bitcast(PAIR))
 
-    def add_by_words(self, position: Value, addend: Value) -> None:
+    def add_by_words(self, position: Register, addend: Register) -> None:
         """Add to an int64 element. Whoever overflows its low word carries, so the sum is right in the end."""
         k, (low, high) = self.k, addend.bitcast(PAIR).scalars()
         k.writes.add(self.number)
         with k.when(self._check(position, self.format.size)):
-            before = self._atomically(Op.AtomicIAdd, position * 2, low)
-            self._atomically(Op.AtomicIAdd, position * 2 + 1, high + (before + low < low).to(U32))
+            before = self._atomically(Opcode.AtomicIAdd, position * 2, low)
+            self._atomically(Opcode.AtomicIAdd, position * 2 + 1, high + (before + low < low).to(U32))
 
     @property
     def atomic(self) -> bool:
@@ -107,12 +107,12 @@ class Buffer:
         return self.format.size < 8 or self.k.device.atomics64
 
     @property
-    def _scope(self) -> Value:
+    def _scope(self) -> Register:
         vulkan_model = Capability.VulkanMemoryModel in self.k.module.capabilities
         return self.k.u32(Scope.QueueFamily if vulkan_model else Scope.Device)
 
     @property
-    def _address(self) -> Value:
+    def _address(self) -> Register:
         k = self.k
         if not self.indirect:
             return k.parameter(Source.ADDRESS, self.number)
@@ -120,32 +120,32 @@ class Buffer:
             ("address", self.number), lambda: k.read(k.parameter(Source.SLOT, self.number), ADDRESS, 0)
         )
 
-    def _check(self, position: Value, size: int) -> Value | None:
+    def _check(self, position: Register, size: int) -> Register | None:
         if not self.k.device.check_bounds:
             return None
         inside = position < self.k.parameter(Source.BYTES, self.number) // size
         self.k.report(Fault.BOUNDS, ~inside)
         return inside
 
-    def _store_atomically(self, position: Value, size: int, field: Value) -> None:
+    def _store_atomically(self, position: Register, size: int, field: Register) -> None:
         """Other threads own the rest of the word."""
         k, mask = self.k, (1 << 8 * size) - 1
         word, shift = _locate(position, size)
-        self._atomically(Op.AtomicAnd, word, ~(k.u32(mask) << shift))
-        self._atomically(Op.AtomicOr, word, (field & mask) << shift)
+        self._atomically(Opcode.AtomicAnd, word, ~(k.u32(mask) << shift))
+        self._atomically(Opcode.AtomicOr, word, (field & mask) << shift)
 
-    def _atomically(self, op: Op, word: Value, operand: Value) -> Value:
+    def _atomically(self, op: Opcode, word: Register, operand: Register) -> Register:
         """Returns what the word held. The instruction stays even if nothing uses that."""
         k, unit = self.k, operand.type
         if unit == I64:
             k.module.capabilities.add(Capability.Int64Atomics)
-        before = Value(k, k.module.new_id(), unit)
+        before = Register(k, k.module.new_id(), unit)
         pointer = k.element(self._address, unit, word, read_only=False)
         k.effect(op, k.module.type_id(unit), before.id, pointer, self._scope, k.u32(0), operand)
         return before
 
 
-def _joined(format: Format, a: Value, b: Value, combine: Combine) -> Value:
+def _joined(format: Format, a: Register, b: Register, combine: Combine) -> Register:
     """Two words, combined element by element."""
     if format.size >= 4:
         return combine(a.bitcast(format.type), b.bitcast(format.type)).bitcast(a.type)
@@ -153,7 +153,7 @@ def _joined(format: Format, a: Value, b: Value, combine: Combine) -> Value:
     return pack(format, list(map(combine, left, right)))[0]
 
 
-def _locate(position: Value, size: int) -> tuple[Value, Value]:
+def _locate(position: Register, size: int) -> tuple[Register, Register]:
     """The word that holds a run of fewer than four bytes, and the run's first bit there."""
     return position // (4 // size), position % (4 // size) * (8 * size)
 
@@ -164,17 +164,17 @@ class Shared:
     def __init__(self, k: Kernel, type: Type, length: int) -> None:
         self.k, self.type, self.length = k, type, length
         k.shared_bytes += length * type.size
-        array = k.module.declare(Op.TypeArray, k.module.type_id(type), k.u32(length).id)
+        array = k.module.declare(Opcode.TypeArray, k.module.type_id(type), k.u32(length).id)
         self._variable = k.module.global_variable(StorageClass.Workgroup, Opaque(array))
 
-    def pointer(self, index: Operand) -> Handle:
+    def pointer(self, index: RegisterLike) -> Handle:
         k, index = self.k, self.k.u32(index)
         if k.device.check_bounds:
             inside = index < self.length
             k.report(Fault.BOUNDS, ~inside)
             index = inside.select(index, 0)
         return k.derive(
-            Op.AccessChain, k.module.pointer(StorageClass.Workgroup, self.type), self._variable, index
+            Opcode.AccessChain, k.module.pointer(StorageClass.Workgroup, self.type), self._variable, index
         )
 
     def access(self, writes: bool) -> tuple[Handle | int, ...]:
@@ -184,8 +184,10 @@ class Shared:
         flag = MemoryAccess.MakePointerAvailable if writes else MemoryAccess.MakePointerVisible
         return flag | MemoryAccess.NonPrivatePointer, self.k.u32(Scope.Workgroup)
 
-    def __getitem__(self, index: Operand) -> Value:
-        return cast(Value, self.k.fresh(Op.Load, self.type, self.pointer(index), *self.access(writes=False)))
+    def __getitem__(self, index: RegisterLike) -> Register:
+        return cast(
+            Register, self.k.fresh(Opcode.Load, self.type, self.pointer(index), *self.access(writes=False))
+        )
 
-    def __setitem__(self, index: Operand, value: Value) -> None:
-        self.k.effect(Op.Store, self.pointer(index), value, *self.access(writes=True))
+    def __setitem__(self, index: RegisterLike, value: Register) -> None:
+        self.k.effect(Opcode.Store, self.pointer(index), value, *self.access(writes=True))

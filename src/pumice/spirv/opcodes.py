@@ -3,7 +3,7 @@
 from enum import IntEnum
 
 
-class Op(IntEnum):
+class Opcode(IntEnum):
     Extension = 10
     ExtInstImport = 11
     ExtInst = 12

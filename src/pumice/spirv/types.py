@@ -39,5 +39,5 @@ F16 = Type("float", 16)
 F32 = Type("float", 32)
 F64 = Type("float", 64)
 PAIR = U32.vector(2)
-QUAD = U32.vector(4)
+VEC4 = U32.vector(4)
 """Sixteen bytes: the widest access to memory."""

@@ -8,76 +8,76 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple, cast
 
-from pumice.spirv.opcodes import Glsl, Op
+from pumice.spirv.opcodes import Glsl, Opcode
 from pumice.spirv.types import F32, I32, I64, PAIR, U32, Opaque, Type
-from pumice.spirv.value import Handle, Value, vector
+from pumice.spirv.value import Handle, Register, vector
 
 _WORD = 2.0**32
 
 
 class _Words(NamedTuple):
-    low: Value
-    high: Value
+    low: Register
+    high: Register
 
 
-def emulate(op: Op, type: Type, operands: tuple[Handle | int, ...]) -> Value:
-    values = [x for x in operands if isinstance(x, Value)]
-    if op is Op.Bitcast:
+def emulate(op: Opcode, type: Type, operands: tuple[Handle | int, ...]) -> Register:
+    values = [x for x in operands if isinstance(x, Register)]
+    if op is Opcode.Bitcast:
         return _reinterpret(values[0], type)
-    if op in (Op.SConvert, Op.ConvertFToS, Op.ConvertSToF):
+    if op in (Opcode.SConvert, Opcode.ConvertFToS, Opcode.ConvertSToF):
         return _convert(values[0], type)
-    return (_GLSL[Glsl(cast(int, operands[1]))] if op is Op.ExtInst else _RULES[op])(*values)
+    return (_GLSL[Glsl(cast(int, operands[1]))] if op is Opcode.ExtInst else _RULES[op])(*values)
 
 
-def _split(x: Value) -> _Words:
+def _split(x: Register) -> _Words:
     if x.literal is not None:
         return _Words(*(x.function.u32(int(x.literal) >> shift & 0xFFFFFFFF) for shift in (0, 32)))
     return _Words(*x.bitcast(PAIR).scalars())
 
 
-def _join(low: Value, high: Value) -> Value:
+def _join(low: Register, high: Register) -> Register:
     return vector([low, high]).bitcast(I64)
 
 
-def _reinterpret(x: Value, type: Type) -> Value:
+def _reinterpret(x: Register, type: Type) -> Register:
     is_same = {x.type, type} == {I64, PAIR}
-    result = cast(Value, x.function.derive(Op.CopyObject if is_same else Op.Bitcast, type, x))
-    result.definition = (Op.Bitcast, (x,))
+    result = cast(Register, x.function.derive(Opcode.CopyObject if is_same else Opcode.Bitcast, type, x))
+    result.definition = (Opcode.Bitcast, (x,))
     return result
 
 
-def _signed(word: Value) -> Value:
+def _signed(word: Register) -> Register:
     return word.bitcast(I32)
 
 
-def _sign_word(word: Value) -> Value:
+def _sign_word(word: Register) -> Register:
     return (_signed(word) >> 31).bitcast(U32)
 
 
-def _word_by_word(function: Callable[..., Value]) -> Callable[..., Value]:
+def _word_by_word(function: Callable[..., Register]) -> Callable[..., Register]:
     return lambda *values: _join(*map(function, *map(_split, values)))
 
 
-def _add(a: Value, b: Value) -> Value:
+def _add(a: Register, b: Register) -> Register:
     x, y = _split(a), _split(b)
     low = x.low + y.low
     return _join(low, x.high + y.high + (low < x.low).to(U32))
 
 
-def _subtract(a: Value, b: Value) -> Value:
+def _subtract(a: Register, b: Register) -> Register:
     x, y = _split(a), _split(b)
     return _join(x.low - y.low, x.high - y.high - (x.low < y.low).to(U32))
 
 
-def _multiply(a: Value, b: Value) -> Value:
+def _multiply(a: Register, b: Register) -> Register:
     k, x, y = a.function, _split(a), _split(b)
-    both = Opaque(k.module.declare(Op.TypeStruct, *[k.module.type_id(U32)] * 2))
-    product = k.derive(Op.UMulExtended, both, x.low, y.low)
-    low, carry = (k.compute(Op.CompositeExtract, U32, product, member) for member in range(2))
+    both = Opaque(k.module.declare(Opcode.TypeStruct, *[k.module.type_id(U32)] * 2))
+    product = k.derive(Opcode.UMulExtended, both, x.low, y.low)
+    low, carry = (k.compute(Opcode.CompositeExtract, U32, product, member) for member in range(2))
     return _join(low, carry + x.low * y.high + x.high * y.low)
 
 
-def _divide(a: Value, b: Value) -> Value:
+def _divide(a: Register, b: Register) -> Register:
     """Towards zero. Numbers that fit a word need no long division."""
     k, dividend, divisor = a.function, abs(a), abs(b)
     x, y = _split(dividend), _split(divisor)
@@ -96,36 +96,36 @@ def _divide(a: Value, b: Value) -> Value:
     return ((a ^ b) < 0).select(-size, size)
 
 
-def _shift_left(a: Value, count: Value) -> Value:
+def _shift_left(a: Register, count: Register) -> Register:
     x, (is_far, near) = _split(a), _distance(count)
     low, high = x.low << near, x.high << near | x.low >> 1 >> 31 - near
     return _join(is_far.select(0, low), is_far.select(low, high))
 
 
-def _shift_right(a: Value, count: Value) -> Value:
+def _shift_right(a: Register, count: Register) -> Register:
     x, (is_far, near) = _split(a), _distance(count)
     low, high = x.low >> near | x.high << 1 << 31 - near, (_signed(x.high) >> _signed(near)).bitcast(U32)
     return _join(is_far.select(high, low), is_far.select(_sign_word(x.high), high))
 
 
-def _distance(count: Value) -> tuple[Value, Value]:
+def _distance(count: Register) -> tuple[Register, Register]:
     """Whether a shift crosses a whole word, and the rest of it."""
     low = _split(count).low
     return (low & 32).ne(0), low & 31
 
 
-def _is_equal(a: Value, b: Value) -> Value:
+def _is_equal(a: Register, b: Register) -> Register:
     x, y = _split(a), _split(b)
     return x.low.eq(y.low) & x.high.eq(y.high)
 
 
-def _is_less(a: Value, b: Value, signed: bool = True) -> Value:
+def _is_less(a: Register, b: Register, signed: bool = True) -> Register:
     x, y = _split(a), _split(b)
     by_high = _signed(x.high) < _signed(y.high) if signed else x.high < y.high
     return by_high | x.high.eq(y.high) & (x.low < y.low)
 
 
-def _convert(x: Value, type: Type) -> Value:
+def _convert(x: Register, type: Type) -> Register:
     if x.type.kind == "float":
         return _truncate(x)
     if type == I64:
@@ -138,7 +138,7 @@ def _convert(x: Value, type: Type) -> Value:
     return _signed(high).to(type) * _WORD + low.to(type)  # only the sum rounds
 
 
-def _truncate(x: Value) -> Value:
+def _truncate(x: Register) -> Register:
     """Every step is exact. What does not fit becomes the most negative number, as on x86."""
     fits = abs(x) < 2.0**63
     size = fits.select(abs(x), 0)
@@ -148,7 +148,7 @@ def _truncate(x: Value) -> Value:
     return fits.select((x < 0).select(-whole, whole), -(2**63))
 
 
-def _nearest_float32(x: Value) -> Value:
+def _nearest_float32(x: Register) -> Register:
     """Ties go to even. Converting the words one by one would round twice."""
     low, high = _split(abs(x))
     top = high.eq(0).select(low.call(Glsl.FindUMsb), high.call(Glsl.FindUMsb) + 32)
@@ -159,25 +159,25 @@ def _nearest_float32(x: Value) -> Value:
     return x.eq(0).select(0, bits | _split(x).high & 0x80000000).bitcast(F32)
 
 
-_RULES: dict[Op, Callable[..., Value]] = {
-    Op.IAdd: _add,
-    Op.ISub: _subtract,
-    Op.IMul: _multiply,
-    Op.SDiv: _divide,
-    Op.SNegate: lambda x: 0 - x,
-    Op.ShiftLeftLogical: _shift_left,
-    Op.ShiftRightArithmetic: _shift_right,
-    Op.BitwiseAnd: _word_by_word(operator.and_),
-    Op.BitwiseOr: _word_by_word(operator.or_),
-    Op.BitwiseXor: _word_by_word(operator.xor),
-    Op.Not: _word_by_word(operator.invert),
-    Op.IEqual: _is_equal,
-    Op.INotEqual: lambda a, b: ~_is_equal(a, b),
-    Op.SLessThan: _is_less,
-    Op.SLessThanEqual: lambda a, b: ~_is_less(b, a),
-    Op.Select: lambda condition, a, b: _word_by_word(condition.select)(a, b),
+_RULES: dict[Opcode, Callable[..., Register]] = {
+    Opcode.IAdd: _add,
+    Opcode.ISub: _subtract,
+    Opcode.IMul: _multiply,
+    Opcode.SDiv: _divide,
+    Opcode.SNegate: lambda x: 0 - x,
+    Opcode.ShiftLeftLogical: _shift_left,
+    Opcode.ShiftRightArithmetic: _shift_right,
+    Opcode.BitwiseAnd: _word_by_word(operator.and_),
+    Opcode.BitwiseOr: _word_by_word(operator.or_),
+    Opcode.BitwiseXor: _word_by_word(operator.xor),
+    Opcode.Not: _word_by_word(operator.invert),
+    Opcode.IEqual: _is_equal,
+    Opcode.INotEqual: lambda a, b: ~_is_equal(a, b),
+    Opcode.SLessThan: _is_less,
+    Opcode.SLessThanEqual: lambda a, b: ~_is_less(b, a),
+    Opcode.Select: lambda condition, a, b: _word_by_word(condition.select)(a, b),
 }
-_GLSL: dict[Glsl, Callable[..., Value]] = {
+_GLSL: dict[Glsl, Callable[..., Register]] = {
     Glsl.SAbs: lambda x: (x < 0).select(-x, x),
     Glsl.SMin: lambda a, b: (b < a).select(b, a),
     Glsl.SMax: lambda a, b: (a < b).select(b, a),

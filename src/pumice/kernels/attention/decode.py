@@ -16,7 +16,7 @@ from pumice.kernels.access import Loader, Run, Storer, lane
 from pumice.kernels.attention.scores import finished, first_query, greater, score_operands
 from pumice.kernels.reduce import power_of_two
 from pumice.kernels.tensor_kernel import Condition, TensorKernel, all_of
-from pumice.spirv import F32, Glsl, Value, combine_across
+from pumice.spirv import F32, Glsl, Register, all_reduce
 
 MOST_WIDTH = 512
 _LARGEST_TEAM = 16
@@ -38,7 +38,7 @@ class _Workgroup:
         self.count = math.gcd(8, hint(self.query.shape[-1]), hint(self.value.shape[-1]))
         self.team = 1 if k.device.software else min(power_of_two(width // self.count), _LARGEST_TEAM)
         is_busy = hint(product(rows)) >= 4 * k.device.cores
-        threads = 8 if k.device.software else k.device.team_threads(128 if is_busy else 512)
+        threads = 8 if k.device.software else k.device.reduction_threads(128 if is_busy else 512)
         self.teams = threads // self.team
         group, thread = k.launch(product(rows), threads, subgroups=True)
         self.own_team, self.member = thread // self.team, thread % self.team
@@ -74,8 +74,8 @@ class _Workgroup:
 
     def _scores(self, query: Run, places: Sequence[Size]) -> Run:
         keys = [self._load(self.key, (*self.batch, place)) for place in places]
-        parts = [reduce(Value.__add__, map(Value.__mul__, query, key)) for key in keys]
-        dots = combine_across(self.k, parts, Value.__add__, self.team)
+        parts = [reduce(Register.__add__, map(Register.__mul__, query, key)) for key in keys]
+        dots = all_reduce(self.k, parts, Register.__add__, self.team)
         entries = [
             [load(broadcast_index((*self.row, place), load.shape), 1)[0] for load in self.score_operands]
             for place in places
@@ -88,21 +88,21 @@ class _Workgroup:
         base = peak.eq(-math.inf).select(0, peak)
         weights, factor = [(score - base).call(Glsl.Exp) for score in scores], (earlier - base).call(Glsl.Exp)
         self.peak.set(peak)
-        self.total.set(reduce(Value.__add__, weights, self.total.get() * factor))
+        self.total.set(reduce(Register.__add__, weights, self.total.get() * factor))
         values = [self._load(self.value, (*self.batch, place)) for place in places]
         for total, *column in zip(self.sums, *values, strict=True):
-            total.set(reduce(Value.__add__, map(Value.__mul__, weights, column), total.get() * factor))
+            total.set(reduce(Register.__add__, map(Register.__mul__, weights, column), total.get() * factor))
 
     def store_results(self, store: Storer) -> None:
         k, own = self.k, self.peak.get()
-        (peak,) = combine_across(k, [own], greater, self.teams, self.team)
+        (peak,) = all_reduce(k, [own], greater, self.teams, self.team)
         factor = (own - peak.eq(-math.inf).select(0, peak)).call(Glsl.Exp)
         for number, (inside, position) in enumerate(self._stretch(self.value)):
             parts = [self.total, *self.sums[number * self.count : (number + 1) * self.count]]
-            total, *sums = combine_across(
-                k, [x.get() * factor for x in parts], Value.__add__, self.teams, self.team
+            total, *sums = all_reduce(
+                k, [x.get() * factor for x in parts], Register.__add__, self.teams, self.team
             )
-            scale = total.eq(0).select(0 if self.op.zeros_when_blind else math.nan, 1 / total)
+            scale = total.eq(0).select(0 if self.op.zero_fully_masked_rows else math.nan, 1 / total)
             with k.when(all_of(inside, k.guard(self.own_team, 1)[0])):
                 store((*self.row, position), [x * scale for x in sums])
 

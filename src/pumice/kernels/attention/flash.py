@@ -23,15 +23,15 @@ from pumice.kernels.tensor_kernel import TensorKernel, all_of
 from pumice.spirv import (
     F32,
     I32,
-    QUAD,
+    VEC4,
     Format,
     Glsl,
     Handle,
     Matrices,
     MatrixShape,
+    Register,
     Shared,
-    Value,
-    combine_across,
+    all_reduce,
     pack,
     unpack,
     vector,
@@ -39,7 +39,7 @@ from pumice.spirv import (
 
 
 @dataclass(frozen=True)
-class Blocking:
+class AttentionConfig:
     matrix: MatrixShape
     subgroups: int
     keys: int
@@ -65,7 +65,7 @@ class Blocking:
 
 
 def attention(
-    k: TensorKernel, op: Attention, blocking: Blocking, operands: Sequence[Loader], store: Storer
+    k: TensorKernel, op: Attention, blocking: AttentionConfig, operands: Sequence[Loader], store: Storer
 ) -> None:
     workgroup = _Workgroup(k, op, blocking, operands)
     workgroup.attend()
@@ -74,7 +74,7 @@ def attention(
 
 class _Workgroup:
     def __init__(
-        self, k: TensorKernel, op: Attention, blocking: Blocking, operands: Sequence[Loader]
+        self, k: TensorKernel, op: Attention, blocking: AttentionConfig, operands: Sequence[Loader]
     ) -> None:
         self.k, self.op, self.blocking, self.matrix = k, op, blocking, blocking.matrix
         query, key, value, _, start = op.split(operands)
@@ -99,7 +99,7 @@ class _Workgroup:
         self.row = self.first_row + self.subgroup * self.matrix.m + self.line
 
         self.shift = first_query(k, start, self.keys)
-        self.shared = Shared(k, QUAD, blocking.shared_quads(width, self.width))
+        self.shared = Shared(k, VEC4, blocking.shared_quads(width, self.width))
         self.scratch = self.subgroup * blocking.scratch_quads
         self.key_start = blocking.subgroups * blocking.scratch_quads
         self.value_start = self.key_start + blocking.tile_quads(blocking.keys, width)
@@ -157,7 +157,7 @@ class _Workgroup:
             self._weigh(self._masked(self._own_quads(block // 4), first))
             self._add_values()
 
-    def _query_fragments(self, words: list[Value]) -> list[Handle]:
+    def _query_fragments(self, words: list[Register]) -> list[Handle]:
         tile, row = self.query_tile, self.subgroup * self.matrix.m
         tile.stash(words, self.shared, self.key_start)
         self.k.barrier()
@@ -215,11 +215,11 @@ class _Workgroup:
     def _weigh(self, scores: Run) -> None:
         """Leaves the block's weights in scratch memory, and shrinks the sums so far to match them."""
         k, earlier = self.k, self.peak.get()
-        (peak,) = combine_across(k, [reduce(greater, scores, earlier)], greater, self.team, self.matrix.m)
+        (peak,) = all_reduce(k, [reduce(greater, scores, earlier)], greater, self.team, self.matrix.m)
         base = peak.eq(-math.inf).select(0, peak)
         weights, factor = [(score - base).call(Glsl.Exp) for score in scores], (earlier - base).call(Glsl.Exp)
         self.peak.set(peak)
-        self.total.set(self.total.get() * factor + reduce(Value.__add__, weights))
+        self.total.set(self.total.get() * factor + reduce(Register.__add__, weights))
         weight_pitch, factor_pitch = pitch(self.blocking.keys // 8), pitch(self.matrix.n // 4)
         start = self.scratch + self.line * weight_pitch + self.member * (len(weights) // 8)
         for at in range(len(weights) // 8):
@@ -250,8 +250,8 @@ class _Workgroup:
 
     def store_results(self, store: Storer) -> None:
         k, at_once = self.k, self.blocking.keys // self.matrix.n
-        (total,) = combine_across(k, [self.total.get()], Value.__add__, self.team, self.matrix.m)
-        scale = total.eq(0).select(0 if self.op.zeros_when_blind else math.nan, 1 / total)
+        (total,) = all_reduce(k, [self.total.get()], Register.__add__, self.team, self.matrix.m)
+        scale = total.eq(0).select(0 if self.op.zero_fully_masked_rows else math.nan, 1 / total)
         in_rows, row = k.guard(self.row, self.queries)
         k.barrier(subgroup=True)
         for first in range(0, len(self.sums), at_once):

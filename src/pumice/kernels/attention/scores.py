@@ -10,7 +10,7 @@ from pumice.kernels.access import Loader
 from pumice.kernels.math import scalar
 from pumice.kernels.math.transcendental import tanh
 from pumice.kernels.tensor_kernel import TensorKernel
-from pumice.spirv import BOOL, U32, Glsl, Value
+from pumice.spirv import BOOL, U32, Glsl, Register
 
 
 def score_operands(op: Attention, operands: Sequence[Loader]) -> list[Loader]:
@@ -19,7 +19,7 @@ def score_operands(op: Attention, operands: Sequence[Loader]) -> list[Loader]:
     return [*op.mod_operands(operands), *([] if mask is None else [mask])]
 
 
-def finished(op: Attention, dot: Value, entries: Sequence[Value]) -> Value:
+def finished(op: Attention, dot: Register, entries: Sequence[Register]) -> Register:
     """The score from a query's and a key's dot product, and its element of each of `score_operands`."""
     score = tanh(dot * (op.scale / op.cap)) * op.cap if op.cap else dot * op.scale
     pending = iter(entries)
@@ -35,13 +35,13 @@ def finished(op: Attention, dot: Value, entries: Sequence[Value]) -> Value:
     return mask.select(score, -math.inf) if mask.type == BOOL else score + mask
 
 
-def first_query(k: TensorKernel, start: Loader | None, keys: Size) -> Value:
+def first_query(k: TensorKernel, start: Loader | None, keys: Size) -> Register:
     """Its position among the keys."""
     if start is None:
         return k.u32(0)
     return start((), 1)[0].call(Glsl.SMax, 0).bitcast(U32).call(Glsl.UMin, k.integer(keys))
 
 
-def greater(a: Value, b: Value) -> Value:
+def greater(a: Register, b: Register) -> Register:
     """A NaN need not win: it spoils its own weight, and so the row."""
     return a.call(Glsl.NMax, b)

@@ -6,7 +6,7 @@ corrected once, by what it leaves of the dividend.
 
 import math
 
-from pumice.spirv import F32, U32, Glsl, Value
+from pumice.spirv import F32, U32, Glsl, Register
 
 _UPPER_HALF = 0xFFFFF000
 """Twelve of a float32's 24 significant bits."""
@@ -14,7 +14,7 @@ _TINY = 2.0**-75
 """Below this, a lower half or a product of two may be flushed to zero."""
 
 
-def divide(a: Value, b: Value) -> Value:
+def divide(a: Register, b: Register) -> Register:
     if b.literal and abs(math.frexp(b.literal)[0]) == 0.5 and 2.0**-126 < abs(b.literal) < 2.0**126:
         return a * (1 / b.literal)
     if a.function.module.device.software or 0 in (a.literal, b.literal):
@@ -23,7 +23,7 @@ def divide(a: Value, b: Value) -> Value:
     return (abs(refined) < math.inf).select(refined, rough)
 
 
-def _single(a: Value, b: Value) -> tuple[Value, Value]:
+def _single(a: Register, b: Register) -> tuple[Register, Register]:
     shrink = (abs(b) > 2.0**100).select(b.like(2.0**-32), 1)
     a, b = a * shrink, b * shrink
     with a.function.exact():
@@ -32,7 +32,7 @@ def _single(a: Value, b: Value) -> tuple[Value, Value]:
         return rough, _rest(a, b, rough).call(Glsl.Fma, reciprocal, rough)
 
 
-def _rest(a: Value, b: Value, quotient: Value) -> Value:
+def _rest(a: Register, b: Register, quotient: Register) -> Register:
     """`a - quotient * b`, with no rounding of the product."""
     if a.function.module.device.fuses_fma:
         return (-quotient).call(Glsl.Fma, b, a)
@@ -43,12 +43,12 @@ def _rest(a: Value, b: Value, quotient: Value) -> Value:
     return ((abs(a) > _TINY) & (abs(b) > _TINY) & (abs(quotient) > _TINY)).select(rest, 0)
 
 
-def _halves(x: Value) -> tuple[Value, Value]:
+def _halves(x: Register) -> tuple[Register, Register]:
     upper = (x.bitcast(U32) & _UPPER_HALF).bitcast(F32)
     return upper, x - upper
 
 
-def _double(a: Value, b: Value) -> tuple[Value, Value]:
+def _double(a: Register, b: Register) -> tuple[Register, Register]:
     with a.function.exact():
         rough = a / b
         rest = (-rough).call(Glsl.Fma, b, a)

@@ -8,14 +8,14 @@ from typing import cast
 from pumice.ir import DType, Number, Scalar
 from pumice.kernels.access import format_of
 from pumice.kernels.math import quotients, transcendental, trigonometry
-from pumice.spirv import BOOL, F32, I32, U32, Fault, Glsl, Kernel, Op, Value, rounded
+from pumice.spirv import BOOL, F32, I32, U32, Fault, Glsl, Kernel, Opcode, Register, rounded
 
 
-def literal(k: Kernel, number: Number, dtype: DType) -> Value:
+def literal(k: Kernel, number: Number, dtype: DType) -> Register:
     return k.constant(format_of(dtype).type, number)
 
 
-def apply(function: Scalar, dtype: DType, *operands: Value) -> Value:
+def apply(function: Scalar, dtype: DType, *operands: Register) -> Register:
     """`dtype` is the result's."""
     data = operands[-1]
     rule = (_ON_BOOLEANS if data.type == BOOL else {}).get(function) or _RULES[function]
@@ -23,30 +23,36 @@ def apply(function: Scalar, dtype: DType, *operands: Value) -> Value:
     return rounded(format_of(dtype), result) if dtype.is_integer and function in _MAY_OVERFLOW else result
 
 
-def convert(value: Value, dtype: DType) -> Value:
+def convert(value: Register, dtype: DType) -> Register:
     format = format_of(dtype)
-    if value.type == F32 and format.type != F32 and _made_by(value) in (Op.ConvertSToF, Op.ConvertUToF):
+    if (
+        value.type == F32
+        and format.type != F32
+        and _made_by(value) in (Opcode.ConvertSToF, Opcode.ConvertUToF)
+    ):
         # Drivers join two conversions into one, and so lose the rounding between them.
         value = (value.bitcast(U32) | cast(Kernel, value.function).unknown_zero).bitcast(F32)
     return rounded(format, value.to(format.type))
 
 
-def _made_by(value: Value) -> Op | None:
+def _made_by(value: Register) -> Opcode | None:
     return value.definition[0] if value.definition else None
 
 
-def _in_order(combine: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+def _in_order(combine: Callable[[Register, Register], Register]) -> Callable[[Register, Register], Register]:
     """Drivers regroup sums, which undoes `x + big - big` and Kahan's sum. A product may still be fused in."""
 
-    def add(a: Value, b: Value) -> Value:
+    def add(a: Register, b: Register) -> Register:
         makers = {_made_by(a), _made_by(b)}
-        with a.function.exact(bool(makers & {Op.FAdd, Op.FSub, Op.FNegate}) and Op.FMul not in makers):
+        with a.function.exact(
+            bool(makers & {Opcode.FAdd, Opcode.FSub, Opcode.FNegate}) and Opcode.FMul not in makers
+        ):
             return combine(a, b)
 
     return add
 
 
-def _divide(a: Value, b: Value) -> Value:
+def _divide(a: Register, b: Register) -> Register:
     k = cast(Kernel, a.function)
     if a.type.kind != "float":
         if not b.literal:
@@ -54,16 +60,16 @@ def _divide(a: Value, b: Value) -> Value:
         # The most negative number over -1 is undefined, and traps on CPUs.
         divisor = (b.eq(0) | b.eq(-1)).select(1, b)
         # A driver that knows the divisor may turn `a - a / b * b` into a remainder, which ignores signs.
-        quotient = k.compute(Op.SDiv, a.type, a, divisor + k.unknown_zero.bitcast(I32).to(a.type))
+        quotient = k.compute(Opcode.SDiv, a.type, a, divisor + k.unknown_zero.bitcast(I32).to(a.type))
         return b.eq(-1).select(-a, quotient)
     return quotients.divide(a, b)
 
 
-def _fmod(a: Value, b: Value) -> Value:
+def _fmod(a: Register, b: Register) -> Register:
     return transcendental.fmod(a, b) if a.type.kind == "float" else a - _divide(a, b) * b
 
 
-def _power(base: Value, exponent: Value) -> Value:
+def _power(base: Register, exponent: Register) -> Register:
     if base.type.kind == "float":
         return transcendental.power(base, exponent)
     k = base.function
@@ -75,8 +81,8 @@ def _power(base: Value, exponent: Value) -> Value:
     return ((exponent < 0) & abs(base).ne(1)).select(0, result.get())
 
 
-def _extreme(larger: bool) -> Callable[[Value, Value], Value]:
-    def choose(a: Value, b: Value) -> Value:
+def _extreme(larger: bool) -> Callable[[Register, Register], Register]:
+    def choose(a: Register, b: Register) -> Register:
         if a.literal is not None:
             a, b = b, a
         takes_b = a < b if larger else b < a
@@ -87,23 +93,25 @@ def _extreme(larger: bool) -> Callable[[Value, Value], Value]:
     return choose
 
 
-def _require(condition: Value) -> Value:
+def _require(condition: Register) -> Register:
     cast(Kernel, condition.function).report(Fault.ASSERTION, ~condition)
     return condition
 
 
-def _glsl(function: Glsl) -> Callable[[Value], Value]:
+def _glsl(function: Glsl) -> Callable[[Register], Register]:
     return lambda x: x.call(function)
 
 
-def is_less(a: Value, b: Value) -> Value:
+def is_less(a: Register, b: Register) -> Register:
     return ~a & b if a.type == BOOL else a < b
 
 
-def _false_for_nan(compare: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+def _false_for_nan(
+    compare: Callable[[Register, Register], Register],
+) -> Callable[[Register, Register], Register]:
     """A driver settles `abs(x) >= 0` from the range of `abs` alone."""
 
-    def ordered(a: Value, b: Value) -> Value:
+    def ordered(a: Register, b: Register) -> Register:
         if a.type.kind != "float" or (a.literal is None and b.literal is None):
             return compare(a, b)
         return compare(a, b) & ~(a if a.literal is None else b).is_nan()
@@ -111,7 +119,7 @@ def _false_for_nan(compare: Callable[[Value, Value], Value]) -> Callable[[Value,
     return ordered
 
 
-_RULES: dict[Scalar, Callable[..., Value]] = {
+_RULES: dict[Scalar, Callable[..., Register]] = {
     Scalar.ADD: _in_order(operator.add),
     Scalar.SUB: _in_order(operator.sub),
     Scalar.MUL: operator.mul,
@@ -139,21 +147,21 @@ _RULES: dict[Scalar, Callable[..., Value]] = {
     Scalar.NORMAL_CDF: transcendental.normal_cdf,
     Scalar.ATAN2: trigonometry.atan2,
     Scalar.LOG_ADD_EXP: transcendental.log_add_exp,
-    Scalar.SIGN_BIT: Value.sign_bit,
+    Scalar.SIGN_BIT: Register.sign_bit,
     Scalar.SHIFT_LEFT: operator.lshift,
     Scalar.SHIFT_RIGHT: operator.rshift,
     Scalar.AND: operator.and_,
     Scalar.OR: operator.or_,
     Scalar.XOR: operator.xor,
     Scalar.NOT: operator.invert,
-    Scalar.EQ: Value.eq,
-    Scalar.NE: Value.ne,
+    Scalar.EQ: Register.eq,
+    Scalar.NE: Register.ne,
     Scalar.LT: _false_for_nan(is_less),
     Scalar.LE: _false_for_nan(operator.le),
     Scalar.REQUIRE: _require,
-    Scalar.WHERE: Value.select,
+    Scalar.WHERE: Register.select,
 }
-_ON_BOOLEANS: dict[Scalar, Callable[..., Value]] = {
+_ON_BOOLEANS: dict[Scalar, Callable[..., Register]] = {
     Scalar.ADD: operator.or_,
     Scalar.MAX: operator.or_,
     Scalar.MUL: operator.and_,

@@ -6,7 +6,7 @@ float32 builds on the hardware's `exp`. float64 has no such instruction, so it u
 import math
 from collections.abc import Sequence
 
-from pumice.spirv import F32, F64, I32, U32, Glsl, Op, Value
+from pumice.spirv import F32, F64, I32, U32, Glsl, Opcode, Register
 
 # log2(erfc(x)) / -x on [0, 4], fitted so that erf is within 8e-8.
 _ERFC_EXPONENT = (
@@ -18,7 +18,7 @@ _TANH_SERIES = (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835)
 _LN2_PARTS = (6.93147180369123816490e-01, 1.90821492927058770002e-10)
 
 
-def exp(x: Value) -> Value:
+def exp(x: Register) -> Register:
     if x.type == F32:
         return x.call(Glsl.Exp)
     bounded = (abs(x) > 750).select((x < 0).select(x.like(-750), 750), x)
@@ -28,12 +28,12 @@ def exp(x: Value) -> Value:
     return series * power_of_two(x, exponent >> 1) * power_of_two(x, exponent - (exponent >> 1))
 
 
-def expm1(x: Value) -> Value:
+def expm1(x: Register) -> Register:
     series = x * horner(x, [1 / math.factorial(n + 1) for n in range(7 if x.type == F32 else 13)])
     return (abs(x) < 0.25).select(series, exp(x) - 1)
 
 
-def log(x: Value) -> Value:
+def log(x: Register) -> Register:
     """Within a rounding or so, unlike the hardware's: models truncate logarithms to find buckets."""
     tiny = x < (2.0**-100 if x.type == F32 else 2.0**-1000)
     scaled = tiny.select(x * 2.0**64, (x > 2.0**100).select(x * 2.0**-64, x))
@@ -49,11 +49,11 @@ def log(x: Value) -> Value:
     return (x > 0).select(finite, x.eq(0).select(x.like(-math.inf), math.nan))
 
 
-def log1p(x: Value) -> Value:
+def log1p(x: Register) -> Register:
     return (abs(x) < 0.25).select(_log_series(x), log(x + 1))
 
 
-def tanh(x: Value) -> Value:
+def tanh(x: Register) -> Register:
     size = (abs(x) > 20).select(20, abs(x))
     if x.type == F64:
         grown = expm1(size * 2)
@@ -61,7 +61,7 @@ def tanh(x: Value) -> Value:
     return (size < 0.3).select(x * horner(x * x, _TANH_SERIES), with_sign_of(x, 1 - 2 / (exp(size * 2) + 1)))
 
 
-def erf(x: Value) -> Value:
+def erf(x: Register) -> Register:
     if x.type == F64:
         return _erf64(x)
     size = (abs(x) > 4).select(4, abs(x))
@@ -70,14 +70,14 @@ def erf(x: Value) -> Value:
     return (size < 0.125).select(near, with_sign_of(x, far))
 
 
-def normal_cdf(x: Value) -> Value:
+def normal_cdf(x: Register) -> Register:
     if x.type == F64:
         return _erf64(x * math.sqrt(0.5)) * 0.5 + 0.5
     tail = horner(abs(x), _TAIL_EXPONENT).call(Glsl.Exp2)
     return (x < 0).select(tail, 1 - tail)
 
 
-def round_even(x: Value) -> Value:
+def round_even(x: Register) -> Register:
     if x.type == F32:
         return x.call(Glsl.RoundEven)
     below = x.call(Glsl.Floor)  # lavapipe's own gives 1 for a float64 1.5
@@ -85,12 +85,12 @@ def round_even(x: Value) -> Value:
     return up.select(below + 1, below)
 
 
-def log_add_exp(a: Value, b: Value) -> Value:
+def log_add_exp(a: Register, b: Register) -> Register:
     larger = (a < b).select(b, a)
     return a.eq(b).select(a + math.log(2), larger + log1p(exp(-abs(a - b))))
 
 
-def power(base: Value, exponent: Value) -> Value:
+def power(base: Register, exponent: Register) -> Register:
     size = abs(base)
     result = size.eq(1).select(1, exp(exponent * log(size)))
     whole = exponent.eq(exponent.call(Glsl.Floor))
@@ -106,7 +106,7 @@ def power(base: Value, exponent: Value) -> Value:
     return exponent.eq(0).select(1, base.sign_bit().select(negated, result))
 
 
-def fmod(a: Value, b: Value) -> Value:
+def fmod(a: Register, b: Register) -> Register:
     """Long division, in which every step is exact."""
     k = a.function
     gap = exponent_of(a) - exponent_of(b)
@@ -122,35 +122,37 @@ def fmod(a: Value, b: Value) -> Value:
     return valid.select(with_sign_of(a, rest.get()), math.nan)
 
 
-def exponent_of(x: Value) -> Value:
+def exponent_of(x: Register) -> Register:
     shift, bias = (23, 127) if x.type == F32 else (20, 1023)
     return (x.high_word() >> shift & 2 * bias + 1).bitcast(I32) - bias
 
 
-def power_of_two(like: Value, exponent: Value) -> Value:
+def power_of_two(like: Register, exponent: Register) -> Register:
     if like.type == F32:
         return (exponent + 127 << 23).bitcast(F32)
     k = like.function
-    words = k.compute(Op.CompositeConstruct, U32.vector(2), k.u32(0), (exponent + 1023 << 20).bitcast(U32))
+    words = k.compute(
+        Opcode.CompositeConstruct, U32.vector(2), k.u32(0), (exponent + 1023 << 20).bitcast(U32)
+    )
     return words.bitcast(F64)
 
 
-def _is_odd(whole: Value) -> Value:
+def _is_odd(whole: Register) -> Register:
     return (whole * 0.5).ne((whole * 0.5).call(Glsl.Floor))
 
 
-def with_sign_of(x: Value, magnitude: Value) -> Value:
+def with_sign_of(x: Register, magnitude: Register) -> Register:
     return x.sign_bit().select(-magnitude, magnitude)
 
 
-def horner(x: Value, coefficients: Sequence[float]) -> Value:
+def horner(x: Register, coefficients: Sequence[float]) -> Register:
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total * x + coefficient
     return total
 
 
-def _reduced(x: Value, multiple: Value, parts: Sequence[float]) -> Value:
+def _reduced(x: Register, multiple: Register, parts: Sequence[float]) -> Register:
     """`x - multiple * sum(parts)`. The leading parts end in zero bits, so their products are exact."""
     with x.function.exact():
         for part in parts:
@@ -158,14 +160,14 @@ def _reduced(x: Value, multiple: Value, parts: Sequence[float]) -> Value:
     return x
 
 
-def _log_series(x: Value) -> Value:
+def _log_series(x: Register) -> Register:
     """log(1 + x) for small x."""
     ratio = x / (x + 2)
     tail = ratio * ratio * horner(ratio * ratio, [2 / (2 * n + 3) for n in range(4 if x.type == F32 else 10)])
     return x - ratio * (x - tail)  # the division's error touches only the small term
 
 
-def _erf64(x: Value) -> Value:
+def _erf64(x: Register) -> Register:
     k, size = x.function, (abs(x) > 6).select(6, abs(x))
     term, total = k.variable(size), k.variable(size)
     with k.loop(3, 240, 2, turns=120) as odd:

@@ -4,18 +4,18 @@ import math
 from functools import cache
 
 from pumice.kernels.math.transcendental import exponent_of, horner, with_sign_of
-from pumice.spirv import F32, I32, U32, Value
+from pumice.spirv import F32, I32, U32, Register
 
 
-def sin(x: Value) -> Value:
+def sin(x: Register) -> Register:
     return with_sign_of(x, _sine(abs(x), 0))
 
 
-def cos(x: Value) -> Value:
+def cos(x: Register) -> Register:
     return _sine(abs(x), 1)
 
 
-def atan2(y: Value, x: Value) -> Value:
+def atan2(y: Register, x: Register) -> Register:
     steep = abs(y) > abs(x)
     low, high = steep.select(abs(x), abs(y)), steep.select(abs(y), abs(x))
     ratio = low.eq(high).select(
@@ -32,7 +32,7 @@ def atan2(y: Value, x: Value) -> Value:
     return x.is_nan().select(x, angle) if y.literal == 0 else angle  # a driver folds that ratio to zero
 
 
-def _sine(x: Value, quarter_turns: int) -> Value:
+def _sine(x: Register, quarter_turns: int) -> Register:
     """sin(x + quarter_turns * pi / 2), for x >= 0."""
     quadrant, angle = _nearest_quarter(x)
     count, square = 5 if x.type == F32 else 9, angle * angle
@@ -43,7 +43,7 @@ def _sine(x: Value, quarter_turns: int) -> Value:
     return (x < math.inf).select((quadrant & 2).eq(0).select(result, -result), math.nan)
 
 
-def _nearest_quarter(x: Value) -> tuple[Value, Value]:
+def _nearest_quarter(x: Register) -> tuple[Register, Register]:
     """The nearest quarter turn and the angle from it, by fixed-point arithmetic that holds for any float."""
     digits, largest = (23, 127) if x.type == F32 else (52, 1023)
     *mantissa, top = x.bitcast(U32.vector(x.type.bits // 32)).scalars()
@@ -66,7 +66,7 @@ def _nearest_quarter(x: Value) -> tuple[Value, Value]:
     return small.select(0, quadrant), small.select(x, turns * (2 * math.pi * 2.0**-32))
 
 
-def _low_product(short: list[Value], long: list[Value]) -> list[Value]:
+def _low_product(short: list[Register], long: list[Register]) -> list[Register]:
     """As many words of the product as `long` has. All are listed from the least significant."""
     total = [long[0].like(0)] * len(long)
     for offset, a in enumerate(short):
@@ -78,7 +78,7 @@ def _low_product(short: list[Value], long: list[Value]) -> list[Value]:
     return total
 
 
-def _product_high(a: Value, b: Value) -> Value:
+def _product_high(a: Register, b: Register) -> Register:
     first = (a >> 16) * (b & 0xFFFF) + ((a & 0xFFFF) * (b & 0xFFFF) >> 16)
     second = (a & 0xFFFF) * (b >> 16) + (first & 0xFFFF)
     return (a >> 16) * (b >> 16) + (first >> 16) + (second >> 16)

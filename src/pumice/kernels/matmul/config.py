@@ -10,7 +10,7 @@ REGISTER_FRAGMENT = MatrixShape(4, 4, 4)
 
 
 @dataclass(frozen=True)
-class Tiling:
+class GemmConfig:
     """A workgroup computes `rows` by `columns` results, taking `inner` of the sum at each step.
 
     Its workers form a grid over the rows, the columns and the step's part of the sum. With a `matrix`

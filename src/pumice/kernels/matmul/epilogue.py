@@ -10,7 +10,7 @@ from pumice.kernels.access import Run, lane, run_length
 from pumice.kernels.matmul.problem import Problem
 from pumice.kernels.matmul.workers import Worker
 from pumice.kernels.tensor_kernel import Condition, TensorKernel, all_of
-from pumice.spirv import Format, Shared, Value, unpack
+from pumice.spirv import Format, Register, Shared, unpack
 
 _UNROLLED_TURNS = 4
 _FEW_TURNS = 2
@@ -106,4 +106,4 @@ class Results:
             parts.append(
                 unpack(Format.FLOAT32, [word for quad in quads for word in quad.scalars()], self.width)
             )
-        return [reduce(Value.__add__, column) for column in zip(*parts, strict=True)]
+        return [reduce(Register.__add__, column) for column in zip(*parts, strict=True)]

@@ -3,16 +3,16 @@
 from pumice.ir import Size
 from pumice.ir.indexing import unflatten
 from pumice.ir.symbolic import at_most, ceil_div
-from pumice.kernels.matmul.config import Tiling
+from pumice.kernels.matmul.config import GemmConfig
 from pumice.kernels.matmul.epilogue import Results
 from pumice.kernels.matmul.problem import Problem
 from pumice.kernels.matmul.tile import Tile
 from pumice.kernels.matmul.workers import SubgroupWorker, ThreadWorker
 from pumice.kernels.tensor_kernel import TensorKernel
-from pumice.spirv import QUAD, Shared
+from pumice.spirv import VEC4, Shared
 
 
-def tiled_product(k: TensorKernel, problem: Problem, tiling: Tiling) -> None:
+def tiled_product(k: TensorKernel, problem: Problem, tiling: GemmConfig) -> None:
     workgroup = _Workgroup(k, problem, tiling)
     results = Results(
         k, problem, workgroup.worker, workgroup.shared, (workgroup.batch, workgroup.row, workgroup.column)
@@ -26,7 +26,7 @@ def tiled_product(k: TensorKernel, problem: Problem, tiling: Tiling) -> None:
 
 
 class _Workgroup:
-    def __init__(self, k: TensorKernel, problem: Problem, tiling: Tiling) -> None:
+    def __init__(self, k: TensorKernel, problem: Problem, tiling: GemmConfig) -> None:
         self.k, self.problem, self.tiling = k, problem, tiling
         grid = (problem.batch, ceil_div(problem.rows, tiling.rows), ceil_div(problem.columns, tiling.columns))
         cooperative = tiling.matrix is not None
@@ -34,7 +34,7 @@ class _Workgroup:
         self.worker = SubgroupWorker(k, tiling) if cooperative else ThreadWorker(k, tiling)
         self.batch, down, across = unflatten(group, grid)
         self.row, self.column = down * tiling.rows, across * tiling.columns
-        self.shared = Shared(k, QUAD, tiling.shared_quads(problem))
+        self.shared = Shared(k, VEC4, tiling.shared_quads(problem))
         self.tiles = [
             Tile(
                 k,

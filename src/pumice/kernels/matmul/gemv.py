@@ -10,13 +10,13 @@ from pumice.ir.indexing import unflatten
 from pumice.ir.symbolic import ceil_div, content, hint, product
 from pumice.kernels.access import Loader, Run, Storer, lane
 from pumice.kernels.tensor_kernel import TensorKernel, all_of
-from pumice.spirv import F32, Value, combine_across
+from pumice.spirv import F32, Register, all_reduce
 
 MOST_ROWS = 8
 
 
 @dataclass(frozen=True)
-class Sharing:
+class GemvConfig:
     """A team of threads shares the sums of some columns. Each thread loads several runs of each at a time."""
 
     team: int
@@ -28,7 +28,7 @@ class Sharing:
 
 def matvec(
     k: TensorKernel,
-    sharing: Sharing,
+    sharing: GemvConfig,
     a: Loader,
     matrices: Sequence[Loader],
     publish: Callable[[Run], None],
@@ -67,10 +67,10 @@ def matvec(
                 left = a((*row, along(position)), count)
                 for (b, column), total in zip(columns, sums, strict=True):
                     part = reduce(
-                        Value.__add__, map(Value.__mul__, left, b((along(position), column), count))
+                        Register.__add__, map(Register.__mul__, left, b((along(position), column), count))
                     )
                     total.set(total.get() + (part if inside is None else inside.select(part, 0)))
-    sums_by_row = [combine_across(k, [x.get() for x in sums], Value.__add__, sharing.team) for sums in totals]
+    sums_by_row = [all_reduce(k, [x.get() for x in sums], Register.__add__, sharing.team) for sums in totals]
     with k.when(all_of(k.guard(wanted, bundles)[0], k.guard(member, 1)[0])):
         for index, run in zip(results, sums_by_row, strict=True):
             publish(run[:width])

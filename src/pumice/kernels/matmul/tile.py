@@ -10,7 +10,7 @@ from pumice.kernels.access import format_of, lane
 from pumice.kernels.matmul.config import pitch
 from pumice.kernels.matmul.problem import Factor
 from pumice.kernels.tensor_kernel import Condition, TensorKernel, all_of
-from pumice.spirv import Shared, Value, pack, unpack, vector
+from pumice.spirv import Register, Shared, pack, unpack, vector
 
 
 class Tile:
@@ -38,7 +38,7 @@ class Tile:
             outer = outer % 4 * (self.outer // 4) + outer // 4
         return outer * self.pitch + inner // self.quad
 
-    def fetch(self, batch: Size, first_outer: Size, first_inner: Size) -> list[Value]:
+    def fetch(self, batch: Size, first_outer: Size, first_inner: Size) -> list[Register]:
         """This thread's share of the tile at that corner, as words. Nothing waits for them before `stash`."""
         words = []
         for _, outer, inner in self._shares():
@@ -54,7 +54,7 @@ class Tile:
                 words += pack(self.format, [single for (single,) in singles])
         return words
 
-    def stash(self, words: list[Value], shared: Shared, start: Size) -> None:
+    def stash(self, words: list[Register], shared: Shared, start: Size) -> None:
         k, step = self.k, self.format.words(self.quad)
         for number, (needed, outer, inner) in enumerate(self._shares()):
             elements = unpack(self.format, words[number * step : (number + 1) * step], self.quad)
@@ -82,5 +82,5 @@ class Tile:
         present, index = self.factor.locate(batch, outer, inner * inner_run + lane(inner_run))
         return all_of(in_sum, present), index
 
-    def _load_words(self, index: Index) -> list[Value]:
+    def _load_words(self, index: Index) -> list[Register]:
         return pack(self.format, self.factor.load(index, self.count))

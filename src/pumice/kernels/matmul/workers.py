@@ -4,16 +4,16 @@ from itertools import product
 
 from pumice.ir import Size
 from pumice.ir.indexing import unflatten
-from pumice.kernels.matmul.config import Tiling, pitch
+from pumice.kernels.matmul.config import GemmConfig, pitch
 from pumice.kernels.matmul.tile import Tile
 from pumice.kernels.tensor_kernel import TensorKernel
-from pumice.spirv import F32, Format, Handle, Matrices, Shared, Value, pack, unpack, vector
+from pumice.spirv import F32, Format, Handle, Matrices, Register, Shared, pack, unpack, vector
 
 
 class Worker:
     """Owns a grid of fragments, interleaved with the other workers' so that strips are contiguous."""
 
-    def __init__(self, k: TensorKernel, tiling: Tiling, number: Value) -> None:
+    def __init__(self, k: TensorKernel, tiling: GemmConfig, number: Register) -> None:
         self.k, self.tiling = k, tiling
         down, across, deep = tiling.workers
         self.part, self.row, self.column = unflatten(
@@ -33,7 +33,7 @@ class Worker:
         """Write one row of fragments as float32, row-major, into the strip at `start`."""
         raise NotImplementedError
 
-    def _result_offset(self, start: Size, row: int, column: Size) -> Value:
+    def _result_offset(self, start: Size, row: int, column: Size) -> Register:
         line = self.row * self.tiling.fragment.m + row
         return self.k.integer(start + line * self.result_pitch + column // 4)
 
@@ -41,7 +41,7 @@ class Worker:
 class SubgroupWorker(Worker):
     """Cooperative matrices: the tensor cores."""
 
-    def __init__(self, k: TensorKernel, tiling: Tiling) -> None:
+    def __init__(self, k: TensorKernel, tiling: GemmConfig) -> None:
         super().__init__(k, tiling, k.subgroup_index)
         self.matrices = Matrices(k, tiling.fragment)
         self.sums = [[k.variable(self.matrices.zeros()) for _ in self.columns] for _ in self.rows]
@@ -75,7 +75,7 @@ class SubgroupWorker(Worker):
 class ThreadWorker(Worker):
     """Float32 multiply-adds on 4 by 4 fragments in registers."""
 
-    def __init__(self, k: TensorKernel, tiling: Tiling) -> None:
+    def __init__(self, k: TensorKernel, tiling: GemmConfig) -> None:
         super().__init__(k, tiling, k.local_index)
         rows, columns = 4 * len(self.rows), 4 * len(self.columns)
         self.sums = [[k.variable(k.constant(F32, 0)) for _ in range(columns)] for _ in range(rows)]
@@ -98,7 +98,7 @@ class ThreadWorker(Worker):
 
     def _fragment(
         self, shared: Shared, tile: Tile, start: Size, outer: Size, depth: Size
-    ) -> list[list[Value]]:
+    ) -> list[list[Register]]:
         """Four outer positions, with four elements of the sum for each."""
         places = [(outer + n, depth) if tile.along_inner else (outer, depth + n) for n in range(4)]
         quads = [shared[self.k.integer(start + tile.offset(*place))] for place in places]

@@ -4,7 +4,7 @@ from pumice.ir import Index
 from pumice.ir.ops import Dequantize
 from pumice.kernels.access import Loader, Run, at_lane, lanes_in
 from pumice.kernels.tensor_kernel import TensorKernel
-from pumice.spirv import F32, U32, Value
+from pumice.spirv import F32, U32, Register
 
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
 
@@ -23,7 +23,7 @@ def dequantize(k: TensorKernel, op: Dequantize, words: Loader, scales: Loader, i
     return run
 
 
-def _centred(k: TensorKernel, word: Value, shift: int, bits: int) -> Value:
+def _centred(k: TensorKernel, word: Register, shift: int, bits: int) -> Register:
     """The field becomes part of a float's mantissa, because converting an integer is several times slower."""
     exponent = _MANTISSA_BITS - shift
     number = (word & (1 << bits) - 1 << shift | _EXPONENT_BIAS + exponent << _MANTISSA_BITS).bitcast(F32)

@@ -25,7 +25,7 @@ def memory_of(tensor: Tensor) -> tuple[Allocation, object]:
 
 
 def tensor_over(held: Allocation, dtype: DType, shape: tuple[int, ...]) -> Tensor:
-    storage = hooks.storage_over(memory.Buffer(held), held.size)
+    storage = hooks.storage_over(memory.StorageOwner(held), held.size)
     strides = row_major_strides([max(size, 1) for size in shape])
     return hooks.tensor_over(storage, 0, shape, strides, TORCH_DTYPES[dtype])
 

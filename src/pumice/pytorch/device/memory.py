@@ -35,7 +35,7 @@ def taint_log() -> TaintLog:
     return log_of(device())
 
 
-class Buffer:
+class StorageOwner:
     """A storage owns one."""
 
     __slots__ = ("memory",)
@@ -58,7 +58,7 @@ def size_class(nbytes: int) -> int:
     return max(-(-nbytes // step), 1) * step
 
 
-def take(size: int) -> Buffer:
+def take(size: int) -> StorageOwner:
     """`size` is a size class."""
     try:
         memory = _free[size].pop()
@@ -69,7 +69,7 @@ def take(size: int) -> Buffer:
         except OutOfMemoryError:
             empty_cache()
             memory = device().allocate(size)
-    return Buffer(memory)
+    return StorageOwner(memory)
 
 
 def allocated_bytes() -> int:

@@ -13,7 +13,7 @@ from pumice.pytorch.device import memory, seeds
 from pumice.pytorch.device.calls import Call, MixedDevicesError, aliasing, is_same_view, may_be_refused
 from pumice.pytorch.device.numbers import form_of
 from pumice.pytorch.device.on_cpu import run_on_cpu, taking_numbers
-from pumice.pytorch.device.plans import Operand, Plan, ResizeNeededError, make_plan
+from pumice.pytorch.device.plans import DeviceTensor, Plan, ResizeNeededError, make_plan
 from pumice.pytorch.translate.registry import written_arguments
 
 _MOST_PLANS = 512
@@ -75,7 +75,7 @@ class Operator:
     def _plan(self, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Plan | str:
         """Or why the CPU must run it; nothing, where the CPU is only to raise its error."""
         operands = [
-            Operand(tuple(x.shape), x.stride(), x.dtype, (x.data_ptr() & 15) // x.itemsize)
+            DeviceTensor(tuple(x.shape), x.stride(), x.dtype, (x.data_ptr() & 15) // x.itemsize)
             for x in call.tensors
         ]
         targets = [

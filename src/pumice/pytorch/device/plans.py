@@ -16,12 +16,12 @@ from pumice.lowering.dtypes import supported_dtypes
 from pumice.passes import optimize
 from pumice.passes.specialize import specialize
 from pumice.pytorch.device import memory
-from pumice.pytorch.device.tracing import Layout, TracedCall, trace_call
+from pumice.pytorch.device.tracing import TensorLayout, TracedCall, trace_call
 from pumice.pytorch.tensors import dtype_of
 from pumice.runtime.immediate import Immediate
 
 
-class Operand(NamedTuple):
+class DeviceTensor(NamedTuple):
     """A tensor on the device. Kernels get the aligned address `skew` elements before its first."""
 
     shape: tuple[int, ...]
@@ -43,7 +43,7 @@ class Fresh(NamedTuple):
 
     size_class: int
     nbytes: int
-    layout: Layout
+    layout: TensorLayout
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class ResizeNeededError(Exception):
 
 def make_plan(
     function: Callable[..., Any],
-    operands: Sequence[Operand],
+    operands: Sequence[DeviceTensor],
     numbers: Sequence[torch.dtype],
     written: list[int],
     writes_directly: bool,
@@ -129,7 +129,7 @@ def _applied(traced: TracedCall, inputs: Sequence[Value]) -> Any:
     return iter([*typed, *values[len(typed) :]])
 
 
-def _fresh(layout: Layout) -> Fresh:
+def _fresh(layout: TensorLayout) -> Fresh:
     shape, strides, dtype = layout
     if memory.dense_order(shape, strides) is None:
         strides = torch.empty(shape, device="meta").stride()
@@ -137,13 +137,13 @@ def _fresh(layout: Layout) -> Fresh:
     return Fresh(memory.size_class(nbytes), nbytes, (shape, strides, dtype))
 
 
-def _in_memory_order(value: Value, layout: Layout) -> Value:
+def _in_memory_order(value: Value, layout: TensorLayout) -> Value:
     order = memory.dense_order(*layout[:2])
     assert order is not None
     return build.permute(value, order)
 
 
-def _stored(value: Value, target: Operand, directly: bool) -> Value:
+def _stored(value: Value, target: DeviceTensor, directly: bool) -> Value:
     is_dense = target.skew == 0 and memory.dense_order(target.shape, target.strides) is not None
     if (directly and is_dense) or 0 in target.shape:
         return _in_memory_order(value, target[:3])

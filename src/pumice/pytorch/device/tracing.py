@@ -22,7 +22,7 @@ from pumice.pytorch.translate.sizes import Symbols
 
 _tracer = ThreadPoolExecutor(1, "pumice-trace")
 """It must last: in a CUDA build without a GPU, fake mode keeps a pointer into the thread that enters it."""
-Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+TensorLayout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 """A tensor's shape, strides and type."""
 
 
@@ -30,13 +30,13 @@ Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 class TracedCall:
     graph: Graph
     """Its inputs are the tensors, and then a seed if it is `seeded`. Its outputs are only its checks."""
-    results: list[tuple[Value, Layout] | None]
+    results: list[tuple[Value, TensorLayout] | None]
     structure: pytree.TreeSpec
     seeded: bool
 
 
 def trace_call(
-    function: Callable[..., Any], layouts: Sequence[Layout], dtypes: Collection[DType]
+    function: Callable[..., Any], layouts: Sequence[TensorLayout], dtypes: Collection[DType]
 ) -> TracedCall:
     """Raises UnsupportedError, with the reason, unless all of `function` can run on the GPU."""
     # Within a kernel, the calling thread's dispatch keys and modes are set in ways that mislead tracing.
@@ -45,7 +45,9 @@ def trace_call(
 
 
 @mended_tracing()
-def _trace(function: Callable[..., Any], layouts: Sequence[Layout], dtypes: Collection[DType]) -> TracedCall:
+def _trace(
+    function: Callable[..., Any], layouts: Sequence[TensorLayout], dtypes: Collection[DType]
+) -> TracedCall:
     found: list[pytree.TreeSpec] = []
 
     def flat(*tensors: torch.Tensor) -> list[Any]:

@@ -30,7 +30,7 @@ class Traced:
 
     graph: Graph
     signature: Signature
-    lasting: frozenset[int]
+    persistent: frozenset[int]
     """The arguments that are a module's own tensors, and that the graph does not change."""
     trains: bool
     on_vk: bool
@@ -55,7 +55,7 @@ def compile_graph(
                 Traced(
                     graph,
                     signature,
-                    _lasting(stage),
+                    _persistent(stage),
                     stage != "inference",
                     any(map(is_on_vk, functional.graph.nodes)),
                     any(is_random(x.target) and not is_on_vk(x) for x in functional.graph.nodes),
@@ -108,7 +108,7 @@ def _visible_results(stage: str) -> int:
     return 0 if facts is None else int(facts.num_forward)
 
 
-def _lasting(stage: str) -> frozenset[int]:
+def _persistent(stage: str) -> frozenset[int]:
     if (facts := _forward_facts(stage)) is None:
         return frozenset()
     return frozenset(at for at in facts.static_input_indices if not facts.input_info[at].mutates_data)

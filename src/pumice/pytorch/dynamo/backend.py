@@ -72,7 +72,7 @@ class _Runner:
         ]
         self._inputs = {at: x for at, x in zip(tensors, traced.graph.inputs, strict=True) if x.type != OPAQUE}
         static = {at for at, x in self._inputs.items() if all(isinstance(size, int) for size in x.shape)}
-        self._foldable = [] if traced.on_vk else sorted(traced.lasting & static)  # those are there already
+        self._foldable = [] if traced.on_vk else sorted(traced.persistent & static)  # those are there already
         calls = {x.op.operator for x in traced.graph.values if isinstance(x.op, ops.HostCall)}
         draws_on_host = any(is_random(function_named(name)) for name in calls)
         self._seeds_cpu = traced.on_vk and draws_on_host and not traced.draws_for_cpu
@@ -116,7 +116,7 @@ class _Runner:
             _uploads.pop(device, None)
 
     def _lasts(self, position: int, argument: Any) -> bool:
-        is_weight = position in self._traced.lasting or changes.is_parameter(argument)
+        is_weight = position in self._traced.persistent or changes.is_parameter(argument)
         return is_weight and not is_vk_tensor(argument)
 
     def _build(self, args: Sequence[Any], stamps: Mapping[int, Stamp]) -> Program:
@@ -140,7 +140,7 @@ class _Runner:
     def _admit(self, program: Program, args: Sequence[Any], stamps: Mapping[int, Stamp]) -> None:
         if self._options.memory_limit is not None:
             sizes = {stamp: args[at].nbytes for at, stamp in stamps.items()}
-            program._executor.sites[0].admit_weights(sum(sizes.values()))
+            program._executor.budgets[0].admit_weights(sum(sizes.values()))
 
     def _resident(self, weight: Any, stamp: Stamp) -> Tensor:
         storage, view, writes = stamp

@@ -13,7 +13,7 @@ from pumice.ir import DType, Expr, Graph, Origin, Value, ops
 from pumice.ir.signature import FixedLeaf, InputLeaf, OutputLeaf, SizeLeaf, Tree
 from pumice.ir.symbolic import product
 from pumice.pytorch.translate.clones import drop_clones
-from pumice.pytorch.translate.operators.random import DRAWS, Drawer
+from pumice.pytorch.translate.operators.random import DRAWS, Rng
 from pumice.pytorch.translate.origin import origin_of
 from pumice.pytorch.translate.sizes import Symbols
 from pumice.pytorch.translate.translator import Translator
@@ -59,7 +59,7 @@ class Boundary:
         nodes = [x for x in self.graph_nodes if x.target in DRAWS and (anywhere or is_on_vk(x))]
         if nodes:
             seed = self.inputs[None] = Value(ops.Input("seed"), [], DType.INT32, [2])
-            seed.origin, self.translator.draws = Origin("seed"), dict.fromkeys(nodes, Drawer(seed))
+            seed.origin, self.translator.draws = Origin("seed"), dict.fromkeys(nodes, Rng(seed))
         return bool(nodes)
 
     def add_result(self, node: Any, result: Any) -> Tree:

@@ -29,8 +29,8 @@ def convolution_backward(
     wanted: Sequence[bool],
 ) -> list[Value | None]:
     window = window_of(weight.shape[2:], stride, padding, dilation)
-    of_x = convolve(gradient, weight, window, groups, x.shape[2:], not transposed)
-    of_weight = None
+    grad_input = convolve(gradient, weight, window, groups, x.shape[2:], not transposed)
+    grad_weight = None
     if wanted[1]:
         # The batch takes the place of the channels, and the smaller of the two slides over the other.
         image, kernel = (gradient, x) if transposed else (x, gradient)
@@ -38,9 +38,9 @@ def convolution_backward(
         rows = build.permute(split, [2, 1, 0, *range(3, split.rank)])
         merged = build.reshape(rows, (weight.shape[1], groups * image.shape[0], *image.shape[2:]))
         sliding = window_of(kernel.shape[2:], window.dilation, window.padding, window.stride)
-        of_weight = _swap_leading(build.conv(merged, _swap_leading(kernel), sliding, groups, window.size))
+        grad_weight = _swap_leading(build.conv(merged, _swap_leading(kernel), sliding, groups, window.size))
     sums = build.reduce(Scalar.ADD, gradient.to(gradient.dtype.arithmetic), [0, *range(2, gradient.rank)])
-    return [of_x, of_weight, build.reshape(sums, gradient.shape[1:2])]
+    return [grad_input, grad_weight, build.reshape(sums, gradient.shape[1:2])]
 
 
 def _swap_leading(x: Value) -> Value:
@@ -124,16 +124,16 @@ def attention_backward(
     scores = build.attention_scores(query, key, attn_mask, op)
     peak = build.reduce(Scalar.MAX, scores, [3])
     weights = where(peak.eq(-math.inf), 0, softmax(scores, 3, False))
-    of_weights = build.matmul(gradient, build.transpose(build.share_heads(value, query)))
-    of_scores = weights * (of_weights - build.reduce(Scalar.ADD, weights * of_weights, [3])) * op.scale
+    grad_weights = build.matmul(gradient, build.transpose(build.share_heads(value, query)))
+    grad_scores = weights * (grad_weights - build.reduce(Scalar.ADD, weights * grad_weights, [3])) * op.scale
 
     def per_shared_head(left: Value, right: Value) -> Value:
         heads = build.matmul(build.transpose(left), right)
         grouped = build.reshape(heads, (*key.shape[:2], heads.shape[1] // key.shape[1], *heads.shape[2:]))
         return build.squeeze(build.reduce(Scalar.ADD, grouped, [2]), [2])
 
-    of_query = build.matmul(of_scores, build.share_heads(key, query))
-    return [of_query, per_shared_head(of_scores, query), per_shared_head(weights, gradient)]
+    grad_query = build.matmul(grad_scores, build.share_heads(key, query))
+    return [grad_query, per_shared_head(grad_scores, query), per_shared_head(weights, gradient)]
 
 
 def _scale(query: Value, scale: float | None) -> float:

@@ -13,7 +13,7 @@ Draw = Callable[[Shape], Value]
 """Gives new float32 numbers in [0, 1) each time."""
 
 
-class Drawer:
+class Rng:
     def __init__(self, seed: Value) -> None:
         """`seed` is two int32, new for each call."""
         self._keys, self._count = [build.reshape(build.narrow(seed, 0, at, 1), ()) for at in (0, 1)], 0

@@ -38,7 +38,7 @@ def multi_head_attention(
     visible = None if hidden is None else ~hidden.to(DType.BOOL)
     if visible is not None and mask_type == _KEY_PADDING and visible.rank == 2:
         visible = build.reshape(visible, (visible.shape[0], 1, 1, visible.shape[1]))
-    op = ops.Attention((width // heads) ** -0.5, causal=False, zeros_when_blind=False)
+    op = ops.Attention((width // heads) ** -0.5, causal=False, zero_fully_masked_rows=False)
     attended = build.reshape(build.permute(build.attention(q, k, v, visible, op), [0, 2, 1, 3]), query.shape)
     weights = softmax(build.attention_scores(q, k, visible, op), -1, False)
     return [
