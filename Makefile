@@ -5,11 +5,10 @@ VULKAN := $(BIN)/python tools/with_vulkan.py
 PARALLEL := -n auto --maxprocesses 8 --dist worksteal
 PYTEST := $(BIN)/python -m pytest $(PARALLEL)
 LOWEST := .cache/lowest
-LOWEST_TESTS := tests/product/test_command_line.py tests/product/test_torch_compile.py \
-	tests/product/test_ray_example.py tests/saving tests/compiler/test_mutation.py tests/compiler/test_views.py \
-	tests/compiler/test_strides.py tests/product/test_threads.py tests/product/test_changed_weights.py tests/eager/test_device.py \
-	tests/language/test_chat.py tests/language/test_generating.py tests/language/test_settings.py \
-	tests/language/test_architectures.py::test_rotary_embeddings_that_a_long_call_has_changed
+LOWEST_TESTS := tests/archive tests/cli tests/project/test_ray_example.py tests/pytorch/capture tests/pytorch/dynamo \
+	tests/pytorch/test_threads.py tests/pytorch/device/test_device.py \
+	tests/llm/test_chat.py tests/llm/test_generating.py tests/llm/test_settings.py \
+	tests/llm/test_architectures.py::test_rotary_embeddings_that_a_long_call_has_changed
 
 .PHONY: demo test test-drivers test-commands test-lowest test-benchmarks fuzz lint conformance models soak benchmark
 

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pumice import archive
 from pumice.ir import DType, Graph, ops
+from pumice.ir.symbolic import Sizes
 from pumice.lowering import grouped
 from pumice.lowering.counts import large_counts
 from pumice.passes.partition import GpuPart, partition

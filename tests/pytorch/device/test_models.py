@@ -133,7 +133,7 @@ def test_compiled_dropout_draws_on_the_gpu(no_host_copies):
 def test_the_digits_example_learns(monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["example", "--epochs", "3"])
     with torch.enable_grad():
-        runpy.run_path(Path(__file__).parents[2] / "examples" / "train_digits.py", run_name="__main__")
+        runpy.run_path(Path(__file__).parents[3] / "examples" / "train_digits.py", run_name="__main__")
     assert float(re.findall(r"([\d.]+)%", capsys.readouterr().out)[-1]) > 85
 
 
