@@ -66,9 +66,16 @@ class Register(Handle):
         return self.function.compute(op, BOOL if operator in _COMPARISONS else self.type, self, right)
 
     def __add__(self, other: RegisterLike) -> Register:
-        return self._apply("+", other)
+        right = self.like(other)
+        if self.type.kind == "float":
+            for zero, x in (self, right), (right, self):
+                if repr(zero.literal) == "0.0":  # lavapipe 22 drops it, but adding it makes -0.0 positive
+                    return x.eq(0).select(zero, x)
+        return self._apply("+", right)
 
     def __sub__(self, other: RegisterLike) -> Register:
+        if self.type.kind == "float" and 0 in (self.literal, self.like(other).literal):
+            return self + -self.like(other)
         with self.function.exact(other is self):  # drivers fold x - x to zero, even for infinity
             return self._apply("-", other)
 
