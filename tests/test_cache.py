@@ -54,7 +54,7 @@ DAMAGE = {
     "another entry": lambda path, content, other: other,
     "signed garbage": lambda path, content, other: signed(path, b"\xff garbage"),
     "signed and negative": lambda path, content, other: signed(path, b"-1"),
-    "signed pickle of something else": lambda path, content, other: signed(path, pickle.dumps((1, 2))),
+    "signed JSON of something else": lambda path, content, other: signed(path, b"[1, 2]\n"),
 }
 
 
@@ -167,3 +167,20 @@ def test_clearing_goes_on_past_an_entry_that_is_locked(folder, monkeypatch):
     monkeypatch.setattr(Path, "unlink", refusing)
     fails("in use", "cache", "clear")
     assert len(entries(folder)) == 1
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()
+
+
+def test_an_entry_cannot_run_code(folder, run, tmp_path):
+    """Whoever can write to the cache can sign an entry too."""
+    run()
+    for path in entries(folder):
+        path.write_bytes(signed(path, pickle.dumps(Trap(tmp_path / "ran"))))
+    run()
+    assert not (tmp_path / "ran").exists()

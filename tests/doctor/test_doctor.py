@@ -26,7 +26,7 @@ def test_a_wrong_kernel_and_one_that_raises_fail_alone(few_checks, monkeypatch):
         raise RuntimeError("no pipeline in /home/ada/work")
 
     monkeypatch.setattr(scan, "exclusive_scan", lambda _k, _value, nothing, *_: nothing)
-    monkeypatch.setattr("pumice.lowering.codegen.merge_runs", broken)
+    monkeypatch.setattr("pumice.kernels.sort.merge_runs", broken)
     printed, status = command("doctor")
     assert status == 1 and printed.endswith("2 of 3 checks failed: scan; sort\n")
     assert "of 6300 elements are wrong" in printed and "RuntimeError: no pipeline in ~/work" in printed

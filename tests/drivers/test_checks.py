@@ -15,20 +15,20 @@ sys.modules["torch"] = None
 from pumice.cli import main
 main()
 """
-# With a GPU's teams and tiles, which a software device is otherwise spared.
+# With a GPU's thread counts and tiles, which a software device is otherwise spared.
 _AS_A_GPU = """
 import json, sys
 from dataclasses import replace
 from pumice import doctor, vulkan
-from pumice.lowering import codegen, tiles
+from pumice.kernels.matmul import heuristics
 
 device, limits = vulkan.open_device(), json.loads(sys.argv[1])
 device.capabilities = replace(device.capabilities, software=False, matrix_shapes=(), **limits)
-codegen.tilings = tiles.candidates  # the largest first
+heuristics.estimate = lambda *_: 0  # which leaves the largest tile first
 problems = {name: doctor.examine(doctor.CHECKS[name], device).problems for name in sys.argv[2:]}
 print(json.dumps([device.capabilities.subgroup_size, problems]))
 """
-_IN_TEAMS = ["int64", "reduce", "scan", "matvec, float32", "matvec, int4", "attention, one query"]
+_COLLECTIVE = ["int64", "reduce", "scan", "matvec, float32", "matvec, int4", "attention, one query"]
 
 
 def printed_by(code, environment, *args):
@@ -59,12 +59,12 @@ def test_the_doctor_is_content_and_needs_no_pytorch(driver, name):
     ],
     ids=["4", "8", "16", "none"],
 )
-def test_teams_at_each_subgroup_size_in_little_shared_memory(lanes, limits):
+def test_collectives_at_each_subgroup_size_in_little_shared_memory(lanes, limits):
     """Wider settings are of no use: lavapipe then reports 32 lanes or more, and still runs 16."""
     environment = using("lavapipe26") | {"LP_NATIVE_VECTOR_WIDTH": str(32 * lanes)}
     small = json.dumps(limits | {"shared_bytes": 16384})
-    size, problems = printed_by(_AS_A_GPU, environment, small, *_IN_TEAMS)
-    assert size == limits.get("subgroup_size", lanes) and problems == {name: [] for name in _IN_TEAMS}
+    size, problems = printed_by(_AS_A_GPU, environment, small, *_COLLECTIVE)
+    assert size == limits.get("subgroup_size", lanes) and problems == {name: [] for name in _COLLECTIVE}
 
 
 def test_a_tile_of_512_threads():

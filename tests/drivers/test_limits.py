@@ -131,7 +131,7 @@ def test_every_family_fits(offers):
             assert math.prod(grids[-1]) >= groups
     assert max(map(max, grids)) <= offers.max_groups and any(rows > 1 for _, rows in grids)
     assert {"attention", "conv", "matmul", "reduce", "scan", "sort"} <= {x.name for x in kernels.values()}
-    assert any(x.spilled for x in kernels.values()) and any(demands(x).shared for x in kernels.values())
+    assert any(x.overflow for x in kernels.values()) and any(demands(x).shared for x in kernels.values())
     for kernel in kernels.values():
         needs = demands(kernel)
         assert needs.threads <= offers.max_threads, kernel.name

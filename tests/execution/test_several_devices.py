@@ -17,7 +17,6 @@ from support.oracle import assert_same, check
 from torch import nn
 
 import pumice
-from pumice.execution import budget as budgets
 from pumice.execution import fitting
 from pumice.ir import ops
 from pumice.ir.graph import behind_views
@@ -40,7 +39,9 @@ def twins():
 def three(twins, monkeypatch):
     """The device, opened three times over."""
     known = twins | {info.name: device for info, device in twins.items()}
-    monkeypatch.setattr(budgets, "open_device", lambda wanted: known.get(wanted) or open_device(wanted))
+    monkeypatch.setattr(
+        "pumice.execution.budget.open_device", lambda wanted: known.get(wanted) or open_device(wanted)
+    )
     return [open_device().info, *twins]
 
 

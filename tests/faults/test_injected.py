@@ -15,7 +15,7 @@ from torch import nn
 
 import pumice
 from pumice.execution.freeing import release_memory
-from pumice.pytorch.dynamo import backend as dynamo
+from pumice.pytorch.dynamo import backend
 from pumice.runtime import recording
 from pumice.vulkan import open_device, opening
 from pumice.vulkan.binding import vk
@@ -289,7 +289,7 @@ def test_torch_compile_recovers_from_a_lost_device_by_itself(driver):
     driver.hooks.clear()
     assert_same(fast(x), function(x))
     torch.compiler.reset()
-    dynamo._uploads.pop(open_device())
+    backend._uploads.pop(open_device())
 
 
 def test_a_hung_submit_keeps_its_memory_until_it_ends(driver, case, monkeypatch):

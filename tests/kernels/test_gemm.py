@@ -1,4 +1,4 @@
-"""The tiled product, under every tiling that the lowering can choose."""
+"""Tiled GEMM and convolution, under every configuration that the registry offers."""
 
 import subprocess
 from dataclasses import replace
@@ -6,12 +6,14 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from support.candidates import each_candidate
 from support.drivers import chosen_driver
 from support.oracle import check, compute_of, kernels, relative_error
 from torch import nn
 
 import pumice
-from pumice.lowering import codegen, tiles
+from pumice.kernels.matmul import heuristics
+from pumice.kernels.matmul.gemm import TiledGemm
 from pumice.runtime import ComputeGraph
 from pumice.spirv import MatrixShape
 
@@ -34,21 +36,13 @@ def test_the_test_device_has_cooperative_matrices(device):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize("share", range(4))
-def test_every_tiling(device, monkeypatch, dtype, share):
+def test_every_config(device, monkeypatch, dtype, share):
     a, b, c = (
         whole_numbers(150, 328, dtype=dtype),
         whole_numbers(136, 328, dtype=dtype),
         whole_numbers(150, 136, dtype=dtype),
     )
-    pending = None
-
-    def next_tiling(problem, device):
-        nonlocal pending
-        pending = tiles.candidates(problem, device)[share::4] if pending is None else pending
-        return [pending.pop()]
-
-    monkeypatch.setattr(codegen, "tilings", next_tiling)
-    while pending != []:
+    for _ in each_candidate(monkeypatch, TiledGemm, slice(share, None, 4)):
         program = check(lambda a, b, c: a @ b.T + c, a, b, c, rtol=0, atol=0)
         assert uses_tensor_cores(program) == bool(
             dtype == torch.float16 and device.capabilities.matrix_shapes
@@ -58,14 +52,14 @@ def test_every_tiling(device, monkeypatch, dtype, share):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize(("m", "n", "k"), [(40, 48, 24), (33, 35, 37), (6, 10, 2), (36, 44, 100)])
 def test_orientations_and_ragged_sizes(device, restrict, dtype, m, n, k):
-    def products(a, at, b, bt):
+    def matmuls(a, at, b, bt):
         return a @ b, at.mT @ bt.mT
 
     args = [whole_numbers(2, *shape, dtype=dtype) for shape in ((m, k), (k, m), (k, n), (n, k))]
     shapes = device.capabilities.matrix_shapes if dtype == torch.float16 else ()
     for shape in shapes or [None]:
         restrict(matrix_shapes=(shape,) if shape else ())
-        check(products, *args, rtol=0, atol=0)
+        check(matmuls, *args, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -147,10 +141,8 @@ def test_kernels_for_other_vendors_shapes_are_valid(restrict, monkeypatch, subgr
 
 
 def test_double_buffering_with_a_deep_prefetch(monkeypatch):
-    def doubled(problem, device):
-        return [replace(tiles.candidates(problem, device)[-1], buffers=2, prefetch=3)]
-
-    monkeypatch.setattr(codegen, "tilings", doubled)
+    configs = heuristics.configs
+    monkeypatch.setattr(heuristics, "configs", lambda *x: [replace(configs(*x)[-1], buffers=2, prefetch=3)])
     check(
         torch.matmul,
         whole_numbers(40, 200, dtype=torch.half),

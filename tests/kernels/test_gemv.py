@@ -1,4 +1,4 @@
-"""Matrix-vector products and quantised weights, as a GPU shares them out and as a CPU does."""
+"""GEMV and quantised weights, with the configurations for a GPU and those for a software device."""
 
 import copy
 
@@ -6,11 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from measuring import simulate_quantization
+from support.candidates import each_candidate
 from support.oracle import assert_same, check, compute_of, kernels, relative_error
 from torch import nn
 
 import pumice
-from pumice.lowering import codegen, sharings
+from pumice.kernels.matmul.gemv import Gemv
 
 
 @pytest.fixture(params=["cpu", "gpu", "no subgroups"])
@@ -35,24 +36,17 @@ def test_a_gated_layer_is_two_kernels(any_device, rows, width, wide):
     assert kernels(check(Gated(width, wide), torch.randn(*rows, width))) == ["matmul", "matmul"]
 
 
-def test_twins_stay_apart_if_one_is_wanted_elsewhere():
+def test_a_pair_stays_apart_if_one_is_wanted_elsewhere():
     layer = Gated(16, 16)
     check(lambda x: ((gate := layer.gate(x).tanh()) * layer.up(x), gate.flip(1) + 1), torch.randn(2, 16))
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])
-def test_every_sharing(monkeypatch, restrict, quantize):
+def test_every_config(monkeypatch, restrict, quantize):
     restrict(software=False)
-    layer, x, pending = nn.Linear(2080, 12), torch.randn(1, 2080), None
-
-    def next_sharing(*args):
-        nonlocal pending
-        pending = sharings.sharings(*args) if pending is None else pending
-        return [pending.pop()]
-
-    monkeypatch.setattr(codegen, "sharings", next_sharing)
+    layer, x = nn.Linear(2080, 12), torch.randn(1, 2080)
     simulate_quantization(layer, quantize)
-    while pending != []:
+    for _ in each_candidate(monkeypatch, Gemv):
         check(layer, x, quantize=quantize)
 
 

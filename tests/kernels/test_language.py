@@ -23,7 +23,7 @@ def test_a_hand_written_row_sum(device, subgroups):
     row, _ = k.launch(groups=3, threads=128, subgroups=subgroups)
     source, target = Buffer(k, 0, Format.FLOAT32), Buffer(k, 1, Format.FLOAT32)
     total = k.variable(k.constant(F32, 0))
-    with k.loop(k.local_index, 1000, step=128, turns=8) as column:
+    with k.loop(k.local_index, 1000, step=128, trip_count=8) as column:
         total.set(total.get() + source.load(k.integer(row * 1000) + column)[0])
     result = all_reduce(k, [total.get()], lambda a, b: a + b, team=128)
     with k.when(k.local_index.eq(0)):
@@ -56,11 +56,11 @@ def test_loops_run_to_their_end_or_raise(device):
     source, target = Buffer(k, 0, Format.INT32), Buffer(k, 1, Format.INT32)
     total = k.variable(k.constant(I32, 0))
     for _ in range(2):
-        with k.loop(0, 40_000, turns=40_000) as turn:
-            total.set(total.get() + source.load(turn & 1)[0])
+        with k.loop(0, 40_000, trip_count=40_000) as iteration:
+            total.set(total.get() + source.load(iteration & 1)[0])
     target.store(k.u32(0), [total.get()])
     arrays = np.ones(2, np.int32), np.zeros(1, np.int32)
-    if device.capabilities.loop_turns is None:
+    if device.capabilities.loop_iterations is None:
         assert launch(device, k, *arrays).tolist() == [80_000]
     else:
         with pytest.raises(pumice.DeviceError, match="cut a long loop short"):

@@ -48,7 +48,7 @@ def test_attention_to_keys_that_grow():
 
 
 def test_every_template_on_a_small_budget(restrict):
-    restrict(loop_turns=31, cores=1, matrix_shapes=())
+    restrict(loop_iterations=31, cores=1, matrix_shapes=())
 
     def model(rows, image, weight):
         by_rows = rows.cumsum(1), rows.T.flatten().softmax(0), rows.sum(0), rows[:9] @ rows[:5].T
@@ -63,7 +63,7 @@ def test_every_template_on_a_small_budget(restrict):
 
 
 def test_pieces_of_dynamic_sizes_at_their_edges(restrict):
-    restrict(loop_turns=63)
+    restrict(loop_iterations=63)
 
     def model(x, y):
         return x.long().sum(1), x.cummax(1), x.half() @ y.half(), x.argmin(1), x.T.var(0)

@@ -35,7 +35,7 @@ def test_overlapping_views_do_not_multiply_the_work():
 
 def test_arguments_beyond_the_push_constants_spill():
     program = check(lambda *xs: sum(x * (at + 1) for at, x in enumerate(xs)), *torch.randn(20, 7))
-    assert any(node.kernel.spilled for node in compute_of(program).execute_nodes)
+    assert any(node.kernel.overflow for node in compute_of(program).execute_nodes)
 
 
 def test_a_grid_too_long_for_one_row_is_folded(restrict):

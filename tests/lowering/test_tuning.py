@@ -13,8 +13,7 @@ from torch import nn
 
 import pumice
 from pumice.lowering import codegen, tune
-from pumice.runtime import chunked_transfer as transfer
-from pumice.runtime import compute_graph
+from pumice.runtime import chunked_transfer, compute_graph
 from pumice.vulkan import host_pages
 
 
@@ -110,7 +109,7 @@ def test_the_device_writes_large_results_in_place_and_reuses_only_dropped_ones(d
     monkeypatch.setattr(device, "shares_host_memory", unified)
     x = torch.randn(600, 600)
     program, kept = pumice.compile(lambda x: x * 2, (x,)), []
-    monkeypatch.setattr(transfer.np, "empty_like", lambda _: pytest.fail("copied out"))
+    monkeypatch.setattr(chunked_transfer.np, "empty_like", lambda _: pytest.fail("copied out"))
     if unified:
         monkeypatch.setattr(compute_graph, "send", lambda *_: pytest.fail("copied in"))
     for step in range(3):

@@ -1,4 +1,4 @@
-"""One check for each family of kernels. Sizes are odd, so that tiles and teams have ragged edges."""
+"""One check for each family of kernels. Sizes are odd, so that tiles and rows have ragged edges."""
 
 import math
 from collections.abc import Callable

@@ -102,3 +102,11 @@ def _coefficient(flat: Size, position: Size) -> Size:
         if wanted in atoms
     ]
     return polynomial(parts)
+
+
+def row_major(rank: int) -> Order:
+    return tuple(range(rank))
+
+
+def channels_last(rank: int) -> Order:
+    return (0, *range(2, rank), 1)

@@ -1,1 +1,1 @@
-"""Kernel templates. Each reads through loaders and writes through a storer, and so fuses with anything."""
+"""Kernel algorithms. Each reads through loaders and writes through a storer, so it fuses with anything."""

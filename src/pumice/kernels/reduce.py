@@ -1,53 +1,52 @@
 """Reductions over the same rows, and what follows from them, in one kernel: softmax and every norm."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from functools import partial, reduce
 
-from pumice.ir import Index, Scalar, Size
+from pumice.ir import Index, Scalar, Size, Value, build, ops
 from pumice.ir.indexing import unflatten
 from pumice.ir.scalar import identity
 from pumice.ir.symbolic import ceil_div, hint, product
-from pumice.kernels.access import Loader, Run, Storer, lane, run_length
+from pumice.kernels.loop_limits import short_chunks
 from pumice.kernels.math import scalar
+from pumice.kernels.operands import Loader
+from pumice.kernels.registry import FixedAlgorithm, Problem, Stage, algorithm, expands
 from pumice.kernels.tensor_kernel import Condition, TensorKernel
-from pumice.spirv import all_reduce
+from pumice.kernels.vectors import Vector, element, widest_vector
+from pumice.spirv import Capabilities, all_reduce
 
 _UNROLLED_STEPS = 8
-"""A row that each thread covers in this many runs stays in registers between the reductions."""
+"""A row that each thread covers in this many vectors stays in registers between the reductions."""
 _STEPS_WHEN_BUSY = 4
+_LONG_ROW, _CHUNK = 1 << 16, 1 << 12
 
 
-@dataclass(frozen=True)
-class Reduction:
-    kind: Scalar
-    load: Loader
-    publish: Callable[[Run], None]
-    """Takes the row's result, which later loaders then see."""
+@algorithm(ops.Reduce)
+class RowReduction(FixedAlgorithm[ops.Reduce]):
+    def rereads(self, value: Value, position: int) -> bool:
+        return False
 
-
-def reduce_rows(
-    k: TensorKernel, axes: Sequence[int], reductions: Sequence[Reduction], load: Loader, store: Storer
-) -> None:
-    """Run `reductions` in turn, then store `load`, which has one element for each row or all of its own."""
-    rows = _Rows(k, reductions[0].load, axes, store.itemsize)
-    for reduction in reductions:
-        reduction.publish(rows.reduce(reduction.kind, reduction.load))
-    with k.when(rows.inside):
-        if all(store.shape[axis] == 1 for axis in axes):
-            with k.when(k.guard(rows.member, 1)[0]):
-                store(rows.index, load(rows.index, rows.row_lanes))
-        else:
-            for inside, index in rows.sweep():
-                with k.when(inside):
-                    store(index, load(index, rows.count))
+    def emit(self, k: TensorKernel, problem: Problem[ops.Reduce], config: None) -> None:
+        axes, load, store = problem.op.axes, problem.loader(problem.core[-1]), problem.store
+        rows = _Rows(k, problem.operands[0], axes, store.itemsize)
+        for value in problem.core:
+            if isinstance(value.op, ops.Reduce):
+                problem.pin(value, rows.reduce(value.op.kind, problem.loader(value.operands[0])))
+        with k.when(rows.inside):
+            if all(store.shape[axis] == 1 for axis in axes):
+                with k.when(k.guard(rows.rank, 1)[0]):
+                    store(rows.index, load(rows.index, rows.rows_per_vector))
+            else:
+                for inside, index in rows.sweep():
+                    with k.when(inside):
+                        store(index, load(index, rows.count))
 
 
 class _Rows:
-    """Shares rows out to teams of threads.
+    """Assigns rows to threads, so that their loads coalesce.
 
-    A run lies along the axis that is fastest in memory. If that is reduced, a team's threads are neighbours;
-    if not, neighbours take neighbouring rows, and a run spans several rows.
+    Vectors lie along the axis that is fastest in memory. If that axis is reduced, neighbouring threads share
+    a row. If not, they take neighbouring rows, and a vector spans several.
     """
 
     def __init__(self, k: TensorKernel, source: Loader, axes: Sequence[int], itemsize: int) -> None:
@@ -56,53 +55,82 @@ class _Rows:
         self.reduced = [axis for axis in moving if axis in axes]
         kept = [axis for axis in moving if axis not in axes]
         along_rows = moving[-1] in axes
-        self.count = run_length(self.shape[moving[-1]], itemsize)
-        self.row_lanes, self.column_lanes = (1, self.count) if along_rows else (self.count, 1)
-        rows = product(self.shape[axis] for axis in kept) // self.row_lanes
-        self.width = product(self.shape[axis] for axis in self.reduced) // self.column_lanes
+        self.count = widest_vector(self.shape[moving[-1]], itemsize)
+        self.rows_per_vector, self.columns_per_vector = (1, self.count) if along_rows else (self.count, 1)
+        rows = product(self.shape[axis] for axis in kept) // self.rows_per_vector
+        self.width = product(self.shape[axis] for axis in self.reduced) // self.columns_per_vector
 
         is_wide = along_rows and hint(self.width) > 256 * _UNROLLED_STEPS
         most = k.device.reduction_threads(1024 if is_wide else 256)
         busy = hint(rows) * hint(self.width) >= k.device.cores * most * _STEPS_WHEN_BUSY or along_rows
         wanted = power_of_two(ceil_div(hint(self.width), _STEPS_WHEN_BUSY if busy else 1))
-        self.team = min(wanted, most if along_rows else most // min(8, power_of_two(hint(rows))))
-        threads = max(self.team, most // 2) if along_rows else most
-        teams = threads // self.team
-        group, thread = k.launch(ceil_div(rows, teams), threads, subgroups=self.team > 1)
+        per_row = min(wanted, most if along_rows else most // min(8, power_of_two(hint(rows))))
+        threads = max(per_row, most // 2) if along_rows else most
+        self.threads_per_row, per_group = per_row, threads // per_row
+        group, thread = k.launch(ceil_div(rows, per_group), threads, subgroups=per_row > 1)
         if along_rows:
-            self.spacing, team, self.member = 1, thread // self.team, thread % self.team
+            self.spacing, local_row, self.rank = 1, thread // per_row, thread % per_row
         else:
-            self.spacing, team, self.member = teams, thread % teams, thread // teams
-        # Spare teams repeat the last row, because every thread must reach the barriers.
-        self.inside = k.guard(group * teams + team, rows)[0]
-        row = k.clamp(group * teams + team, rows)
-        self.index = unflatten(row * self.row_lanes + lane(self.row_lanes), self.shape, kept)
+            self.spacing, local_row, self.rank = per_group, thread % per_group, thread // per_group
+        # Spare threads repeat the last row, because every thread must reach the barriers.
+        self.inside = k.guard(group * per_group + local_row, rows)[0]
+        row = k.clamp(group * per_group + local_row, rows)
+        self.index = unflatten(row * self.rows_per_vector + element(self.rows_per_vector), self.shape, kept)
 
     def sweep(self) -> Iterator[tuple[Condition, Index]]:
-        """This thread's runs of its row. One that lies outside has a valid index all the same."""
-        k = self.k
-        for step in k.each(ceil_div(self.width, self.team), _UNROLLED_STEPS):
-            position = step * self.team + self.member
-            column = k.clamp(position, self.width) * self.column_lanes + lane(self.column_lanes)
-            within = unflatten(column, self.shape, self.reduced)
-            yield (
-                k.guard(position, self.width)[0],
-                tuple(a + b for a, b in zip(self.index, within, strict=True)),
+        """This thread's vectors of its row. One past the end has a clamped index, and a false condition."""
+        k, count = self.k, self.columns_per_vector
+        for step in k.each(ceil_div(self.width, self.threads_per_row), _UNROLLED_STEPS):
+            position = step * self.threads_per_row + self.rank
+            within = unflatten(
+                k.clamp(position, self.width) * count + element(count), self.shape, self.reduced
             )
+            inside = k.guard(position, self.width)[0]
+            yield inside, tuple(a + b for a, b in zip(self.index, within, strict=True))
 
-    def reduce(self, kind: Scalar, load: Loader) -> Run:
+    def reduce(self, kind: Scalar, load: Loader) -> Vector:
         k, dtype = self.k, load.type.dtype.arithmetic
         combine = partial(scalar.apply, kind, dtype)
-        nothing = scalar.literal(k, identity(kind, dtype), dtype)
-        totals = [k.variable(nothing) for _ in range(self.row_lanes)]
+        neutral = scalar.literal(k, identity(kind, dtype), dtype)
+        acc = [k.variable(neutral) for _ in range(self.rows_per_vector)]
         for inside, index in self.sweep():
-            run = load(index, self.count)
-            for total, part in zip(
-                totals, run if self.row_lanes > 1 else [reduce(combine, run)], strict=True
-            ):
-                total.set(combine(total.get(), part if inside is None else inside.select(part, nothing)))
-        return all_reduce(k, [total.get() for total in totals], combine, self.team, self.spacing)
+            vector = load(index, self.count)
+            parts = vector if self.rows_per_vector > 1 else [reduce(combine, vector)]
+            for total, part in zip(acc, parts, strict=True):
+                total.set(combine(total.get(), part if inside is None else inside.select(part, neutral)))
+        return all_reduce(k, [total.get() for total in acc], combine, self.threads_per_row, self.spacing)
 
 
 def power_of_two(at_least: Size) -> int:
     return 1 << max(hint(at_least) - 1, 0).bit_length()
+
+
+@expands(ops.Reduce, Stage.SPLIT)
+def _split_long_rows(value: Value, device: Capabilities) -> Value:
+    """A few very long rows would each occupy one workgroup, so chunks of them are reduced first."""
+    if hint(_width(value)) < _LONG_ROW or hint(value.numel) >= device.cores:
+        return value
+    return _in_two_passes(value, ceil_div(_width(value), _CHUNK), _CHUNK)
+
+
+@expands(ops.Reduce, Stage.SHORTEN_LOOPS)
+def _split_dynamic_rows(value: Value, device: Capabilities) -> Value:
+    chunks = short_chunks(_width(value), device)
+    return value if chunks is None else _in_two_passes(value, *chunks)
+
+
+def _width(value: Value) -> Size:
+    assert isinstance(value.op, ops.Reduce)
+    return product(value.operands[0].shape[axis] for axis in value.op.axes)
+
+
+def _in_two_passes(value: Value, chunks: Size, length: Size) -> Value:
+    (x,), op, width = value.operands, value.op, _width(value)
+    assert isinstance(op, ops.Reduce)
+    kept = [axis for axis in range(x.rank) if axis not in op.axes]
+    rows = build.reshape(build.permute(x, [*kept, *op.axes]), (value.numel, width))
+    padded = build.pad(rows, (0, 0), (0, chunks * length - width), identity(op.kind, x.dtype))
+    parts = build.reshape(padded, (value.numel, chunks, length)).to(x.dtype.arithmetic)
+    return build.reshape(build.reduce(op.kind, build.reduce(op.kind, parts, [2]), [1]), value.shape).to(
+        value.dtype
+    )

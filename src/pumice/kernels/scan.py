@@ -1,49 +1,86 @@
-"""Running sums, products and extremes."""
+"""Inclusive scans: running sums, products and extremes."""
 
 from collections.abc import Iterator
 from functools import partial
 
-from pumice.ir import Index, Scalar
+from pumice.ir import Index, Size, Value, build, elementwise, ops
 from pumice.ir.indexing import unflatten
 from pumice.ir.scalar import identity
 from pumice.ir.symbolic import ceil_div, hint, product
-from pumice.kernels.access import Loader, Storer
+from pumice.kernels.loop_limits import short_chunks
 from pumice.kernels.math import scalar
 from pumice.kernels.reduce import power_of_two
+from pumice.kernels.registry import FixedAlgorithm, Problem, Stage, algorithm, expands
 from pumice.kernels.tensor_kernel import TensorKernel, all_of
-from pumice.spirv import exclusive_scan
+from pumice.spirv import Capabilities, exclusive_scan
 
-_LEAST_SHARE = 8
+_LEAST_PER_THREAD = 8
+_LONG_ROW, _CHUNK = 1 << 14, 512
 
 
-def scan(k: TensorKernel, kind: Scalar, axis: int, load: Loader, store: Storer) -> None:
-    """A team shares a row. Each thread totals its stretch, learns what precedes it, and runs it again."""
-    shape, dtype = load.shape, load.type.dtype.arithmetic
-    kept = [other for other in load.order if other != axis]
-    rows, width, threads = (
-        product(shape[other] for other in kept),
-        shape[axis],
-        k.device.reduction_threads(256),
-    )
-    busy = hint(rows) >= k.device.cores * threads
-    team = 1 if busy else min(power_of_two(ceil_div(hint(width), _LEAST_SHARE)), threads)
-    group, thread = k.launch(ceil_div(rows, threads // team), threads, subgroups=team > 1)
-    has_row, row = k.guard(group * (threads // team) + thread // team, rows)
-    start, share = unflatten(row, shape, kept), ceil_div(width, team)
-    combine, nothing = partial(scalar.apply, kind, dtype), scalar.literal(k, identity(kind, dtype), dtype)
-    running = k.variable(nothing)
+@algorithm(ops.Scan)
+class ReduceThenScan(FixedAlgorithm[ops.Scan]):
+    """Each thread reduces a chunk of a row, learns the prefix before it, and then scans its chunk."""
 
-    def advance() -> Iterator[Index]:
-        for step in k.each(share, unroll=0):
-            inside, position = k.guard(thread % team * share + step, width)
-            with k.when(all_of(has_row, inside)):
-                index = (*start[:axis], position, *start[axis + 1 :])
-                running.set(combine(running.get(), load(index, 1)[0]))
-                yield index
+    def rereads(self, value: Value, position: int) -> bool:
+        return False
 
-    if team > 1:
-        for _ in advance():
-            pass
-        running.set(exclusive_scan(k, running.get(), nothing, combine, team))
-    for index in advance():
-        store(index, [running.get()])
+    def emit(self, k: TensorKernel, problem: Problem[ops.Scan], config: None) -> None:
+        (load,), kind, axis = problem.operands, problem.op.kind, problem.op.axis
+        shape, dtype = load.shape, load.type.dtype.arithmetic
+        kept = [other for other in load.order if other != axis]
+        rows, width = product(shape[other] for other in kept), shape[axis]
+        threads = k.device.reduction_threads(256)
+        busy = hint(rows) >= k.device.cores * threads
+        per_row = 1 if busy else min(power_of_two(ceil_div(hint(width), _LEAST_PER_THREAD)), threads)
+        group, thread = k.launch(ceil_div(rows, threads // per_row), threads, subgroups=per_row > 1)
+        has_row, row = k.guard(group * (threads // per_row) + thread // per_row, rows)
+        start, chunk = unflatten(row, shape, kept), ceil_div(width, per_row)
+        combine, neutral = partial(scalar.apply, kind, dtype), scalar.literal(k, identity(kind, dtype), dtype)
+        running = k.variable(neutral)
+
+        def advance() -> Iterator[Index]:
+            for step in k.each(chunk, unroll=0):
+                inside, position = k.guard(thread % per_row * chunk + step, width)
+                with k.when(all_of(has_row, inside)):
+                    index = (*start[:axis], position, *start[axis + 1 :])
+                    running.set(combine(running.get(), load(index, 1)[0]))
+                    yield index
+
+        if per_row > 1:
+            for _ in advance():
+                pass
+            running.set(exclusive_scan(k, running.get(), neutral, combine, per_row))
+        for index in advance():
+            problem.store(index, [running.get()])
+
+
+@expands(ops.Scan, Stage.SPLIT)
+def _split_long_rows(value: Value, device: Capabilities) -> Value:
+    """A few very long rows would each occupy one workgroup."""
+    assert isinstance(value.op, ops.Scan)
+    width = value.shape[value.op.axis]
+    if hint(width) < _LONG_ROW or hint(value.numel) >= hint(width) * device.cores:
+        return value
+    return _scan_then_propagate(value, value.op, ceil_div(width, _CHUNK), _CHUNK)
+
+
+@expands(ops.Scan, Stage.SHORTEN_LOOPS)
+def _split_dynamic_rows(value: Value, device: Capabilities) -> Value:
+    assert isinstance(value.op, ops.Scan)
+    chunks = short_chunks(value.shape[value.op.axis], device)
+    return value if chunks is None else _scan_then_propagate(value, value.op, *chunks)
+
+
+def _scan_then_propagate(value: Value, op: ops.Scan, chunks: Size, length: Size) -> Value:
+    (x,), neutral = value.operands, identity(op.kind, value.operands[0].dtype)
+    order = [*(axis for axis in range(x.rank) if axis != op.axis), op.axis]
+    rows, width = product(x.shape[axis] for axis in order[:-1]), x.shape[op.axis]
+    lines = build.reshape(build.permute(x, order), (rows, width)).to(x.dtype.arithmetic)
+    padded = build.pad(lines, (0, 0), (0, chunks * length - width), neutral)
+    within = build.scan(op.kind, build.reshape(padded, (rows, chunks, length)), 2)
+    totals = build.pad(build.narrow(within, 2, length - 1, 1), (0, 1, 0), (0, 0, 0), neutral)
+    whole = elementwise(op.kind, build.narrow(build.scan(op.kind, totals, 1), 1, 0, chunks), within)
+    trimmed = build.narrow(build.reshape(whole, padded.shape), 1, 0, width)
+    restored = build.reshape(trimmed, [x.shape[axis] for axis in order])
+    return build.permute(restored, [order.index(axis) for axis in range(x.rank)]).to(value.dtype)

@@ -51,7 +51,7 @@ class TensorKernel(Kernel):
     def instructions(self) -> Size:
         """How many a workgroup of the finished kernel runs, if it takes every branch."""
         nests = cast(Mapping[tuple[Size, ...], int], self.costs)
-        return self.threads * sum(count * product(turns) for turns, count in nests.items())
+        return self.threads * sum(count * product(trip_count) for trip_count, count in nests.items())
 
     def bind(self, value: Register, extent: Size) -> Size:
         """An index that stands for `value`, which must be below `extent` wherever the index is used."""
@@ -75,22 +75,24 @@ class TensorKernel(Kernel):
     @contextmanager
     def over(self, extent: Size) -> Iterator[Size]:
         """A loop in the kernel, with its counter as an index."""
-        with self.loop(0, self.integer(extent), turns=extent) as counter:
+        with self.loop(0, self.integer(extent), trip_count=extent) as counter:
             yield self.bind(counter, extent)
 
     def each(self, extent: Size, unroll: int) -> Iterator[Size]:
-        """For a `for` statement: unrolled up to `unroll` turns, and a loop in the kernel beyond.
+        """For a `for` statement: unrolled up to `unroll` iterations, and a loop in the kernel beyond.
 
-        Where loops must be short, each turn of a long one holds several copies of the body.
+        Where loops must be short, each iteration of a long one holds several copies of the body.
         """
         if isinstance(extent, int) and extent <= unroll:
             yield from range(extent)
             return
         longest = self.device.longest_loop
         copies = 1 if longest is None else min(hint(extent) // longest + 1, _MOST_COPIES)
-        with self.over(ceil_div(extent, copies)) as turn:
+        with self.over(ceil_div(extent, copies)) as iteration:
             for copy in range(copies):
-                inside, index = self.guard(turn * copies + copy, extent) if copies > 1 else (None, turn)
+                inside, index = (
+                    self.guard(iteration * copies + copy, extent) if copies > 1 else (None, iteration)
+                )
                 with self.when(inside):
                     yield index
 

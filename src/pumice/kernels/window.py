@@ -1,46 +1,34 @@
-"""Sliding windows in which each thread sums up its own results: pooling and thin convolutions."""
+"""Pooling, and the walk over a sliding window that direct convolution shares with it."""
 
 from collections.abc import Callable, Iterator
 
 from pumice.ir import Index, Scalar, Shape
 from pumice.ir.indexing import unflatten
-from pumice.ir.ops import Window
+from pumice.ir.ops import Window, WindowReduce
 from pumice.ir.scalar import identity
 from pumice.ir.symbolic import product
-from pumice.kernels.access import Loader, Run, Storer, run_length
 from pumice.kernels.math import scalar
-from pumice.kernels.pointwise import own_run
+from pumice.kernels.operands import Storer
+from pumice.kernels.pointwise import own_vector
+from pumice.kernels.registry import FixedAlgorithm, Problem, algorithm
 from pumice.kernels.tensor_kernel import Condition, TensorKernel, all_of
+from pumice.kernels.vectors import Vector, widest_vector
 
-_UNROLLED_TAPS = 9
-
-
-def window_reduce(k: TensorKernel, kind: Scalar, window: Window, load: Loader, store: Storer) -> None:
-    leading = len(store.shape) - len(window.size)
-
-    def taps(index: Index, count: int) -> Iterator[tuple[Condition, Run]]:
-        for tap in k.each(product(window.size), _UNROLLED_TAPS):
-            inside, place = tap_place(k, window, index[leading:], unflatten(tap, window.size), load.shape)
-            yield inside, load((*index[:leading], *place), count)
-
-    _accumulate(k, kind, leading, taps, store)
+UNROLLED_TAPS = 9
 
 
-def direct_conv(
-    k: TensorKernel, window: Window, groups: int, x: Loader, weight: Loader, store: Storer
-) -> None:
-    """For groups of so few channels that a tile of a matrix product would be mostly empty."""
-    outputs, inputs = weight.shape[0] // groups, weight.shape[1]
+@algorithm(WindowReduce)
+class Pooling(FixedAlgorithm[WindowReduce]):
+    def emit(self, k: TensorKernel, problem: Problem[WindowReduce], config: None) -> None:
+        (load,), window = problem.operands, problem.op.window
+        leading = len(load.shape) - len(window.size)
 
-    def taps(index: Index, count: int) -> Iterator[tuple[Condition, Run]]:
-        image, channel = index[:2]
-        for step in k.each(inputs * product(window.size), _UNROLLED_TAPS):
-            *tap, member = unflatten(step, (*window.size, inputs))
-            inside, place = tap_place(k, window, index[2:], tuple(tap), x.shape)
-            data = x((image, channel // outputs * inputs + member, *place), count)
-            yield inside, [a * b for a, b in zip(data, weight((channel, member, *tap), count), strict=True)]
+        def taps(index: Index, count: int) -> Iterator[tuple[Condition, Vector]]:
+            for tap in k.each(product(window.size), UNROLLED_TAPS):
+                inside, place = tap_place(k, window, index[leading:], unflatten(tap, window.size), load.shape)
+                yield inside, load((*index[:leading], *place), count)
 
-    _accumulate(k, Scalar.ADD, 2, taps, store)
+        accumulate_taps(k, problem.op.kind, leading, taps, problem.store)
 
 
 def tap_place(
@@ -61,21 +49,21 @@ def tap_place(
     return all_of(*conditions), tuple(source)
 
 
-def _accumulate(
+def accumulate_taps(
     k: TensorKernel,
     kind: Scalar,
     leading: int,
-    taps: Callable[[Index, int], Iterator[tuple[Condition, Run]]],
+    taps: Callable[[Index, int], Iterator[tuple[Condition, Vector]]],
     store: Storer,
 ) -> None:
     fastest = next((axis for axis in reversed(store.order) if store.shape[axis] != 1), leading)
-    count = run_length(store.shape[fastest], store.itemsize) if fastest < leading else 1
+    count = widest_vector(store.shape[fastest], store.itemsize) if fastest < leading else 1
     dtype = store.type.dtype.arithmetic
-    nothing = scalar.literal(k, identity(kind, dtype), dtype)
-    with own_run(k, store, count) as index:
-        totals = [k.variable(nothing) for _ in range(count)]
-        for inside, run in taps(index, count):
-            for total, part in zip(totals, run, strict=True):
-                taken = part if inside is None else inside.select(part, nothing)
+    neutral = scalar.literal(k, identity(kind, dtype), dtype)
+    with own_vector(k, store, count) as index:
+        acc = [k.variable(neutral) for _ in range(count)]
+        for inside, vector in taps(index, count):
+            for total, part in zip(acc, vector, strict=True):
+                taken = part if inside is None else inside.select(part, neutral)
                 total.set(scalar.apply(kind, dtype, total.get(), taken))
-        store(index, [total.get() for total in totals])
+        store(index, [total.get() for total in acc])

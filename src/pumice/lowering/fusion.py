@@ -1,20 +1,20 @@
 """Decides which values reach memory. Each of those is the root of one kernel; the rest are inlined.
 
-A heavy primitive first takes in the elementwise work that follows it, as far as a single value sums it up.
-Then, from the outputs backwards, each remaining value is inlined into its reader if that computes it once.
+A heavy primitive, which has an algorithm of its own, first takes the elementwise work after it as its
+epilogue. Then, from the outputs backwards, each other value is inlined if its reader computes it once.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pumice.ir import Graph, Index, Value, ops
 from pumice.ir.graph import behind_views
 from pumice.ir.indexing import axes, broadcast_index, invert
 from pumice.ir.symbolic import hint
-from pumice.lowering.sharings import reads_weight_once
+from pumice.kernels.registry import Algorithm, supporting
+from pumice.spirv import Capabilities
 
-HEAVY = (ops.Matmul, ops.Conv, ops.Attention, ops.WindowReduce, ops.Reduce, ops.Scan, ops.Sort, ops.Scatter)
 MOST_PARTS = 32
 """Of a concatenation. Each read of it branches on every part, so one that has this many is stored."""
 _MOST_MEMBERS = 64
@@ -30,7 +30,7 @@ class Group:
     """What one kernel computes."""
 
     core: tuple[Value, ...]
-    """The heavy primitive, twin products, or reductions and the work between them. Empty if pointwise."""
+    """The heavy primitive, a pair of them, or reductions and the work between them. Empty if pointwise."""
     epilogue: tuple[Value, ...]
     """What the storer does to the core's last value: elementwise work and invertible views."""
 
@@ -46,12 +46,13 @@ class _Reading(NamedTuple):
     repeated: bool
 
 
-def fuse(graph: Graph) -> dict[Value, Group]:
+def fuse(graph: Graph, device: Capabilities) -> dict[Value, Group]:
     """The groups by their roots, in an order in which they can run. Inputs and constants are in none."""
     results = [x.operands[0] if isinstance(x.op, ops.Assign) else x for x in graph.outputs]
     needed = set(map(behind_views, results))  # staging applies the views
     needed |= {value.operands[0] for value in graph.values if isinstance(value.op, ops.Copy)}
-    owners = _grow_heavy_groups(graph, needed)
+    heavy = {x: able[0] for x in graph.values if (able := supporting(x, device))}
+    owners = _grow_heavy_groups(graph, heavy, needed)
     readings: dict[Value, set[_Reading]] = {value: set() for value in graph.values}
     depths = dict.fromkeys(graph.values, 0)
     groups = {}
@@ -66,7 +67,8 @@ def fuse(graph: Graph) -> dict[Value, Group]:
             if value is group.root:
                 groups[value] = group
         for position, operand in enumerate(value.operands):
-            readings[operand] |= {_through(reading, value, position) for reading in readings[value]}
+            rereads = value in heavy and heavy[value].rereads(value, position)
+            readings[operand] |= {_through(reading, value, position, rereads) for reading in readings[value]}
             depths[operand] = max(depths[operand], depths[value] + 1)
     return dict(reversed(groups.items()))
 
@@ -95,12 +97,12 @@ def _can_inline(value: Value, readings: set[_Reading], depth: int) -> bool:
     return is_free(value) or (once and not any(reading.repeated for reading in readings))
 
 
-def _through(reading: _Reading, value: Value, position: int) -> _Reading:
+def _through(reading: _Reading, value: Value, position: int, rereads: bool) -> _Reading:
     """How an operand is read, given how `value` is."""
     operand, op = value.operands[position], value.op
     if isinstance(op, ops.Scatter):
         return _Reading(reading.group, position, False)
-    if isinstance(op, ops.Matmul | ops.Conv | ops.Attention | ops.WindowReduce | ops.Sort):
+    if rereads:
         return _Reading(reading.group, 0, True)
     moves = isinstance(op, ops.View | ops.Pad | ops.Concat) or (isinstance(op, ops.Gather) and position == 0)
     path = hash((reading.path, value.serial, position)) if moves else reading.path
@@ -109,7 +111,9 @@ def _through(reading: _Reading, value: Value, position: int) -> _Reading:
     return _Reading(reading.group, path, reading.repeated or (widens and hint(value.numel) > 1 << 14))
 
 
-def _grow_heavy_groups(graph: Graph, needed: set[Value]) -> dict[Value, Group]:
+def _grow_heavy_groups(
+    graph: Graph, heavy: Mapping[Value, Algorithm[Any, Any]], needed: set[Value]
+) -> dict[Value, Group]:
     owners: dict[Value, Group] = {}
 
     def grow(start: Value, admits: Callable[[Value, list[Value], bool], bool]) -> list[Value]:
@@ -126,8 +130,9 @@ def _grow_heavy_groups(graph: Graph, needed: set[Value]) -> dict[Value, Group]:
         return members[:closed]
 
     reductions = [value for value in graph.values if isinstance(value.op, ops.Reduce)]
-    others = [x for x in graph.values if isinstance(x.op, HEAVY) and not isinstance(x.op, ops.Reduce)]
-    # Of two products that meet in a sum, the later takes it: the earlier is then in memory in time.
+    others = [value for value in heavy if not isinstance(value.op, ops.Reduce)]
+    pairable = {value for value, algorithm in heavy.items() if algorithm.can_pair(value)}
+    # Of two matmuls that meet in a sum, the later takes it: the earlier is then in memory in time.
     for start in [*reductions, *reversed(others)]:
         if start in owners:
             continue
@@ -137,31 +142,28 @@ def _grow_heavy_groups(graph: Graph, needed: set[Value]) -> dict[Value, Group]:
         while _is_loose_end(members) and members[-1] not in needed:
             members.pop()
         core, epilogue = members[: len(core)], members[len(core) :]
-        twin = _twin(graph, start, epilogue, lambda x: x not in owners and x not in needed)
-        group = Group((*twin[:1], *core), (*twin[1:], *epilogue))
-        owners.update(dict.fromkeys([*twin, *members], group))
+        paired = _paired(graph, start, epilogue, pairable, lambda x: x not in owners and x not in needed)
+        group = Group((*paired[:1], *core), (*paired[1:], *epilogue))
+        owners.update(dict.fromkeys([*paired, *members], group))
     return owners
 
 
-def _twin(
-    graph: Graph, product: Value, epilogue: list[Value], is_open: Callable[[Value], bool]
+def _paired(
+    graph: Graph, first: Value, epilogue: list[Value], pairable: set[Value], is_open: Callable[[Value], bool]
 ) -> list[Value]:
-    """Another product of the same rows that only `epilogue` needs, as in a gated layer, and its own work."""
-    if not (reads_weight_once(product) and epilogue) or any(isinstance(x.op, ops.View) for x in epilogue):
+    """A like primitive on the same input that only `epilogue` needs, as in a gated MLP, with its epilogue."""
+    if first not in pairable or not epilogue or any(isinstance(x.op, ops.View) for x in epilogue):
         return []
-    for twin in graph.users[product.operands[0]]:
-        is_alike = reads_weight_once(twin) and (twin.operands[0], twin.shape) == (
-            product.operands[0],
-            product.shape,
-        )
-        if twin is product or not is_alike:
+    for other in graph.users[first.operands[0]]:
+        is_alike = (other.op, other.operands[0], other.shape) == (first.op, first.operands[0], first.shape)
+        if other is first or other not in pairable or not is_alike:
             continue
-        found = [twin]
+        found = [other]
         for value in found:
             found += [x for x in graph.users[value] if x not in epilogue and x not in found]
-            is_plain = value is twin or isinstance(value.op, ops.Elementwise | ops.Cast)
+            is_plain = value is other or isinstance(value.op, ops.Elementwise | ops.Cast)
             if not (
-                is_plain and is_open(value) and value.shape == product.shape and len(found) < _MOST_MEMBERS
+                is_plain and is_open(value) and value.shape == first.shape and len(found) < _MOST_MEMBERS
             ):
                 break
         else:

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from pumice.ir import Graph, Order, Value, ops
 from pumice.ir.graph import behind_views
+from pumice.ir.indexing import row_major
 from pumice.ir.symbolic import hint
 from pumice.lowering.codegen import Codegen
 from pumice.lowering.counts import large_counts
 from pumice.lowering.expand import expand
 from pumice.lowering.fusion import Group, fuse
-from pumice.lowering.layout import choose_orders, row_major
+from pumice.lowering.layout import choose_orders
 from pumice.lowering.resident import Resident
 from pumice.lowering.staging import add_staging_to_tensor_node, add_tensor_to_staging_node, lies_densely
 from pumice.lowering.strided_copy import row_major_strides, strided_copy
@@ -44,7 +45,7 @@ def lower(
 def grouped(graph: Graph, device: Capabilities) -> tuple[Graph, dict[Value, Group]]:
     """The graph in primitives that have kernels, and what each kernel computes."""
     expanded = expand(graph, device)
-    return expanded, fuse(expanded)
+    return expanded, fuse(expanded, device)
 
 
 class Held(NamedTuple):
@@ -71,7 +72,7 @@ class Lowering:
         persistent = {x: x.op.weight for x in graph.values if isinstance(x.op, ops.Persistent)}
         fixed = {x: packed[weight] for x, weight in persistent.items() if weight in packed}
         fixed |= {x: row_major(x.rank) for x in persistent if not isinstance(x.op, ops.Constant)}
-        self.orders = choose_orders(graph, self.groups, fixed)
+        self.orders = choose_orders(graph, self.groups, fixed, device.capabilities)
         self.compute = ComputeGraph(device)
         self.codegen = Codegen(
             device.capabilities, self.orders, partial(fastest, device) if tune else None, direct

@@ -5,11 +5,10 @@ from dataclasses import replace
 
 from pumice.ir import Order, Value
 from pumice.ir.graph import behind_views
-from pumice.ir.indexing import axes, compose, flatten, is_unwieldy
+from pumice.ir.indexing import axes, compose, flatten, is_unwieldy, row_major
 from pumice.ir.ops import View
 from pumice.lowering.codegen import Codegen
 from pumice.lowering.fusion import Group
-from pumice.lowering.layout import row_major
 from pumice.runtime import ComputeGraph, GraphValue, NodeKind, Role
 
 

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from functools import cache
 
 from pumice.ir import DType, Value, ops
-from pumice.ir.indexing import axes
+from pumice.ir.indexing import axes, row_major
 from pumice.ir.symbolic import Sizes, symbol
 from pumice.lowering.codegen import Codegen
 from pumice.lowering.fusion import Group
-from pumice.lowering.layout import row_major
 from pumice.runtime import ExecuteNode, GraphValue, Role
 from pumice.spirv import Capabilities
 

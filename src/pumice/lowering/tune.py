@@ -48,7 +48,7 @@ class _Bench:
 
     def __init__(self, device: Device, node: ExecuteNode) -> None:
         sizes = [size for value in node.arguments for size in value.type.shape]
-        sizes += [parameter.key for parameter in (*node.kernel.pushed, *node.kernel.spilled)]  # type: ignore[misc]
+        sizes += [parameter.key for parameter in (*node.kernel.pushed, *node.kernel.overflow)]  # type: ignore[misc]
         sizes += [node.groups, node.flops, node.instructions, *node.traffic]
         symbols = [leaf for size in sizes for leaf in leaves(size) if isinstance(leaf, Symbol)]
         self.device, self.sizes = device, {symbol.name: symbol.hint for symbol in symbols}

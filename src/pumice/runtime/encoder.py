@@ -28,17 +28,19 @@ class Encoder:
         self._device, self._places, self._sizes, self._faults = device, places, sizes, faults
         self._nbytes = {value: place.stop - place.start for value, place in places.items()}
         self.slotted = list(dict.fromkeys(x for node in nodes for x in node.arguments if x.indirect))
-        self.spilled = b""
-        spills = sum(parameter.size for node in nodes for parameter in node.kernel.spilled) + 4 * len(nodes)
-        self.block = device.allocate(len(self.slotted) * _SLOT_BYTES + spills)
+        self.overflow = b""
+        overflows = sum(parameter.size for node in nodes for parameter in node.kernel.overflow) + 4 * len(
+            nodes
+        )
+        self.block = device.allocate(len(self.slotted) * _SLOT_BYTES + overflows)
 
     def dispatch(self, node: ExecuteNode, pipeline: Pipeline) -> Dispatch:
         kernel, pushed = node.kernel, self._pack(node, node.kernel.pushed)
-        if kernel.spilled:
-            address = self.block.address + len(self.slotted) * _SLOT_BYTES + len(self.spilled)
+        if kernel.overflow:
+            address = self.block.address + len(self.slotted) * _SLOT_BYTES + len(self.overflow)
             pushed = struct.pack("<Q", address) + pushed
-            self.spilled += self._pack(node, kernel.spilled)
-            self.spilled += bytes(-len(self.spilled) % 8)
+            self.overflow += self._pack(node, kernel.overflow)
+            self.overflow += bytes(-len(self.overflow) % 8)
         reads, writes = (tuple(self._places[x] for x in values) for values in (node.reads, node.writes))
         return Dispatch(
             pipeline,
@@ -51,7 +53,7 @@ class Encoder:
 
     def contents(self, addresses: Sequence[int]) -> bytes:
         """The block, given the address of each of `slotted`."""
-        return struct.pack(f"<{len(addresses)}Q", *addresses) + self.spilled
+        return struct.pack(f"<{len(addresses)}Q", *addresses) + self.overflow
 
     def _pack(self, node: ExecuteNode, parameters: Sequence[Parameter]) -> bytes:
         return b"".join(self._argument(node, x).to_bytes(x.size, "little") for x in parameters)

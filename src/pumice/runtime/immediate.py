@@ -37,7 +37,7 @@ class _Step(NamedTuple):
     pipeline: Pipeline
     pushed: _Arguments
     grid: tuple[int, int]
-    spilled: tuple[int, _Arguments] | None
+    overflow: tuple[int, _Arguments] | None
 
     def only(self, part: Part) -> "_Step":
         """With the last of its push constants: the first workgroup's number."""
@@ -94,9 +94,9 @@ class Immediate:
             if inlined and scratch:
                 stream.update(Update(inlined, scratch.span(self._inlined, len(inlined))))
             for steps in self._batches:
-                for pipeline, pushed, grid, spilled in steps:
-                    if spilled and scratch:
-                        stream.update(Update(spilled[1].pack(addresses), scratch.span(spilled[0])))
+                for pipeline, pushed, grid, overflow in steps:
+                    if overflow and scratch:
+                        stream.update(Update(overflow[1].pack(addresses), scratch.span(overflow[0])))
                     stream.dispatch(pipeline, pushed.pack(addresses), grid)
                 # The work of several batches is enough to end a submit with each.
                 ticket = stream.added(self._work, (self, memories, scratch))
@@ -104,12 +104,15 @@ class Immediate:
             self._log.add(ticket, memories, made, changed, collect)
 
     def _step(self, node: ExecuteNode) -> _Step:
-        kernel, spilled, first = node.kernel, None, []
-        if kernel.spilled:
-            spilled, first = (self.scratch_bytes, self._arguments(node, kernel.spilled)), [self.scratch_bytes]
-            self.scratch_bytes += aligned(spilled[1].layout.size)
+        kernel, overflow, first = node.kernel, None, []
+        if kernel.overflow:
+            overflow, first = (
+                (self.scratch_bytes, self._arguments(node, kernel.overflow)),
+                [self.scratch_bytes],
+            )
+            self.scratch_bytes += aligned(overflow[1].layout.size)
         pushed = self._arguments(node, kernel.pushed, first, PARAMETER_BYTES)
-        return _Step(self._graph.pipelines[node], pushed, grid_of(node, {}, self._graph.device), spilled)
+        return _Step(self._graph.pipelines[node], pushed, grid_of(node, {}, self._graph.device), overflow)
 
     def _arguments(
         self,

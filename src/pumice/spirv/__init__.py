@@ -10,7 +10,7 @@ from pumice.spirv.kernel import Kernel
 from pumice.spirv.memory import Buffer, Shared
 from pumice.spirv.opcodes import Glsl, Opcode
 from pumice.spirv.types import BOOL, F32, F64, I32, I64, U32, VEC4, Type
-from pumice.spirv.value import Handle, Register, vector
+from pumice.spirv.value import Handle, Register, composite
 
 __all__ = [
     "BOOL",
@@ -40,9 +40,9 @@ __all__ = [
     "Type",
     "Variable",
     "all_reduce",
+    "composite",
     "exclusive_scan",
     "pack",
     "rounded",
     "unpack",
-    "vector",
 ]  # fmt: skip

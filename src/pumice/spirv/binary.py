@@ -45,16 +45,16 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Binary:
-    """Parameters are packed in order. If any are `spilled`, the address of their block is pushed first."""
+    """Parameters are packed in order. If any are `overflow`, the address of their block is pushed first."""
 
     name: str
     code: bytes
     subgroup_size: int | None
     pushed: tuple[Parameter, ...]
-    spilled: tuple[Parameter, ...]
+    overflow: tuple[Parameter, ...]
     reads: frozenset[int]
     writes: frozenset[int]
 
     @property
     def may_fault(self) -> bool:
-        return Parameter(Source.FAULTS) in (*self.pushed, *self.spilled)
+        return Parameter(Source.FAULTS) in (*self.pushed, *self.overflow)

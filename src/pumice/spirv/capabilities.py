@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class MatrixShape:
-    """A cooperative multiply of float16 `[m, k]` and `[k, n]` into float32 sums, by one subgroup."""
+    """A cooperative multiply of float16 `[m, k]` and `[k, n]` into a float32 accumulator, by one subgroup."""
 
     m: int
     n: int
@@ -38,8 +38,8 @@ class Capabilities:
     fuses_fma: bool = False
     """A float32 `Fma` is known to round only once."""
     exp_keeps_nan: bool = True
-    loop_turns: int | None = None
-    """How often all the loops of one thread may turn in all, where the driver cuts them short after that."""
+    loop_iterations: int | None = None
+    """The iterations that one thread may run in all its loops, on a driver that stops them after that."""
     software: bool = False
     """The device is a CPU: it rounds division correctly, and takes long to compile unrolled code."""
     check_bounds: bool = False
@@ -51,5 +51,5 @@ class Capabilities:
 
     @property
     def longest_loop(self) -> int | None:
-        """The turns that one loop should keep to, so that enough are left for the kernel's others."""
-        return None if self.loop_turns is None else (self.loop_turns + 1) // 8
+        """The iterations that one loop should keep to, so that enough are left for the kernel's others."""
+        return None if self.loop_iterations is None else (self.loop_iterations + 1) // 8

@@ -8,7 +8,7 @@ from pumice.spirv.kernel import Kernel
 from pumice.spirv.memory import Shared
 from pumice.spirv.opcodes import Capability, Opcode, Scope
 from pumice.spirv.types import BOOL, U32, Type
-from pumice.spirv.value import Register, vector
+from pumice.spirv.value import Register, composite
 
 _RADIX = 8
 
@@ -17,14 +17,15 @@ def all_reduce(
     k: Kernel,
     values: Sequence[Register],
     combine: Callable[[Register, Register], Register],
-    team: int,
+    cluster_size: int,
     spacing: int = 1,
 ) -> list[Register]:
-    """Combine each of `values` over a team of `team` threads whose numbers lie `spacing` apart.
+    """Combine each of `values` over a cluster of threads whose numbers lie `spacing` apart.
 
-    Both are powers of two. Every thread of the workgroup must take part, and all get their team's result.
+    Its size and `spacing` are powers of two. Every thread of the workgroup must take part, and
+    all get their cluster's result.
     """
-    results, end = list(values), team * spacing
+    results, end = list(values), cluster_size * spacing
     while spacing < min(end, k.subgroup_size or 0):
         results = [combine(x, _shuffle_xor(k, x, spacing)) for x in results]
         spacing *= 2
@@ -33,9 +34,9 @@ def all_reduce(
         return [all_reduce(k, [x], combine, max(end // spacing, 1), spacing)[0] for x in results]
     while spacing < end:
         count = min(_RADIX, end // spacing)
-        fetch, first = _exchange(k, results), k.local_index & ~((count - 1) * spacing)
-        members = [fetch(first + member * spacing) for member in range(count)]
-        results = [reduce(combine, column) for column in zip(*members, strict=True)]
+        read, first = _exchange(k, results), k.local_index & ~((count - 1) * spacing)
+        ranks = [read(first + rank * spacing) for rank in range(count)]
+        results = [reduce(combine, column) for column in zip(*ranks, strict=True)]
         spacing *= count
     return results
 
@@ -43,13 +44,13 @@ def all_reduce(
 def exclusive_scan(
     k: Kernel,
     value: Register,
-    nothing: Register,
+    neutral: Register,
     combine: Callable[[Register, Register], Register],
-    team: int,
+    cluster_size: int,
 ) -> Register:
-    """`value` combined over the earlier threads of a team of neighbours; `nothing` for the first."""
-    before, total, spacing = nothing, value, 1
-    while spacing < team:
+    """`value` combined over the earlier threads of a cluster of neighbours; `neutral` for the first."""
+    before, total, spacing = neutral, value, 1
+    while spacing < cluster_size:
         if spacing < (k.subgroup_size or 0):
             other = _shuffle_xor(k, total, spacing)
         else:
@@ -68,7 +69,7 @@ def _shuffle_xor(k: Kernel, value: Register, mask: int) -> Register:
 
 
 def _exchange(k: Kernel, values: list[Register]) -> Callable[[Register], list[Register]]:
-    """Publish `values` in shared memory. The result fetches those of any thread."""
+    """Publish `values` in shared memory. The result reads those of any thread."""
     words = [word for value in values for word in _to_words(value)]
     shared = k.once(("exchange", len(words)), lambda: Shared(k, U32, len(words) * k.threads))
     k.barrier()
@@ -76,14 +77,14 @@ def _exchange(k: Kernel, values: list[Register]) -> Callable[[Register], list[Re
         shared[k.local_index + plane * k.threads] = word
     k.barrier()
 
-    def fetch(thread: Register) -> list[Register]:
+    def read(thread: Register) -> list[Register]:
         found, step = (
             [shared[thread + plane * k.threads] for plane in range(len(words))],
             len(words) // len(values),
         )
         return [_from_words(found[at * step : (at + 1) * step], x.type) for at, x in enumerate(values)]
 
-    return fetch
+    return read
 
 
 def _to_words(value: Register) -> list[Register]:
@@ -93,4 +94,4 @@ def _to_words(value: Register) -> list[Register]:
 
 
 def _from_words(words: list[Register], type: Type) -> Register:
-    return words[0].to(BOOL) if type == BOOL else vector(words).bitcast(type)
+    return words[0].to(BOOL) if type == BOOL else composite(words).bitcast(type)

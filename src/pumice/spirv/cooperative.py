@@ -19,33 +19,33 @@ class Matrices:
         k.module.capabilities |= {Capability.CooperativeMatrixKHR, Capability.VulkanMemoryModel}
         k.module.extensions.add("SPV_KHR_cooperative_matrix")
         self.k = k
-        self._left = self._type(F16, shape.m, shape.k, CooperativeMatrixUse.MatrixAKHR)
-        self._right = self._type(F16, shape.k, shape.n, CooperativeMatrixUse.MatrixBKHR)
-        self._sums = self._type(F32, shape.m, shape.n, CooperativeMatrixUse.MatrixAccumulatorKHR)
+        self._a = self._type(F16, shape.m, shape.k, CooperativeMatrixUse.MatrixAKHR)
+        self._b = self._type(F16, shape.k, shape.n, CooperativeMatrixUse.MatrixBKHR)
+        self._accumulator = self._type(F32, shape.m, shape.n, CooperativeMatrixUse.MatrixAccumulatorKHR)
 
     def zeros(self) -> Handle:
-        return self.k.derive(Opcode.CompositeConstruct, self._sums, self.k.constant(F32, 0))
+        return self.k.derive(Opcode.CompositeConstruct, self._accumulator, self.k.constant(F32, 0))
 
-    def load_left(self, shared: Shared, offset: Register, pitch: int, row_major: bool) -> Handle:
-        return self._load(self._left, shared, offset, pitch, row_major)
+    def load_a(self, shared: Shared, offset: Register, pitch: int, row_major: bool) -> Handle:
+        return self._load(self._a, shared, offset, pitch, row_major)
 
-    def load_right(self, shared: Shared, offset: Register, pitch: int, row_major: bool) -> Handle:
-        return self._load(self._right, shared, offset, pitch, row_major)
+    def load_b(self, shared: Shared, offset: Register, pitch: int, row_major: bool) -> Handle:
+        return self._load(self._b, shared, offset, pitch, row_major)
 
-    def load_sums(self, shared: Shared, offset: Register, pitch: int) -> Handle:
-        return self._load(self._sums, shared, offset, pitch, row_major=True)
+    def load_accumulator(self, shared: Shared, offset: Register, pitch: int) -> Handle:
+        return self._load(self._accumulator, shared, offset, pitch, row_major=True)
 
-    def scale(self, sums: Handle, factors: Handle) -> Handle:
+    def scale(self, acc: Handle, factors: Handle) -> Handle:
         """Element by element."""
-        return self.k.fresh(Opcode.FMul, self._sums, sums, factors)
+        return self.k.fresh(Opcode.FMul, self._accumulator, acc, factors)
 
-    def multiply_add(self, left: Handle, right: Handle, sums: Handle) -> Handle:
-        return self.k.fresh(Opcode.CooperativeMatrixMulAddKHR, self._sums, left, right, sums)
+    def multiply_add(self, a: Handle, b: Handle, acc: Handle) -> Handle:
+        return self.k.fresh(Opcode.CooperativeMatrixMulAddKHR, self._accumulator, a, b, acc)
 
-    def store(self, sums: Handle, shared: Shared, offset: Register, pitch: int) -> None:
-        """Write `sums` in row-major order."""
+    def store(self, acc: Handle, shared: Shared, offset: Register, pitch: int) -> None:
+        """Write `acc` in row-major order."""
         k = self.k
-        operands = (sums, k.u32(CooperativeMatrixLayout.RowMajorKHR), k.u32(pitch))
+        operands = (acc, k.u32(CooperativeMatrixLayout.RowMajorKHR), k.u32(pitch))
         k.effect(
             Opcode.CooperativeMatrixStoreKHR, shared.pointer(offset), *operands, *shared.access(writes=True)
         )

@@ -1,4 +1,4 @@
-"""How elements lie in memory, and how runs of them become 32-bit words and back.
+"""How elements lie in memory, and how vectors of them become 32-bit words and back.
 
 Kernels compute on few types: narrow floats widen to float32 and narrow integers to int32. Packing what
 was just unpacked gives the original words, so data that is only moved is never converted.
@@ -12,7 +12,7 @@ from pumice.spirv import types
 from pumice.spirv.kernel import Kernel
 from pumice.spirv.opcodes import Glsl, Opcode
 from pumice.spirv.types import F16, F32, I32, U32, Type
-from pumice.spirv.value import Register, vector
+from pumice.spirv.value import Register, composite
 
 
 class Format(Enum):
@@ -40,7 +40,7 @@ def unpack(format: Format, words: Sequence[Register], count: int) -> list[Regist
     if format.size >= 4:
         step = format.size // 4
         return [
-            vector(list(words[at : at + step])).bitcast(format.type) for at in range(0, count * step, step)
+            composite(list(words[at : at + step])).bitcast(format.type) for at in range(0, count * step, step)
         ]
     elements = []
     for word in words:
@@ -94,7 +94,7 @@ def _pack_word(format: Format, elements: list[Register]) -> Register:
     elements = [x if source is None else source for x, source in zip(elements, sources, strict=True)]
     device = function.module.device
     if format is Format.FLOAT16 and device.float16 and device.rounds_half_to_even:
-        return vector([*elements, elements[0].like(0)][:2]).to(F16.vector(2)).bitcast(U32)
+        return composite([*elements, elements[0].like(0)][:2]).to(F16.vector(2)).bitcast(U32)
     bits = 8 * format.size
     narrow = {Format.FLOAT16: _float16, Format.BFLOAT16: _bfloat16}.get(format)
     fields = [narrow(x) if narrow else x.to(U32) & (1 << bits) - 1 for x in elements]

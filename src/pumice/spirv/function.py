@@ -23,7 +23,7 @@ _FLOAT64_COST = 16
 """In other instructions. Most GPUs have few units for it."""
 
 Nest: TypeAlias = tuple[Hashable, ...]
-"""The turns of each loop around an instruction."""
+"""The trip count of each loop around an instruction."""
 
 
 class _Instruction(NamedTuple):
@@ -195,25 +195,25 @@ class Function:
 
     @contextmanager
     def loop(
-        self, start: RegisterLike, stop: RegisterLike, step: RegisterLike = 1, *, turns: Hashable
+        self, start: RegisterLike, stop: RegisterLike, step: RegisterLike = 1, *, trip_count: Hashable
     ) -> Iterator[Register]:
         """A loop in the kernel, with an unsigned counter. A Python loop unrolls instead."""
         counter = self.variable(self.u32(start))
-        with self.repeat(lambda: counter.get() < stop, turns=turns):
+        with self.repeat(lambda: counter.get() < stop, trip_count=trip_count):
             current = counter.get()
             yield current
             counter.set(current + step)
 
     @contextmanager
-    def repeat(self, condition: Callable[[], Register], *, turns: Hashable) -> Iterator[None]:
+    def repeat(self, condition: Callable[[], Register], *, trip_count: Hashable) -> Iterator[None]:
         """A loop that runs while `condition`, which must not branch, holds.
 
-        `turns` is a generous guess at how often it does, as a number or a size. It is only for `costs`.
+        `trip_count` is a generous guess at how often it does, as a number or a size. It is only for `costs`.
         """
         header, body, advance, merge = (self.module.new_id() for _ in range(4))
         self.effect(Opcode.Branch, header)
         self.effect(Opcode.Label, header)
-        self._nest += (turns,)
+        self._nest += (trip_count,)
         self.has_loops = True
         goes_on = condition()
         self.effect(Opcode.LoopMerge, merge, advance, LoopControl.DontUnroll)

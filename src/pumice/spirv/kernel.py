@@ -118,12 +118,12 @@ class Kernel(Function):
 
     def finish(self) -> Binary:
         assert self.shared_bytes <= self.device.shared_bytes, f"{self.name} needs too much shared memory"
-        if self.has_loops and self.device.loop_turns is not None:
-            self._report_spent_turns()
+        if self.has_loops and self.device.loop_iterations is not None:
+            self._report_cut_loops()
         for fault, found in self._faults.items():  # at the end, so that no branch stands between loads
             with self.when(found.get()):
                 self.write(self.parameter(Source.FAULTS), fault, self.u32(1))
-        pushed, spilled = self._load_parameters()
+        pushed, overflow = self._load_parameters()
         module = self.module
         void, main = module.declare(Opcode.TypeVoid), module.new_id()
         function = [
@@ -135,31 +135,31 @@ class Kernel(Function):
         ]
         code = module.assemble(self._entry_point(main), function)
         reads, writes = frozenset(self.reads), frozenset(self.writes)
-        return Binary(self.name, code, self.subgroup_size, pushed, spilled, reads, writes)
+        return Binary(self.name, code, self.subgroup_size, pushed, overflow, reads, writes)
 
-    def _report_spent_turns(self) -> None:
+    def _report_cut_loops(self) -> None:
         """If any loop was cut short, so is this last one."""
-        turns = self.variable(self.u32(0))
-        with self.loop(0, self.unknown_zero + 2, turns=2) as turn:
-            turns.set(turns.get() * 2 | turn)
-        self.report(Fault.LOOP_CUT_SHORT, turns.get().eq(0))
+        trip_count = self.variable(self.u32(0))
+        with self.loop(0, self.unknown_zero + 2, trip_count=2) as iteration:
+            trip_count.set(trip_count.get() * 2 | iteration)
+        self.report(Fault.LOOP_CUT_SHORT, trip_count.get().eq(0))
 
     def _load_parameters(self) -> tuple[tuple[Parameter, ...], tuple[Parameter, ...]]:
         ordered = tuple(sorted(self._parameters, key=lambda parameter: -parameter.size))
         ends = list(accumulate(parameter.size for parameter in ordered))
-        spills = bool(ends) and ends[-1] > PARAMETER_BYTES
-        count = sum(end <= PARAMETER_BYTES - 8 for end in ends) if spills else len(ordered)
-        pushed, spilled = ordered[:count], ordered[count:]
+        overflows = bool(ends) and ends[-1] > PARAMETER_BYTES
+        count = sum(end <= PARAMETER_BYTES - 8 for end in ends) if overflows else len(ordered)
+        pushed, overflow = ordered[:count], ordered[count:]
         with self._writing(self._arguments):
-            loaded = self._load_pushed([ADDRESS] * spills + [_type_of(parameter) for parameter in pushed])
+            loaded = self._load_pushed([ADDRESS] * overflows + [_type_of(parameter) for parameter in pushed])
             self._define(self._first_group, loaded.pop())
             offset = 0
-            for parameter in spilled:
+            for parameter in overflow:
                 loaded.append(self.read(loaded[0], _type_of(parameter), offset // parameter.size))
                 offset += parameter.size
-            for parameter, value in zip(ordered, loaded[spills:], strict=True):
+            for parameter, value in zip(ordered, loaded[overflows:], strict=True):
                 self._define(self._parameters[parameter], value)
-        return pushed, spilled
+        return pushed, overflow
 
     def _load_pushed(self, types: list[Type]) -> list[Register]:
         """Those of `types`, then the first workgroup's number."""

@@ -8,16 +8,17 @@ from pumice.spirv.formats import Format, pack, unpack
 from pumice.spirv.kernel import ADDRESS, Kernel
 from pumice.spirv.opcodes import Capability, MemoryAccess, Opcode, Scope, StorageClass
 from pumice.spirv.types import I64, PAIR, U8, U16, U32, Opaque, Type
-from pumice.spirv.value import Handle, Register, RegisterLike, vector
+from pumice.spirv.value import Handle, Register, RegisterLike, composite
 
 Combine: TypeAlias = Callable[[Register, Register], Register]
-_TURNS_WHEN_CONTENDED = 32
+_RETRIES_WHEN_CONTENDED = 32
 
 
 class Buffer:
     """The kernel's argument numbered `number`: elements at a 16-byte aligned address.
 
-    It is accessed in runs of a power of two elements, at most 16 bytes long. A position counts such runs.
+    It is accessed in vectors of a power of two elements, at most 16 bytes long. A position counts such
+    vectors.
     """
 
     def __init__(self, k: Kernel, number: int, format: Format, indirect: bool = False) -> None:
@@ -41,7 +42,7 @@ class Buffer:
         words = pack(self.format, elements)
         with k.when(self._check(position, size)):
             if size >= 4:
-                k.write(self._address, position, vector(words))
+                k.write(self._address, position, composite(words))
             elif size == 2 and k.device.storage16:
                 k.module.capabilities |= {Capability.StorageBuffer16BitAccess, Capability.Int16}
                 k.write(self._address, position, words[0].to(U16))
@@ -51,10 +52,10 @@ class Buffer:
             else:
                 self._store_atomically(position, size, words[0])
 
-    def merge(self, position: Register, value: Register, combine: Combine, nothing: bytes) -> None:
-        """Combine `value` into one element of an `atomic` buffer. `nothing` is an element that changes none.
+    def merge(self, position: Register, value: Register, combine: Combine, neutral: bytes) -> None:
+        """Combine `value` into one element of an `atomic` buffer. `neutral` is an element that changes none.
 
-        A thread takes the element out, leaving `nothing`, and swaps the combination in. If that displaces
+        A thread takes the element out, leaving `neutral`, and swaps the combination in. If that displaces
         another thread's, it goes on with that one. So values that collide join on the way, whereas with a
         compare-and-swap all but one would start again.
         """
@@ -62,7 +63,7 @@ class Buffer:
         assert self.atomic
         k.writes.add(self.number)
         unit = I64 if size == 8 else U32
-        empty = k.constant(unit, int.from_bytes(nothing * (unit.size // size), "little"))
+        empty = k.constant(unit, int.from_bytes(neutral * (unit.size // size), "little"))
         if size >= 4:
             word, own = position, value.bitcast(unit)
         else:
@@ -70,7 +71,7 @@ class Buffer:
             own = empty ^ ((empty ^ pack(self.format, [value])[0]) & mask) << shift
         with k.when(self._check(position, size)):
             held = k.variable(own)
-            with k.repeat(lambda: held.get().ne(empty), turns=_TURNS_WHEN_CONTENDED):
+            with k.repeat(lambda: held.get().ne(empty), trip_count=_RETRIES_WHEN_CONTENDED):
                 taken = self._atomically(Opcode.AtomicExchange, word, empty)
                 joined = _joined(self.format, taken, held.get(), combine)
                 held.set(self._atomically(Opcode.AtomicExchange, word, joined))
@@ -154,7 +155,7 @@ def _joined(format: Format, a: Register, b: Register, combine: Combine) -> Regis
 
 
 def _locate(position: Register, size: int) -> tuple[Register, Register]:
-    """The word that holds a run of fewer than four bytes, and the run's first bit there."""
+    """The word that holds a vector of fewer than four bytes, and the vector's first bit there."""
     return position // (4 // size), position % (4 // size) * (8 * size)
 
 

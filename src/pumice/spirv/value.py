@@ -237,7 +237,7 @@ class Register(Handle):
         return self.function.compute(op, type, self)
 
 
-def vector(parts: list[Register]) -> Register:
+def composite(parts: list[Register]) -> Register:
     """Scalars as one vector; a single scalar stays as it is."""
     first, type = parts[0], parts[0].type.vector(len(parts))
     if len(parts) == 1:

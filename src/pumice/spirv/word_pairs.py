@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 
 from pumice.spirv.opcodes import Glsl, Opcode
 from pumice.spirv.types import F32, I32, I64, PAIR, U32, Opaque, Type
-from pumice.spirv.value import Handle, Register, vector
+from pumice.spirv.value import Handle, Register, composite
 
 _WORD = 2.0**32
 
@@ -36,7 +36,7 @@ def _split(x: Register) -> _Words:
 
 
 def _join(low: Register, high: Register) -> Register:
-    return vector([low, high]).bitcast(I64)
+    return composite([low, high]).bitcast(I64)
 
 
 def _reinterpret(x: Register, type: Type) -> Register:
@@ -86,7 +86,7 @@ def _divide(a: Register, b: Register) -> Register:
         # The dividend's bits leave at the top as the quotient's enter at the bottom.
         quotient.set(dividend)
         rest = k.variable(a.like(0))
-        with k.loop(0, 64, turns=64):
+        with k.loop(0, 64, trip_count=64):
             bits = quotient.get()
             doubled = rest.get() << 1 | (bits < 0).to(I64)
             fits = ~_is_less(doubled, divisor, signed=False)

@@ -18,8 +18,8 @@ class Quirk:
 
 
 QUIRKS = (
-    # Once a thread's loops have turned this often in all, each ends after one turn. Seen in 22.3.
-    Quirk(_LAVAPIPE, lambda offered: replace(offered, loop_turns=65_535), absent_from=26),
+    # Once a thread's loops have run this many iterations in all, each ends after one. Seen in 22.3.
+    Quirk(_LAVAPIPE, lambda offered: replace(offered, loop_iterations=65_535), absent_from=26),
     # It compares an int32 that was widened to int64 wrongly with a constant: 0 < 2 is false. Seen in 22.3.
     Quirk(_LAVAPIPE, lambda offered: replace(offered, int64=False, atomics64=False), absent_from=26),
     # Its exp and exp2 of NaN are infinity.

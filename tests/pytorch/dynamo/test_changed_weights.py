@@ -12,7 +12,7 @@ from torch import nn
 from torch.autograd.graph import increment_version
 
 import pumice
-from pumice.pytorch.dynamo import backend as dynamo
+from pumice.pytorch.dynamo import backend
 from pumice.pytorch.weights import changes, storages
 
 
@@ -132,7 +132,7 @@ def test_reading_uploads_nothing_and_hinders_nothing(monkeypatch):
     fast, kept = compiled(layer), layer.state_dict()
     fast(X)
     with monkeypatch.context() as patch:
-        patch.setattr(dynamo._Runner, "_build", lambda *_: pytest.fail("compiled again"))
+        patch.setattr(backend._Runner, "_build", lambda *_: pytest.fail("compiled again"))
         patch.setattr(storages.Watched, "compare", lambda *_: pytest.fail("read the weights"))
         layer.weight.data.norm(), layer.to("cpu"), layer(X), fast(X)
     assert layer.weight.untyped_storage().resizable() and kept
@@ -148,7 +148,7 @@ def test_uploads_go_with_their_weights(device):
         layer.weight.data = layer.weight.data + 1
         fast(X)
     gc.collect()
-    assert len(dynamo._uploads[device]) == 2
+    assert len(backend._uploads[device]) == 2
 
 
 def inference_tensors():
@@ -224,4 +224,4 @@ def test_changed_weights_that_fit_only_as_constants_are_folded_again(device):
     for _ in range(2):
         assert_same(fast(x), layer(x), atol=1e-2)
         layer.weight.neg_()
-    assert not dynamo._uploads[device]
+    assert not backend._uploads[device]

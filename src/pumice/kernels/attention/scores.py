@@ -1,4 +1,4 @@
-"""What both attention kernels do to a score."""
+"""From a query's and a key's dot product to their score: scale, soft cap, score mods and mask."""
 
 import math
 from collections.abc import Sequence
@@ -6,9 +6,9 @@ from itertools import islice
 
 from pumice.ir import DType, Size
 from pumice.ir.ops import Attention
-from pumice.kernels.access import Loader
 from pumice.kernels.math import scalar
 from pumice.kernels.math.transcendental import tanh
+from pumice.kernels.operands import Loader
 from pumice.kernels.tensor_kernel import TensorKernel
 from pumice.spirv import BOOL, U32, Glsl, Register
 
@@ -19,7 +19,7 @@ def score_operands(op: Attention, operands: Sequence[Loader]) -> list[Loader]:
     return [*op.mod_operands(operands), *([] if mask is None else [mask])]
 
 
-def finished(op: Attention, dot: Register, entries: Sequence[Register]) -> Register:
+def score_of(op: Attention, dot: Register, entries: Sequence[Register]) -> Register:
     """The score from a query's and a key's dot product, and its element of each of `score_operands`."""
     score = tanh(dot * (op.scale / op.cap)) * op.cap if op.cap else dot * op.scale
     pending = iter(entries)
@@ -36,12 +36,12 @@ def finished(op: Attention, dot: Register, entries: Sequence[Register]) -> Regis
 
 
 def first_query(k: TensorKernel, start: Loader | None, keys: Size) -> Register:
-    """Its position among the keys."""
+    """The first query's position among the keys."""
     if start is None:
         return k.u32(0)
     return start((), 1)[0].call(Glsl.SMax, 0).bitcast(U32).call(Glsl.UMin, k.integer(keys))
 
 
-def greater(a: Register, b: Register) -> Register:
-    """A NaN need not win: it spoils its own weight, and so the row."""
+def max_of(a: Register, b: Register) -> Register:
+    """It may ignore a NaN score, whose own probability makes the row NaN anyway."""
     return a.call(Glsl.NMax, b)

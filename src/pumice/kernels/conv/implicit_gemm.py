@@ -1,33 +1,53 @@
-"""Convolution as an implicit matrix product: places by output channels, summed over taps and channels."""
+"""Convolution as an implicit GEMM: M is the output's pixels, N its channels, K taps times input channels."""
 
-from pumice.ir import Index, Size
-from pumice.ir.indexing import unflatten
-from pumice.ir.ops import Window
+from pumice.ir import Index, Size, Value, ops
+from pumice.ir.indexing import channels_last, unflatten
 from pumice.ir.symbolic import product
-from pumice.kernels.access import Loader, Storer
-from pumice.kernels.matmul.problem import Factor, Problem
+from pumice.kernels.conv.direct import has_narrow_groups
+from pumice.kernels.matmul.gemm import GemmAlgorithm
+from pumice.kernels.matmul.problem import Gemm, GemmOperand
+from pumice.kernels.registry import Layouts, Problem, algorithm
 from pumice.kernels.tensor_kernel import Condition, TensorKernel
 from pumice.kernels.window import tap_place
+from pumice.spirv import Capabilities
 
 
-def conv(k: TensorKernel, window: Window, groups: int, x: Loader, weight: Loader, store: Storer) -> Problem:
-    """Runs lie along the channels, so all three tensors are best laid out with channels last."""
-    outputs, inputs = weight.shape[0] // groups, weight.shape[1]
-    places, taps = (store.shape[0], *store.shape[2:]), (*window.size, inputs)
+@algorithm(ops.Conv)
+class ImplicitGemm(GemmAlgorithm[ops.Conv]):
+    def supports(self, value: Value, device: Capabilities) -> bool:
+        return super().supports(value, device) and not has_narrow_groups(value)
 
-    def in_x(group: Size, row: Size, position: Size) -> tuple[Condition, Index]:
-        image, *place = unflatten(row, places)
-        *tap, channel = unflatten(position, taps)
-        inside, source = tap_place(k, window, tuple(place), tuple(tap), x.shape, clamp=False)
-        return inside, (image, group * inputs + channel, *source)
+    def priority(self, value: Value) -> int:
+        return 1
 
-    def in_weight(group: Size, column: Size, position: Size) -> tuple[Condition, Index]:
-        *tap, channel = unflatten(position, taps)
-        return None, (group * outputs + column, channel, *tap)
+    def layouts(self, value: Value) -> Layouts:
+        """Vectors lie along the channels."""
+        last = channels_last(value.rank)
+        return Layouts(last, {0: last, 1: last})
 
-    def in_result(group: Size, row: Size, column: Size) -> Index:
-        image, *place = unflatten(row, places)
-        return (image, group * outputs + column, *place)
+    def gemm(self, problem: Problem[ops.Conv]) -> Gemm:
+        (x, weight), store, window, groups = (
+            problem.operands,
+            problem.store,
+            problem.op.window,
+            problem.op.groups,
+        )
+        outputs, inputs = weight.shape[0] // groups, weight.shape[1]
+        pixels, taps = (store.shape[0], *store.shape[2:]), (*window.size, inputs)
 
-    left, right = Factor(x, in_x, True, inputs), Factor(weight, in_weight, True, inputs)
-    return Problem(groups, product(places), outputs, product(taps), left, right, store, in_result)
+        def in_x(k: TensorKernel, group: Size, row: Size, position: Size) -> tuple[Condition, Index]:
+            image, *pixel = unflatten(row, pixels)
+            *tap, channel = unflatten(position, taps)
+            inside, source = tap_place(k, window, tuple(pixel), tuple(tap), x.shape, clamp=False)
+            return inside, (image, group * inputs + channel, *source)
+
+        def in_weight(_: TensorKernel, group: Size, column: Size, position: Size) -> tuple[Condition, Index]:
+            *tap, channel = unflatten(position, taps)
+            return None, (group * outputs + column, channel, *tap)
+
+        def in_result(group: Size, row: Size, column: Size) -> Index:
+            image, *pixel = unflatten(row, pixels)
+            return (image, group * outputs + column, *pixel)
+
+        a, b = GemmOperand(x, in_x, True, inputs), GemmOperand(weight, in_weight, True, inputs)
+        return Gemm(groups, product(pixels), outputs, product(taps), a, b, store, in_result)

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import cast
 
 from pumice.ir import DType, Number, Scalar
-from pumice.kernels.access import format_of
 from pumice.kernels.math import quotients, transcendental, trigonometry
+from pumice.kernels.vectors import format_of
 from pumice.spirv import BOOL, F32, I32, U32, Fault, Glsl, Kernel, Opcode, Register, rounded
 
 
@@ -74,7 +74,7 @@ def _power(base: Register, exponent: Register) -> Register:
         return transcendental.power(base, exponent)
     k = base.function
     result, square = k.variable(base.like(1)), k.variable(base)
-    with k.loop(0, base.type.bits - 1, turns=base.type.bits) as bit:
+    with k.loop(0, base.type.bits - 1, trip_count=base.type.bits) as bit:
         wanted = (exponent >> bit.to(I32).to(base.type) & 1).eq(1)
         result.set(wanted.select(result.get() * square.get(), result.get()))
         square.set(square.get() * square.get())

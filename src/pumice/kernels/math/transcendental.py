@@ -115,7 +115,7 @@ def fmod(a: Register, b: Register) -> Register:
     rest = k.variable(abs(a))
     with k.exact():
         divisor = k.variable(abs(b) * power_of_two(a, gap >> 1) * power_of_two(a, gap - (gap >> 1)))
-        with k.loop(0, steps, turns=a.type.bits):
+        with k.loop(0, steps, trip_count=a.type.bits):
             left, right = rest.get(), divisor.get()
             rest.set((left >= right).select(left - right, left))
             divisor.set(right * 0.5)
@@ -170,7 +170,7 @@ def _log_series(x: Register) -> Register:
 def _erf64(x: Register) -> Register:
     k, size = x.function, (abs(x) > 6).select(6, abs(x))
     term, total = k.variable(size), k.variable(size)
-    with k.loop(3, 240, 2, turns=120) as odd:
+    with k.loop(3, 240, 2, trip_count=120) as odd:
         term.set(term.get() * (size * size * 2) / odd.to(F64))
         total.set(total.get() + term.get())
     result = total.get() * exp(-size * size) * (2 / math.sqrt(math.pi))

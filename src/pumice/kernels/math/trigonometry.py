@@ -59,11 +59,11 @@ def _nearest_quarter(x: Register) -> tuple[Register, Register]:
     window = [words[at] << shift | words[at + 1] >> 1 >> (31 - shift) for at in reversed(range(length))]
     *lower, upper = _low_product(mantissa, window)
     quadrant = upper + (1 << 29) >> 30
-    turns = (upper - (quadrant << 30)).bitcast(I32).to(x.type)
+    trip_count = (upper - (quadrant << 30)).bitcast(I32).to(x.type)
     for place, word in enumerate(reversed(lower), start=1):
-        turns = turns + word.to(x.type) * 2.0 ** (-32 * place)
+        trip_count = trip_count + word.to(x.type) * 2.0 ** (-32 * place)
     small = x < 0.75
-    return small.select(0, quadrant), small.select(x, turns * (2 * math.pi * 2.0**-32))
+    return small.select(0, quadrant), small.select(x, trip_count * (2 * math.pi * 2.0**-32))
 
 
 def _low_product(short: list[Register], long: list[Register]) -> list[Register]:

@@ -1,9 +1,9 @@
-"""How a product is cut up, and the shared memory that takes."""
+"""A GEMM's tile sizes and pipelining, and the shared memory that they take."""
 
 from dataclasses import dataclass
 
 from pumice.ir import DType
-from pumice.kernels.matmul.problem import Problem
+from pumice.kernels.matmul.problem import Gemm
 from pumice.spirv import Capabilities, MatrixShape
 
 REGISTER_FRAGMENT = MatrixShape(4, 4, 4)
@@ -11,15 +11,15 @@ REGISTER_FRAGMENT = MatrixShape(4, 4, 4)
 
 @dataclass(frozen=True)
 class GemmConfig:
-    """A workgroup computes `rows` by `columns` results, taking `inner` of the sum at each step.
+    """A workgroup computes a `block_m` by `block_n` tile, advancing `block_k` at each step of the K loop.
 
-    Its workers form a grid over the rows, the columns and the step's part of the sum. With a `matrix`
-    shape, a worker is a subgroup that multiplies cooperative matrices; without, a thread and its registers.
+    Its workers form a grid over M, N and K; more than one along K is split-K within the workgroup. With a
+    `matrix` shape a worker is a subgroup with cooperative matrices. Without, it is one thread.
     """
 
-    rows: int
-    columns: int
-    inner: int
+    block_m: int
+    block_n: int
+    block_k: int
     workers: tuple[int, int, int]
     matrix: MatrixShape | None
     prefetch: int = 1
@@ -35,45 +35,49 @@ class GemmConfig:
 
     @property
     def fragments(self) -> tuple[int, int, int]:
-        """How many of them a worker has along the rows, the columns and the sum."""
-        down, across, deep = self.workers
+        """How many fragments a worker has along M, N and K."""
+        along_m, along_n, along_k = self.workers
         one = self.fragment
-        return self.rows // (down * one.m), self.columns // (across * one.n), self.inner // (deep * one.k)
+        return (
+            self.block_m // (along_m * one.m),
+            self.block_n // (along_n * one.n),
+            self.block_k // (along_k * one.k),
+        )
 
     @property
     def shared_dtype(self) -> DType:
         return DType.FLOAT16 if self.matrix else DType.FLOAT32
 
     def threads(self, device: Capabilities) -> int:
-        down, across, deep = self.workers
-        return down * across * deep * ((device.subgroup_size or 0) if self.matrix else 1)
+        along_m, along_n, along_k = self.workers
+        return along_m * along_n * along_k * ((device.subgroup_size or 0) if self.matrix else 1)
 
-    def tile_quads(self, outer: int, along_inner: bool) -> int:
-        lines, width = (outer, self.inner) if along_inner else (self.inner, outer)
+    def tile_vec4s(self, outer: int, k_major: bool) -> int:
+        lines, width = (outer, self.block_k) if k_major else (self.block_k, outer)
         return lines * pitch(width * self.shared_dtype.itemsize // 16)
 
-    def operand_quads(self, problem: Problem) -> int:
-        """For one copy of both tiles."""
-        left = self.tile_quads(self.rows, problem.left.along_inner)
-        return left + self.tile_quads(self.columns, problem.right.along_inner)
+    def operand_vec4s(self, gemm: Gemm) -> int:
+        """Shared memory for one buffer of the A and B tiles."""
+        a = self.tile_vec4s(self.block_m, gemm.a.k_major)
+        return a + self.tile_vec4s(self.block_n, gemm.b.k_major)
 
     @property
     def strip_rows(self) -> int:
-        """Results leave through shared memory in strips: one row of fragments from each worker."""
+        """The epilogue stages the tile in strips, each one row of fragments from every worker."""
         return self.workers[0] * self.fragment.m
 
     @property
-    def strip_quads(self) -> int:
-        return self.strip_rows * pitch(self.columns // 4) * self.workers[2]
+    def strip_vec4s(self) -> int:
+        return self.strip_rows * pitch(self.block_n // 4) * self.workers[2]
 
-    def shared_quads(self, problem: Problem) -> int:
-        return max(self.operand_quads(problem) * self.buffers, self.strip_quads)
+    def shared_vec4s(self, gemm: Gemm) -> int:
+        return max(self.operand_vec4s(gemm) * self.buffers, self.strip_vec4s)
 
-    def fits(self, problem: Problem, device: Capabilities) -> bool:
+    def fits(self, gemm: Gemm, device: Capabilities) -> bool:
         threads = self.threads(device)
-        return threads <= device.max_threads and self.shared_quads(problem) * 16 <= device.shared_bytes
+        return threads <= device.max_threads and self.shared_vec4s(gemm) * 16 <= device.shared_bytes
 
 
-def pitch(quads: int) -> int:
-    """An odd pitch spreads a column over all the banks."""
-    return quads | 1
+def pitch(vec4s: int) -> int:
+    """Vec4s from one line of a shared tile to the next. An odd number avoids bank conflicts."""
+    return vec4s | 1

@@ -1,115 +1,72 @@
-"""One workgroup's tile of a matrix product: the pipelined loop over the sum."""
+"""Tiled GEMM through shared memory, on cooperative matrices or in registers, for operands in any layout."""
 
-from pumice.ir import Size
-from pumice.ir.indexing import unflatten
-from pumice.ir.symbolic import at_most, ceil_div
+from pumice.ir import DType, Index, Size, Value, ops
+from pumice.ir.indexing import row_major, unflatten
+from pumice.ir.symbolic import product
+from pumice.kernels.matmul import heuristics
 from pumice.kernels.matmul.config import GemmConfig
-from pumice.kernels.matmul.epilogue import Results
-from pumice.kernels.matmul.problem import Problem
-from pumice.kernels.matmul.tile import Tile
-from pumice.kernels.matmul.workers import SubgroupWorker, ThreadWorker
+from pumice.kernels.matmul.mainloop import emit_gemm
+from pumice.kernels.matmul.problem import Gemm, GemmOperand
+from pumice.kernels.registry import Algorithm, Layouts, Primitive, Problem, algorithm
 from pumice.kernels.tensor_kernel import TensorKernel
-from pumice.spirv import VEC4, Shared
+from pumice.spirv import Capabilities
 
 
-def tiled_product(k: TensorKernel, problem: Problem, tiling: GemmConfig) -> None:
-    workgroup = _Workgroup(k, problem, tiling)
-    results = Results(
-        k, problem, workgroup.worker, workgroup.shared, (workgroup.batch, workgroup.row, workgroup.column)
-    )
-    results.prefetch_if_few()
-    if tiling.overlapped and not at_most(workgroup.steps, 1):
-        workgroup.accumulate_overlapped()
-    else:
-        workgroup.accumulate()
-    results.store()
+class GemmAlgorithm(Algorithm[Primitive, GemmConfig]):
+    """For any primitive that can be described as a `Gemm`."""
+
+    def gemm(self, problem: Problem[Primitive]) -> Gemm:
+        raise NotImplementedError
+
+    def supports(self, value: Value, device: Capabilities) -> bool:
+        return value.dtype.arithmetic is DType.FLOAT32
+
+    def configs(self, problem: Problem[Primitive], device: Capabilities) -> list[GemmConfig]:
+        if len(problem.core) > 1:
+            return []
+        fitting = heuristics.configs(self.gemm(problem), device)
+        return fitting[::-1] if device.software else fitting  # a CPU compiles the least code soonest
+
+    def cost(self, problem: Problem[Primitive], config: GemmConfig, device: Capabilities) -> float:
+        return 0 if device.software else heuristics.estimate(config, self.gemm(problem), device)
+
+    def emit(self, k: TensorKernel, problem: Problem[Primitive], config: GemmConfig) -> None:
+        emit_gemm(k, self.gemm(problem), config)
 
 
-class _Workgroup:
-    def __init__(self, k: TensorKernel, problem: Problem, tiling: GemmConfig) -> None:
-        self.k, self.problem, self.tiling = k, problem, tiling
-        grid = (problem.batch, ceil_div(problem.rows, tiling.rows), ceil_div(problem.columns, tiling.columns))
-        cooperative = tiling.matrix is not None
-        group, self.thread = k.launch(grid[0] * grid[1] * grid[2], tiling.threads(k.device), cooperative)
-        self.worker = SubgroupWorker(k, tiling) if cooperative else ThreadWorker(k, tiling)
-        self.batch, down, across = unflatten(group, grid)
-        self.row, self.column = down * tiling.rows, across * tiling.columns
-        self.shared = Shared(k, VEC4, tiling.shared_quads(problem))
-        self.tiles = [
-            Tile(
-                k,
-                problem.left,
-                (tiling.rows, tiling.inner),
-                (problem.rows, problem.inner),
-                tiling.shared_dtype,
-            ),
-            Tile(
-                k,
-                problem.right,
-                (tiling.columns, tiling.inner),
-                (problem.columns, problem.inner),
-                tiling.shared_dtype,
-            ),
-        ]
+@algorithm(ops.Matmul)
+class TiledGemm(GemmAlgorithm[ops.Matmul]):
+    def layouts(self, value: Value) -> Layouts:
+        return matmul_layouts(value)
 
-        self.steps = ceil_div(problem.inner, tiling.inner)
-        # Each step's loads are issued `prefetch` steps early, and wait in these registers.
-        self.held = [
-            [[k.variable(x) for x in tile.zeros] for tile in self.tiles] for _ in range(tiling.prefetch)
-        ]
-        for slot in range(tiling.prefetch):
-            self._fetch(slot, slot)
+    def gemm(self, problem: Problem[ops.Matmul]) -> Gemm:
+        a, b = problem.operands
+        # When every batch has the same B, the batches are just more rows.
+        split = len(b.shape) - 2
+        batches, rows = a.shape[:split], a.shape[split:-1]
+        k, n = b.shape[-2:]
 
-    def accumulate(self) -> None:
-        k, depth = self.k, self.tiling.prefetch
-        for turn in k.each(ceil_div(self.steps, depth), unroll=1):
-            for slot in range(depth):
-                step = turn * depth + slot
-                with k.when(k.guard(step, self.steps)[0]):
-                    self._stash(slot, step)
-                    k.barrier()
-                    self._fetch(slot, step + depth)
-                    self.worker.multiply(*self._tiles_of(step))
+        def in_rows(batch: Size, row: Size, last: Size) -> Index:
+            return (*unflatten(batch, batches), *unflatten(row, rows), last)
 
-    def accumulate_overlapped(self) -> None:
-        """Each step fetches the next tiles first, and stashes them while its last products are under way."""
-        k, worker = self.k, self.worker
-        assert isinstance(worker, SubgroupWorker) and self.tiling.prefetch == 1
-        self._stash(0, 0)
-        k.barrier()
-        for step in k.each(self.steps, unroll=0):
-            self._fetch(0, k.clamp(step + 1, self.steps))
-            fragments = worker.load(*self._tiles_of(step), worker.depths[0])
-            for depth in worker.depths[1:]:
-                fragments, earlier = worker.load(*self._tiles_of(step), depth), fragments
-                worker.add_products(earlier)
-            self._stash(0, step + 1)
-            worker.add_products(fragments)
-            k.barrier()
+        def in_b(batch: Size, column: Size, position: Size) -> Index:
+            return (*unflatten(batch, batches), position, column)
 
-    def _fetch(self, slot: int, wanted: Size) -> None:
-        if at_most(self.steps, wanted):
-            return
-        exists, step = self.k.guard(wanted, self.steps)
-        with self.k.when(exists):
-            for tile, first, variables in zip(
-                self.tiles, (self.row, self.column), self.held[slot], strict=True
-            ):
-                words = tile.fetch(self.batch, first, step * self.tiling.inner)
-                for variable, word in zip(variables, words, strict=True):
-                    variable.set(word)
+        a_k_major, b_k_major = a.is_faster(-1, than=-2), b.is_faster(-2, than=-1)
+        return Gemm(
+            product(batches),
+            product(rows),
+            n,
+            k,
+            GemmOperand(a, lambda _, *at: (None, in_rows(*at)), a_k_major, k if a_k_major else rows[-1]),
+            GemmOperand(b, lambda _, *at: (None, in_b(*at)), b_k_major, k if b_k_major else n),
+            problem.store,
+            in_rows,
+        )
 
-    def _stash(self, slot: int, step: Size) -> None:
-        if self.tiling.buffers == 1:
-            self.k.barrier()
-        _, left, left_start, right, right_start = self._tiles_of(step)
-        for tile, start, variables in zip(
-            (left, right), (left_start, right_start), self.held[slot], strict=True
-        ):
-            tile.stash([variable.get() for variable in variables], self.shared, start)
 
-    def _tiles_of(self, step: Size) -> tuple[Shared, Tile, Size, Tile, Size]:
-        """Both tiles, each with where it starts in shared memory during `step`."""
-        first = step % self.tiling.buffers * self.tiling.operand_quads(self.problem)
-        second = first + self.tiling.tile_quads(self.tiling.rows, self.problem.left.along_inner)
-        return self.shared, self.tiles[0], first, self.tiles[1], second
+def matmul_layouts(matmul: Value) -> Layouts:
+    """A weight is prepacked K-major, which GEMV needs. So prefill and decode can share one copy of it."""
+    b = matmul.operands[1]
+    is_weight = isinstance(b.op, ops.Constant) and b.rank == 2
+    return Layouts(row_major(matmul.rank), {1: (1, 0)} if is_weight else {})

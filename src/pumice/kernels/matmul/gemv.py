@@ -1,77 +1,136 @@
-"""A few rows times a matrix whose columns are contiguous. Reading that matrix once is all of the cost."""
+"""GEMV: up to eight rows times a K-major matrix. Its time is that of reading the matrix once."""
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from pumice.ir import Index, Size
+from pumice.ir import DType, Index, Size, Value, ops
+from pumice.ir.graph import behind_views
 from pumice.ir.indexing import unflatten
 from pumice.ir.symbolic import ceil_div, content, hint, product
-from pumice.kernels.access import Loader, Run, Storer, lane
+from pumice.kernels.matmul.gemm import matmul_layouts
+from pumice.kernels.operands import Indexed, Quantized
+from pumice.kernels.reduce import power_of_two
+from pumice.kernels.registry import Algorithm, Layouts, Problem, algorithm
 from pumice.kernels.tensor_kernel import TensorKernel, all_of
-from pumice.spirv import F32, Register, all_reduce
+from pumice.kernels.vectors import ACCESS_BYTES, element
+from pumice.spirv import F32, Capabilities, Register, all_reduce
 
-MOST_ROWS = 8
+_MOST_ROWS = 8
+_THREADS = 256
+_THREADS_PER_CORE = 768
+"""Fewer would leave a core too few loads in flight."""
+_OTHER_SHAPES = [(1, 2), (1, 4), (2, 1), (2, 2), (2, 4), (4, 1), (4, 2)]
+"""The columns and loads in flight that tuning tries."""
 
 
 @dataclass(frozen=True)
 class GemvConfig:
-    """A team of threads shares the sums of some columns. Each thread loads several runs of each at a time."""
-
-    team: int
+    threads_per_column: int
+    """They split K between them."""
     columns: int
-    run: int
-    runs_at_once: int
+    """That each thread accumulates."""
+    vector_width: int
+    loads_in_flight: int
+    """For each thread and column."""
     threads: int
 
 
-def matvec(
-    k: TensorKernel,
-    sharing: GemvConfig,
-    a: Loader,
-    matrices: Sequence[Loader],
-    publish: Callable[[Run], None],
-    store: Storer,
-) -> None:
-    """The last matrix's product is stored. If there are two, the storer is first told the other's."""
-    inner, all_columns = matrices[0].shape
-    rows = [unflatten(row, a.shape[:-1]) for row in range(hint(product(a.shape[:-1])))]
-    count = math.gcd(sharing.run, content(inner))
-    width = math.gcd(max(sharing.columns // len(matrices), 1), content(all_columns))
-    runs, bundles, teams = inner // count, all_columns // width, sharing.threads // sharing.team
-    group, thread = k.launch(ceil_div(bundles, teams), sharing.threads, subgroups=sharing.team > 1)
-    member, wanted = thread % sharing.team, group * teams + thread // sharing.team
-    # Spare teams repeat the last columns, because every thread must reach the barriers.
-    first = k.clamp(wanted, bundles) * width
-    columns = [(b, first + column) for b in matrices for column in range(width)]
-    results: list[Index] = [(*row, first + lane(width)) for row in rows]
-    totals = [[k.variable(k.constant(F32, 0)) for _ in columns] for _ in rows]
-    for index in results:
-        store.prefetch(index)
+def has_few_rows(matmul: Value) -> bool:
+    a, b = matmul.operands
+    m = product(a.shape[:-1])
+    return b.rank == 2 and a.dtype.arithmetic is DType.FLOAT32 and isinstance(m, int) and m <= _MOST_ROWS
 
-    def along(position: Size) -> Size:
-        return k.clamp(position, runs) * count + lane(count)
 
-    steps = ceil_div(runs, sharing.team)
-    at_once = min(sharing.runs_at_once, steps) if isinstance(steps, int) else sharing.runs_at_once
-    for turn in k.each(ceil_div(steps, at_once), unroll=1):
-        positions = [(turn * at_once + step) * sharing.team + member for step in range(at_once)]
-        with k.loads_only():
+def is_weight_gemv(matmul: Value) -> bool:
+    """Whether a few rows multiply a weight, which is prepacked to suit GEMV."""
+    is_weight = isinstance(behind_views(matmul.operands[1]).op, ops.Constant | ops.Dequantize)
+    return has_few_rows(matmul) and is_weight and matmul.shape[-1] != 1
+
+
+@algorithm(ops.Matmul)
+class Gemv(Algorithm[ops.Matmul, GemvConfig]):
+    def supports(self, value: Value, device: Capabilities) -> bool:
+        return has_few_rows(value)
+
+    def priority(self, value: Value) -> int:
+        return 1
+
+    def layouts(self, value: Value) -> Layouts:
+        return matmul_layouts(value)
+
+    def rereads(self, value: Value, position: int) -> bool:
+        """A matrix that is looked up, as an expert is, is read where it lies."""
+        return position == 0 or not isinstance(behind_views(value.operands[1]).op, ops.Gather)
+
+    def can_pair(self, value: Value) -> bool:
+        """Both matmuls of a gated MLP, which then load their rows once."""
+        return is_weight_gemv(value)
+
+    def configs(self, problem: Problem[ops.Matmul], device: Capabilities) -> list[GemvConfig]:
+        a, b = problem.operands
+        if len(problem.core) == 1 and not b.is_faster(-2, than=-1):
+            return []
+        m = hint(product(a.shape[:-1]))
+        bits = b.source.format.bits if isinstance(b.source, Quantized) else 8 * b.type.dtype.itemsize
+        width = min(8 * ACCESS_BYTES // bits, 32 if m <= 2 else 16)
+        if device.software:
+            return [GemvConfig(1, 1, width, 1, 32), GemvConfig(8, 2, width, 2, 32)]
+        vectors, threads = -(-hint(b.shape[0]) // width), device.reduction_threads(_THREADS)
+
+        def config(columns: int, in_flight: int) -> GemvConfig:
+            per_column = max(power_of_two(vectors // in_flight + 1) // 2, min(power_of_two(vectors), 8))
+            return GemvConfig(min(per_column, threads), columns, width, in_flight, threads)
+
+        # A second column shares the loads of A, which matter once they outweigh those of the matrix.
+        columns = 2 if bits < 16 or m > 1 else 1
+        threads_wanted = device.cores * (_THREADS_PER_CORE if bits < 16 else 8 * _THREADS_PER_CORE)
+        least, most = (2, 4) if bits >= 16 else (1, bits // 2)
+        loads = power_of_two(vectors * hint(b.shape[1]) // (columns * threads_wanted) + 1) // 2
+        return [config(*x) for x in dict.fromkeys([(columns, min(max(loads, least), most)), *_OTHER_SHAPES])]
+
+    def emit(self, k: TensorKernel, problem: Problem[ops.Matmul], config: GemvConfig) -> None:
+        a, matrices = problem.operands[0], [problem.loader(x.operands[1]) for x in problem.core]
+        length, n = matrices[0].shape
+        rows = [unflatten(row, a.shape[:-1]) for row in range(hint(product(a.shape[:-1])))]
+        count, per_column = math.gcd(config.vector_width, content(length)), config.threads_per_column
+        block_n = math.gcd(max(config.columns // len(matrices), 1), content(n))
+        vectors, blocks, blocks_per_group = length // count, n // block_n, config.threads // per_column
+        group, thread = k.launch(ceil_div(blocks, blocks_per_group), config.threads, subgroups=per_column > 1)
+        rank, block = thread % per_column, group * blocks_per_group + thread // per_column
+        # Spare threads repeat the last columns, because every thread must reach the barriers.
+        first = k.clamp(block, blocks) * block_n
+        columns = [(b, first + column) for b in matrices for column in range(block_n)]
+        results: list[Index] = [(*row, first + element(block_n)) for row in rows]
+        acc = [[k.variable(k.constant(F32, 0)) for _ in columns] for _ in rows]
+        for index in results:
+            problem.store.prefetch(index)
+        for source in (b.source for b in matrices):
+            if isinstance(source, Indexed):  # the loop's addresses depend on it, so load it first, and once
+                for chosen in (x for x in source.positions if x.type.numel == 1):
+                    chosen((0,) * len(chosen.shape), 1)
+
+        def along_k(position: Size) -> Size:
+            return k.clamp(position, vectors) * count + element(count)
+
+        steps = ceil_div(vectors, per_column)
+        in_flight = min(config.loads_in_flight, steps) if isinstance(steps, int) else config.loads_in_flight
+        for iteration in k.each(ceil_div(steps, in_flight), unroll=1):
+            positions = [(iteration * in_flight + step) * per_column + rank for step in range(in_flight)]
+            with k.loads_only():
+                for position in positions:
+                    for b, column in columns:
+                        b((along_k(position), column), count)
             for position in positions:
-                for b, column in columns:
-                    b((along(position), column), count)
-        for position in positions:
-            inside = k.guard(position, runs)[0]
-            for row, sums in zip(rows, totals, strict=True):
-                left = a((*row, along(position)), count)
-                for (b, column), total in zip(columns, sums, strict=True):
-                    part = reduce(
-                        Register.__add__, map(Register.__mul__, left, b((along(position), column), count))
-                    )
-                    total.set(total.get() + (part if inside is None else inside.select(part, 0)))
-    sums_by_row = [all_reduce(k, [x.get() for x in sums], Register.__add__, sharing.team) for sums in totals]
-    with k.when(all_of(k.guard(wanted, bundles)[0], k.guard(member, 1)[0])):
-        for index, run in zip(results, sums_by_row, strict=True):
-            publish(run[:width])
-            store(index, run[-width:])
+                inside = k.guard(position, vectors)[0]
+                for row, row_acc in zip(rows, acc, strict=True):
+                    x = a((*row, along_k(position)), count)
+                    for (b, column), total in zip(columns, row_acc, strict=True):
+                        weights = b((along_k(position), column), count)
+                        dot = reduce(Register.__add__, map(Register.__mul__, x, weights))
+                        total.set(total.get() + (dot if inside is None else inside.select(dot, 0)))
+        reduced = [all_reduce(k, [x.get() for x in row_acc], Register.__add__, per_column) for row_acc in acc]
+        with k.when(all_of(k.guard(block, blocks)[0], k.guard(rank, 1)[0])):
+            for index, vector in zip(results, reduced, strict=True):
+                problem.pin(problem.value, vector[:block_n])  # of a pair, the storer takes the second
+                problem.store(index, vector[-block_n:])

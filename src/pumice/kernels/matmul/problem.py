@@ -1,38 +1,38 @@
-"""A batch of matrix products, described without regard to where its elements come from."""
+"""A batched GEMM, described without regard to where its elements come from. Convolution makes one too."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from pumice.ir import DType, Index, Size
-from pumice.kernels.access import Loader, Storer
-from pumice.kernels.tensor_kernel import Condition
+from pumice.kernels.operands import Loader, Storer
+from pumice.kernels.tensor_kernel import Condition, TensorKernel
 
 
 @dataclass(frozen=True)
-class Factor:
-    """One side of the product. Its outer axis is the result's rows or columns; the inner one is summed."""
+class GemmOperand:
+    """A or B. Its outer axis is M or N, and its inner axis is K."""
 
     load: Loader
-    locate: Callable[[Size, Size, Size], tuple[Condition, Index]]
-    """From batch, outer and inner position to the loader's index. Where the condition fails, it is zero."""
-    along_inner: bool
-    """Whether runs lie along the inner axis or the outer."""
-    granule: Size
-    """A run's length must divide this."""
+    locate: Callable[[TensorKernel, Size, Size, Size], tuple[Condition, Index]]
+    """Maps batch, outer and inner position to the loader's index. Reads zero where the condition fails."""
+    k_major: bool
+    """Whether K is its fastest axis in memory."""
+    contiguous: Size
+    """The length of its fastest axis. A vector's width must divide it."""
 
 
 @dataclass(frozen=True)
-class Problem:
+class Gemm:
     batch: Size
-    rows: Size
-    columns: Size
-    inner: Size
-    left: Factor
-    right: Factor
+    m: Size
+    n: Size
+    k: Size
+    a: GemmOperand
+    b: GemmOperand
     store: Storer
     locate: Callable[[Size, Size, Size], Index]
-    """From batch, row and column to the storer's index."""
+    """Maps batch, row and column to the storer's index."""
 
     @property
     def dtype(self) -> DType:
-        return self.left.load.type.dtype
+        return self.a.load.type.dtype

@@ -1,4 +1,4 @@
-"""A factor's tile on its way from device memory, through registers, into shared memory."""
+"""Moves an operand's tile from device memory, through registers, into shared memory."""
 
 import math
 from collections.abc import Iterator
@@ -6,81 +6,92 @@ from functools import partial
 
 from pumice.ir import DType, Index, Size
 from pumice.ir.symbolic import content
-from pumice.kernels.access import format_of, lane
 from pumice.kernels.matmul.config import pitch
-from pumice.kernels.matmul.problem import Factor
+from pumice.kernels.matmul.problem import GemmOperand
 from pumice.kernels.tensor_kernel import Condition, TensorKernel, all_of
-from pumice.spirv import Register, Shared, pack, unpack, vector
+from pumice.kernels.vectors import element, format_of
+from pumice.spirv import Register, Shared, composite, pack, unpack
 
 
 class Tile:
-    """It keeps the orientation it has in device memory, so that both sides move 16 bytes at a time."""
+    """A tile keeps its operand's orientation, so that global loads and shared stores both move 16 bytes."""
 
     def __init__(
-        self, k: TensorKernel, factor: Factor, shape: tuple[int, int], extent: tuple[Size, Size], dtype: DType
+        self,
+        k: TensorKernel,
+        operand: GemmOperand,
+        shape: tuple[int, int],
+        extent: tuple[Size, Size],
+        dtype: DType,
     ) -> None:
-        """`shape` is the tile's outer and inner size, and `extent` the factor's. It is shared as `dtype`."""
-        self.k, self.factor, self.extent, self.dtype = k, factor, extent, dtype
-        self.outer, self.along_inner, self.quad = shape[0], factor.along_inner, 16 // dtype.itemsize
-        self.lines, width = shape if self.along_inner else shape[::-1]
-        self.quads = width // self.quad
-        self.pitch = pitch(self.quads)
-        self.format = format_of(factor.load.type.dtype)
-        self.count = math.gcd(self.quad, content(factor.granule))
-        self.zeros = [k.u32(0)] * (len(list(self._shares())) * self.format.words(self.quad))
+        """`shape` is the tile's outer and inner size, and `extent` the operand's. It is kept as `dtype`."""
+        self.k, self.operand, self.extent, self.dtype = k, operand, extent, dtype
+        self.outer, self.k_major, self.per_vec4 = shape[0], operand.k_major, 16 // dtype.itemsize
+        self.lines, width = shape if self.k_major else shape[::-1]
+        self.vec4s = width // self.per_vec4
+        self.pitch = pitch(self.vec4s)
+        self.format = format_of(operand.load.type.dtype)
+        self.count = math.gcd(self.per_vec4, content(operand.contiguous))
+        self.zeros = [k.u32(0)] * (len(list(self._shares())) * self.format.words(self.per_vec4))
 
     def offset(self, outer: Size, inner: Size) -> Size:
-        """Where, in quads from the tile's start, the quad that begins with this element lies."""
-        if not self.along_inner:
-            return inner * self.pitch + outer // self.quad
+        """The offset in shared memory, in vec4s, of the vec4 that begins with this element."""
+        if not self.k_major:
+            return inner * self.pitch + outer // self.per_vec4
         if self.dtype is DType.FLOAT32:
-            # A thread owns four neighbouring lines. Dealing them out puts its neighbours' in other banks.
+            # A thread owns four neighbouring lines. Interleaving them avoids bank conflicts.
             outer = outer % 4 * (self.outer // 4) + outer // 4
-        return outer * self.pitch + inner // self.quad
+        return outer * self.pitch + inner // self.per_vec4
 
-    def fetch(self, batch: Size, first_outer: Size, first_inner: Size) -> list[Register]:
-        """This thread's share of the tile at that corner, as words. Nothing waits for them before `stash`."""
+    def load_global(self, batch: Size, first_outer: Size, first_inner: Size) -> list[Register]:
+        """Issues this thread's loads of the tile at that corner. They are first needed in `store_shared`."""
         words = []
         for _, outer, inner in self._shares():
-            starts = range(0, self.quad, self.count)
-            runs = [self._locate(batch, first_outer + outer, first_inner + inner, start) for start in starts]
+            starts = range(0, self.per_vec4, self.count)
+            vectors = [
+                self._locate(batch, first_outer + outer, first_inner + inner, start) for start in starts
+            ]
             if self.count * self.format.size >= 4:
-                for inside, index in runs:
+                for inside, index in vectors:
                     zeros = self.zeros[: self.format.words(self.count)]
                     words += self.k.choose(inside, partial(self._load_words, index), zeros)
             else:
                 zero = [self.k.constant(self.format.type, 0)]
-                singles = [self.k.choose(ok, partial(self.factor.load, index, 1), zero) for ok, index in runs]
+                singles = [
+                    self.k.choose(ok, partial(self.operand.load, index, 1), zero) for ok, index in vectors
+                ]
                 words += pack(self.format, [single for (single,) in singles])
         return words
 
-    def stash(self, words: list[Register], shared: Shared, start: Size) -> None:
-        k, step = self.k, self.format.words(self.quad)
+    def store_shared(self, words: list[Register], shared: Shared, start: Size) -> None:
+        k, step = self.k, self.format.words(self.per_vec4)
         for number, (needed, outer, inner) in enumerate(self._shares()):
-            elements = unpack(self.format, words[number * step : (number + 1) * step], self.quad)
+            elements = unpack(self.format, words[number * step : (number + 1) * step], self.per_vec4)
             with k.when(needed):
-                quad = vector(pack(format_of(self.dtype), elements))
-                shared[k.integer(start + self.offset(outer, inner))] = quad
+                vec4 = composite(pack(format_of(self.dtype), elements))
+                shared[k.integer(start + self.offset(outer, inner))] = vec4
 
     def _shares(self) -> Iterator[tuple[Condition, Size, Size]]:
-        """The outer and inner position in the tile of each quad that this thread moves."""
-        k, total = self.k, self.lines * self.quads
+        """The outer and inner position in the tile of each vec4 that this thread moves."""
+        k, total = self.k, self.lines * self.vec4s
         thread = k.bind(k.local_index, k.threads)
         for first in range(0, total, k.threads):
             number = k.clamp(first + thread, total)
-            line, position = number // self.quads, number % self.quads * self.quad
+            line, position = number // self.vec4s, number % self.vec4s * self.per_vec4
             needed = k.guard(first + thread, total)[0]
-            yield (needed, line, position) if self.along_inner else (needed, position, line)
+            yield (needed, line, position) if self.k_major else (needed, position, line)
 
     def _locate(self, batch: Size, outer: Size, inner: Size, start: int) -> tuple[Condition, Index]:
-        # Past the outer edge anything may be read, as those results are not stored. The sum must see zeros.
+        # Past the outer edge anything may be read, as those results are not stored. K needs zeros.
         k = self.k
-        outer_run, inner_run = (1, self.count) if self.along_inner else (self.count, 1)
-        outer, inner = (outer, inner + start) if self.along_inner else (outer + start, inner)
-        outer = k.clamp(outer // outer_run, self.extent[0] // outer_run) * outer_run + lane(outer_run)
-        in_sum, inner = k.guard(inner // inner_run, self.extent[1] // inner_run)
-        present, index = self.factor.locate(batch, outer, inner * inner_run + lane(inner_run))
-        return all_of(in_sum, present), index
+        outer_width, inner_width = (1, self.count) if self.k_major else (self.count, 1)
+        outer, inner = (outer, inner + start) if self.k_major else (outer + start, inner)
+        outer = k.clamp(outer // outer_width, self.extent[0] // outer_width) * outer_width + element(
+            outer_width
+        )
+        in_k, inner = k.guard(inner // inner_width, self.extent[1] // inner_width)
+        present, index = self.operand.locate(k, batch, outer, inner * inner_width + element(inner_width))
+        return all_of(in_k, present), index
 
     def _load_words(self, index: Index) -> list[Register]:
-        return pack(self.format, self.factor.load(index, self.count))
+        return pack(self.format, self.operand.load(index, self.count))

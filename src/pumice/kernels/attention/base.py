@@ -1,0 +1,31 @@
+"""What all fused attention algorithms have in common."""
+
+from pumice.ir import Value, ops
+from pumice.ir.indexing import row_major
+from pumice.ir.symbolic import bounds, hint
+from pumice.kernels.registry import Algorithm, Config, Layouts
+from pumice.spirv import Capabilities
+
+_LEAST_KEYS_PER_ITERATION = 8
+
+
+class AttentionAlgorithm(Algorithm[ops.Attention, Config]):
+    def supports(self, value: Value, device: Capabilities) -> bool:
+        """The loop over keys must be within the driver's limit.
+
+        A dynamic length counts as its upper bound if unfused scores would fit in memory, else as its example.
+        """
+        if device.loop_iterations is None:
+            return True
+        assert isinstance(value.op, ops.Attention)
+        query, key, *_, start = value.op.split(value.operands)
+        keys, has_few_scores = key.shape[-2], isinstance(query.shape[-2], int) and start is None
+        most = device.loop_iterations * _LEAST_KEYS_PER_ITERATION // 2
+        return (bounds(keys)[1] if has_few_scores else hint(keys)) <= most
+
+    def layouts(self, value: Value) -> Layouts:
+        """Heads lie side by side, as the output projection reads them."""
+        if value.rank < 3:
+            return Layouts(row_major(value.rank))
+        *batch, heads, length, width = range(value.rank)
+        return Layouts((*batch, length, heads, width))

@@ -1,0 +1,153 @@
+"""Attention with a workgroup for each query: for decoding, and for a cache on devices without tensor cores.
+
+A few threads share each key, and each holds a part of the query and of the result. Every such cluster runs
+its own online softmax over its keys, and the clusters are combined once, at the end.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+
+from pumice.ir import DType, Index, Size, Value
+from pumice.ir.indexing import broadcast_index, unflatten
+from pumice.ir.ops import Attention
+from pumice.ir.symbolic import ceil_div, hint, product
+from pumice.kernels.attention.base import AttentionAlgorithm
+from pumice.kernels.attention.scores import first_query, max_of, score_of, score_operands
+from pumice.kernels.operands import Loader, Storer
+from pumice.kernels.reduce import power_of_two
+from pumice.kernels.registry import FixedAlgorithm, Problem, algorithm
+from pumice.kernels.tensor_kernel import Condition, TensorKernel, all_of
+from pumice.kernels.vectors import Vector, element
+from pumice.spirv import F32, Capabilities, Glsl, Register, all_reduce
+
+_MOST_WIDTH = 512
+_MOST_THREADS_PER_KEY = 16
+_VECTORS_IN_FLIGHT = 4
+
+
+@algorithm(Attention)
+class AttentionByRow(AttentionAlgorithm[None], FixedAlgorithm[Attention]):
+    def supports(self, value: Value, device: Capabilities) -> bool:
+        """One query, or queries over a cache, whose empty part unfused matmuls would read too."""
+        assert isinstance(value.op, Attention)
+        query, _, values = value.operands[:3]
+        is_narrow = all(isinstance(x.shape[-1], int) and x.shape[-1] <= _MOST_WIDTH for x in (query, values))
+        is_decoding = value.op.shifted or query.shape[-2] == 1
+        return (
+            is_narrow
+            and is_decoding
+            and query.dtype.arithmetic is DType.FLOAT32
+            and super().supports(value, device)
+        )
+
+    def emit(self, k: TensorKernel, problem: Problem[Attention], config: None) -> None:
+        workgroup = _Workgroup(k, problem.op, problem.operands)
+        workgroup.attend()
+        workgroup.store_results(problem.store)
+
+
+class _Workgroup:
+    def __init__(self, k: TensorKernel, op: Attention, operands: Sequence[Loader]) -> None:
+        self.k, self.op = k, op
+        self.query, self.key, self.value, _, self.start = op.split(operands)
+        self.score_operands = score_operands(op, operands)
+        rows, width = self.query.shape[:-1], max(hint(self.query.shape[-1]), hint(self.value.shape[-1]))
+        self.count = math.gcd(8, hint(self.query.shape[-1]), hint(self.value.shape[-1]))
+        self.threads_per_key = (
+            1 if k.device.software else min(power_of_two(width // self.count), _MOST_THREADS_PER_KEY)
+        )
+        is_busy = hint(product(rows)) >= 4 * k.device.cores
+        threads = 8 if k.device.software else k.device.reduction_threads(128 if is_busy else 512)
+        self.keys_per_step = threads // self.threads_per_key
+        group, thread = k.launch(product(rows), threads, subgroups=True)
+        self.key_slot, self.rank = thread // self.threads_per_key, thread % self.threads_per_key
+        self.row = unflatten(group, rows)
+        self.batch = list(self.row[:-1])
+        if self.batch:  # a group of the query's heads shares each of the others'
+            self.batch[-1] = self.batch[-1] // (self.query.shape[-3] // self.key.shape[-3])
+        self.row_max, self.row_sum = k.variable(k.constant(F32, -math.inf)), k.variable(k.constant(F32, 0))
+        self.acc = [
+            k.variable(k.constant(F32, 0)) for _ in range(len(self._own_vectors(self.value)) * self.count)
+        ]
+
+    def attend(self) -> None:
+        k, keys = self.k, self.key.shape[-2]
+        visible = k.integer(keys)
+        if self.op.causal:
+            visible = visible.call(Glsl.UMin, first_query(k, self.start, keys) + k.integer(self.row[-1] + 1))
+        query = self._load(self.query, self.row)
+        at_once = max(_VECTORS_IN_FLIGHT // len(self._own_vectors(self.key)), 1)
+        step = at_once * self.keys_per_step
+        with k.loop(0, visible, step, trip_count=ceil_div(keys, step)) as first:
+            wanted = [
+                first + k.integer(iteration * self.keys_per_step + self.key_slot)
+                for iteration in range(at_once)
+            ]
+            places = [k.bind(x.call(Glsl.UMin, visible - 1), keys) for x in wanted]
+            with k.loads_only():
+                for place in places:
+                    self._load(self.key, (*self.batch, place))
+                    self._load(self.value, (*self.batch, place))
+            scores = self._scores(query, places)
+            self._online_softmax(
+                [(x < visible).select(score, -math.inf) for x, score in zip(wanted, scores, strict=True)],
+                places,
+            )
+
+    def _scores(self, query: Vector, places: Sequence[Size]) -> Vector:
+        keys = [self._load(self.key, (*self.batch, place)) for place in places]
+        parts = [reduce(Register.__add__, map(Register.__mul__, query, key)) for key in keys]
+        dots = all_reduce(self.k, parts, Register.__add__, self.threads_per_key)
+        entries = [
+            [load(broadcast_index((*self.row, place), load.shape), 1)[0] for load in self.score_operands]
+            for place in places
+        ]
+        return [score_of(self.op, dot, others) for dot, others in zip(dots, entries, strict=True)]
+
+    def _online_softmax(self, scores: Vector, places: Sequence[Size]) -> None:
+        old_max = self.row_max.get()
+        row_max = reduce(max_of, scores, old_max)
+        base = row_max.eq(-math.inf).select(0, row_max)
+        probabilities, correction = (
+            [(score - base).call(Glsl.Exp) for score in scores],
+            (old_max - base).call(Glsl.Exp),
+        )
+        self.row_max.set(row_max)
+        self.row_sum.set(reduce(Register.__add__, probabilities, self.row_sum.get() * correction))
+        values = [self._load(self.value, (*self.batch, place)) for place in places]
+        for row_sum, *column in zip(self.acc, *values, strict=True):
+            row_sum.set(
+                reduce(
+                    Register.__add__, map(Register.__mul__, probabilities, column), row_sum.get() * correction
+                )
+            )
+
+    def store_results(self, store: Storer) -> None:
+        k, own = self.k, self.row_max.get()
+        (row_max,) = all_reduce(k, [own], max_of, self.keys_per_step, self.threads_per_key)
+        correction = (own - row_max.eq(-math.inf).select(0, row_max)).call(Glsl.Exp)
+        for number, (inside, position) in enumerate(self._own_vectors(self.value)):
+            parts = [self.row_sum, *self.acc[number * self.count : (number + 1) * self.count]]
+            row_sum, *acc = all_reduce(
+                k,
+                [x.get() * correction for x in parts],
+                Register.__add__,
+                self.keys_per_step,
+                self.threads_per_key,
+            )
+            scale = row_sum.eq(0).select(0 if self.op.zero_fully_masked_rows else math.nan, 1 / row_sum)
+            with k.when(all_of(inside, k.guard(self.key_slot, 1)[0])):
+                store((*self.row, position), [x * scale for x in acc])
+
+    def _own_vectors(self, tensor: Loader) -> list[tuple[Condition, Size]]:
+        """This thread's vectors of a row. One past the end has a clamped position, and a false condition."""
+        k, vectors = self.k, hint(tensor.shape[-1]) // self.count
+        wanted = [first + self.rank for first in range(0, vectors, self.threads_per_key)]
+        return [
+            (k.guard(x, vectors)[0], k.clamp(x, vectors) * self.count + element(self.count)) for x in wanted
+        ]
+
+    def _load(self, tensor: Loader, row: Index) -> Vector:
+        vectors = [(inside, tensor((*row, at), self.count)) for inside, at in self._own_vectors(tensor)]
+        return [x if inside is None else inside.select(x, 0) for inside, vector in vectors for x in vector]

@@ -1,0 +1,30 @@
+"""Attention as two matmuls and a softmax, for shapes and devices that no fused kernel supports."""
+
+import math
+
+from pumice.ir import Scalar, Value, build, elementwise, ops, where
+from pumice.kernels.registry import Stage, expands, supporting
+from pumice.spirv import Capabilities
+
+
+@expands(ops.Attention, Stage.UNFUSE)
+def _unfuse(attention: Value, device: Capabilities) -> Value:
+    if supporting(attention, device):
+        return attention
+    op = attention.op
+    assert isinstance(op, ops.Attention)
+    query, key, value, mask, start = op.split(attention.operands)
+    scores = build.attention_scores(query, key, mask, op, start)
+    keys = [scores.rank - 1]
+    row_max = build.reduce(Scalar.MAX, scores, keys)
+    powers = elementwise(Scalar.EXP, scores - where(row_max.eq(-math.inf), 0, row_max))
+    row_sum = build.reduce(Scalar.ADD, powers, keys)
+    weights = powers * (where(row_sum.eq(0), 0, 1 / row_sum) if op.zero_fully_masked_rows else 1 / row_sum)
+    result = build.matmul(weights.to(value.dtype), build.share_heads(value, query))
+    # A matmul can store any float type itself, which saves a cast.
+    is_matmul = isinstance(result.op, ops.Matmul)
+    return (
+        Value(result.op, result.operands, attention.dtype, result.shape)
+        if is_matmul
+        else result.to(attention.dtype)
+    )

@@ -1,0 +1,127 @@
+"""GEMM's configurations, and the cost model that ranks them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from pumice.ir import DType
+from pumice.ir.symbolic import hint
+from pumice.kernels.matmul.config import GemmConfig
+from pumice.kernels.matmul.problem import Gemm
+from pumice.spirv import Capabilities, MatrixShape
+
+# A subgroup's fragments (along M, N, K), the grid of subgroups, prefetch (0 overlaps) and buffers.
+# Sides that are no power of two let the tiles fill the cores evenly. The last of each list is the least code.
+_COOPERATIVE = [
+    ((3, 3, 4), (4, 3, 1), 0, 1),
+    ((3, 3, 4), (3, 4, 1), 0, 1),
+    ((4, 3, 4), (2, 4, 1), 0, 1),
+    ((3, 4, 4), (4, 2, 1), 0, 1),
+    ((4, 2, 4), (2, 4, 1), 0, 1),
+    ((4, 2, 4), (4, 2, 1), 0, 1),
+    ((2, 3, 4), (4, 2, 1), 0, 1),
+    ((2, 2, 4), (4, 2, 1), 1, 1),
+    ((2, 2, 4), (2, 2, 1), 1, 1),
+    ((3, 2, 4), (2, 2, 2), 0, 1),
+    ((2, 3, 4), (2, 2, 2), 0, 1),
+    ((2, 2, 4), (2, 2, 2), 2, 1),
+    ((2, 3, 2), (2, 1, 4), 2, 1),
+    ((2, 2, 2), (2, 1, 4), 3, 1),
+    ((2, 2, 2), (1, 1, 8), 3, 1),
+    ((2, 1, 2), (1, 1, 8), 3, 1),
+    ((2, 2, 2), (1, 1, 4), 3, 2),
+    ((1, 1, 4), (2, 2, 1), 2, 2),
+    ((2, 2, 2), (4, 1, 1), 1, 1),
+    ((2, 2, 1), (2, 2, 1), 1, 1),
+]
+_IN_REGISTERS = [
+    GemmConfig(128, 128, 32, (16, 16, 1), None),
+    GemmConfig(128, 128, 16, (16, 16, 1), None),
+    GemmConfig(128, 64, 16, (16, 8, 1), None),
+    GemmConfig(64, 64, 32, (8, 8, 4), None, prefetch=2),
+    GemmConfig(64, 64, 32, (16, 16, 1), None),
+    GemmConfig(64, 64, 16, (8, 8, 1), None, buffers=2),
+    GemmConfig(32, 32, 64, (8, 8, 4), None),
+    GemmConfig(32, 32, 32, (8, 8, 2), None, prefetch=2, buffers=2),
+    GemmConfig(32, 32, 8, (8, 8, 1), None),
+]
+
+
+class _Costs(NamedTuple):
+    mma: float
+    shared_read: float
+    store_shared: float
+    epilogue: float
+    step: float
+    load_latency: float
+    start: float
+    traffic: float
+    barrier: float
+
+
+_COOPERATIVE_COSTS = _Costs(0.000212, 0.0031, 0.0126, 0.137, 80, 207, 228, 0.0094, 13.5)
+_REGISTER_COSTS = _Costs(0.0018, 0.0046, 0, 0.17, 0, 707, 0, 0.00027, 233)
+_REGISTERS_PER_CORE = 1 << 16
+
+
+def configs(gemm: Gemm, device: Capabilities) -> list[GemmConfig]:
+    """Those that fit the device, from the largest tile to the smallest."""
+    if gemm.dtype is DType.FLOAT16:
+        for shape in matrix_shapes(device):
+            least = GemmConfig(shape.m, shape.n, shape.k, (1, 1, 1), shape)
+            for choices in _cooperative(shape), [least]:
+                if fitting := [config for config in choices if config.fits(gemm, device)]:
+                    return fitting
+    in_registers = _IN_REGISTERS if device.matrix_shapes else map(_lean, _IN_REGISTERS)
+    return [config for config in in_registers if config.fits(gemm, device)]
+
+
+def _lean(config: GemmConfig) -> GemmConfig:
+    """The same tile for threads with only 128 registers, which 8 by 8 accumulators and their operands exceed.
+
+    Vulkan does not say how many there are. Only a device with cooperative matrices is taken to have more.
+    """
+    along_m, along_n, along_k = config.workers
+    return (
+        replace(config, workers=(along_m, 2 * along_n, along_k)) if config.fragments[:2] == (2, 2) else config
+    )
+
+
+def _cooperative(shape: MatrixShape) -> Iterator[GemmConfig]:
+    for fragments, workers, prefetch, buffers in _COOPERATIVE:
+        m, n, k = (a * b * c for a, b, c in zip(fragments, workers, (shape.m, shape.n, shape.k), strict=True))
+        yield GemmConfig(m, n, k, workers, shape, max(prefetch, 1), buffers, overlapped=prefetch == 0)
+
+
+def estimate(config: GemmConfig, gemm: Gemm, device: Capabilities) -> float:
+    """Nanoseconds, less what every configuration takes. The coefficients were fitted on an H200."""
+    m, n, k = (max(hint(size), 1) for size in (gemm.m, gemm.n, gemm.k))
+    groups = hint(gemm.batch) * math.ceil(m / config.block_m) * math.ceil(n / config.block_n)
+    per_core, steps = math.ceil(groups / device.cores), math.ceil(k / config.block_k)
+    along_m, along_n, along_k = config.workers
+    area, edge = config.block_m * config.block_n, config.block_m + config.block_n
+    threads, costs = config.threads(device), _COOPERATIVE_COSTS if config.matrix else _REGISTER_COSTS
+    in_flight = edge * config.block_k * config.prefetch * config.shared_dtype.itemsize / 4
+    registers = area * along_k + in_flight + 64 * threads
+    waves = math.ceil(per_core / max(1, min(_REGISTERS_PER_CORE // registers, 4)))
+    padded_k = steps * config.block_k
+    fragment_reads = config.block_m * along_n + config.block_n * along_m
+    # A tile whose lines end within a 128-byte cache line loads the rest of that too.
+    line = 128 // gemm.dtype.itemsize
+    sides = (gemm.a, config.block_m), (gemm.b, config.block_n)
+    loaded = sum(size if operand.k_major else math.ceil(size / line) * line for operand, size in sides)
+    work = padded_k * (area * costs.mma + fragment_reads * costs.shared_read + loaded * costs.store_shared)
+    waiting = steps * (costs.step + costs.load_latency / config.prefetch) + costs.start
+    traffic = groups * padded_k * edge / device.cores * costs.traffic
+    return (
+        per_core * (work + area * along_k * costs.epilogue + steps * costs.barrier)
+        + waves * waiting
+        + traffic
+    )
+
+
+def matrix_shapes(device: Capabilities) -> list[MatrixShape]:
+    """Those whose sides are whole vec4s of half, largest first."""
+    usable = [x for x in device.matrix_shapes if x.m % 8 == x.n % 8 == x.k % 8 == 0]
+    return sorted(usable, key=lambda x: -x.m * x.n * x.k)

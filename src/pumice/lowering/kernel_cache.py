@@ -1,0 +1,71 @@
+"""Generated kernels on disk: a line of JSON, and then the SPIR-V."""
+
+import json
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, cast
+
+from pumice import cache
+from pumice.archive.sizes import SizeReader, SizeWriter
+from pumice.ir import Size
+from pumice.ir.symbolic import Symbol
+from pumice.spirv import Binary, Parameter, Source
+
+
+class BuiltKernel(NamedTuple):
+    binary: Binary
+    groups: Size
+    instructions: Size
+    """That each workgroup runs."""
+    candidates: int
+    """How many algorithms and configurations there were to choose from."""
+
+
+def cached(key: Hashable, build: Callable[[], BuiltKernel]) -> BuiltKernel:
+    if cache.folder() is None:
+        return build()
+    key = (cache.source_version(), key)
+    if (known := cache.load("kernels", key, _decode)) is not None:
+        return known
+    cache.store("kernels", key, _encode(built := build()))
+    return built
+
+
+def _encode(built: BuiltKernel) -> bytes:
+    binary, writer = built.binary, SizeWriter()
+
+    def parameters(listed: tuple[Parameter, ...]) -> list[Any]:
+        return [(x.source.name, None if x.key is None else writer.size(cast(Size, x.key))) for x in listed]
+
+    header = {
+        "name": binary.name,
+        "subgroup_size": binary.subgroup_size,
+        "pushed": parameters(binary.pushed),
+        "overflow": parameters(binary.overflow),
+        "reads": sorted(binary.reads),
+        "writes": sorted(binary.writes),
+        "sizes": writer.sizes((built.groups, built.instructions)),
+        "candidates": built.candidates,
+        "symbols": writer.symbols,
+    }
+    return json.dumps(header).encode() + b"\n" + binary.code
+
+
+def _decode(data: bytes) -> BuiltKernel:
+    line, _, code = data.partition(b"\n")
+    header, reader = json.loads(line), SizeReader({})
+    # A saved file may name its symbols in only one way, but a kernel's may have any name.
+    reader.symbols = {
+        name: Symbol(name, x["low"], float("inf") if x["high"] is None else x["high"], x["typical"])
+        for name, x in header["symbols"].items()
+    }
+
+    def parameters(listed: list[Any]) -> tuple[Parameter, ...]:
+        return tuple(
+            Parameter(Source[name], None if key is None else reader.size(key)) for name, key in listed
+        )
+
+    pushed, overflow = parameters(header["pushed"]), parameters(header["overflow"])
+    reads, writes = frozenset(header["reads"]), frozenset(header["writes"])
+    binary = Binary(header["name"], code, header["subgroup_size"], pushed, overflow, reads, writes)
+    groups, instructions = reader.sizes(header["sizes"])
+    return BuiltKernel(binary, groups, instructions, header["candidates"])
