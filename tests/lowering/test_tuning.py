@@ -27,14 +27,14 @@ def test_the_profile_names_modules_and_counts_work(tmp_path):
     model = nn.ModuleDict({"up": nn.Linear(16, 32), "norm": nn.LayerNorm(32)})
     model.forward = lambda x: model["norm"](model["up"](x))
     profile = check(model, x := torch.randn(8, 16)).profile(x)
-    product, norm = [row for row in profile.dispatches if row.module]
-    assert (product.kernel, product.module, product.flops, norm.module) == (
+    matmul, norm = [row for row in profile.dispatches if row.module]
+    assert (matmul.kernel, matmul.module, matmul.flops, norm.module) == (
         "matmul",
         "up",
         2 * 8 * 16 * 32,
         "norm",
     )
-    assert product.bytes == 4 * (8 * 16 + 17 * 32 + 8 * 32)
+    assert matmul.bytes == 4 * (8 * 16 + 17 * 32 + 8 * 32)
     assert all(row.seconds > 0 for row in profile.dispatches)
     assert len(str(profile).splitlines()) == len(profile.dispatches) + 2
     profile.save_trace(tmp_path / "trace.json")

@@ -7,7 +7,7 @@ memory, of a quantised weight or of a lookup, the loader's `source` says so, and
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from pumice.ir import Index, Order, Shape, Size, TensorType, ops
 from pumice.kernels.quant.formats import WeightFormat
@@ -104,3 +104,10 @@ class Storer:
 
     def __call__(self, index: Index, vector: Vector) -> None:
         self.write(index, vector)
+
+
+class Result(NamedTuple):
+    """One of a kernel's results: `load` computes what `store` takes."""
+
+    load: Loader
+    store: Storer

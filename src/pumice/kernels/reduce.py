@@ -27,18 +27,21 @@ class RowReduction(FixedAlgorithm[ops.Reduce]):
         return False
 
     def emit(self, k: TensorKernel, problem: Problem[ops.Reduce], config: None) -> None:
-        axes, load, store = problem.op.axes, problem.loader(problem.core[-1]), problem.store
-        rows = _Rows(k, problem.operands[0], axes, store.itemsize)
+        axes, results = problem.op.axes, problem.results
+        rows = _Rows(k, problem.operands[0], axes, min(x.store.itemsize for x in results))
         for value in problem.core:
             if isinstance(value.op, ops.Reduce):
                 problem.pin(value, rows.reduce(value.op.kind, problem.loader(value.operands[0])))
+        per_row = [x for x in results if all(x.store.shape[axis] == 1 for axis in axes)]
+        per_element = [x for x in results if x not in per_row]
         with k.when(rows.inside):
-            if all(store.shape[axis] == 1 for axis in axes):
+            if per_row:
                 with k.when(k.guard(rows.rank, 1)[0]):
-                    store(rows.index, load(rows.index, rows.rows_per_vector))
-            else:
-                for inside, index in rows.sweep():
-                    with k.when(inside):
+                    for load, store in per_row:
+                        store(rows.index, load(rows.index, rows.rows_per_vector))
+            for inside, index in rows.sweep() if per_element else ():
+                with k.when(inside):
+                    for load, store in per_element:
                         store(index, load(index, rows.count))
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from pumice.ir import Order, Value, ops
-from pumice.kernels.operands import Loader, Storer
+from pumice.kernels.operands import Loader, Result, Storer
 from pumice.kernels.tensor_kernel import TensorKernel
 from pumice.kernels.vectors import Vector
 from pumice.spirv import Capabilities
@@ -31,8 +31,14 @@ class Problem(Generic[Primitive]):
     loader: Callable[[Value], Loader]
     pin: Callable[[Value, Vector], None]
     """Hands over a core value that the kernel has computed, for later loaders and the storer to read."""
-    store: Storer
-    """Takes the core's last value."""
+    results: tuple[Result, ...]
+    """Reductions over the same rows may have several. Any other primitive has one."""
+
+    @property
+    def store(self) -> Storer:
+        """Takes the core's last value."""
+        (only,) = self.results
+        return only.store
 
     @property
     def value(self) -> Value:

@@ -4,12 +4,13 @@ from collections import ChainMap
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from copy import copy
 from functools import partial
-from typing import Self
+from itertools import count
+from typing import NamedTuple, Self
 
 from pumice.ir import Order, Size, Value, ops
 from pumice.ir.flops import flops
-from pumice.ir.graph import ancestors
 from pumice.ir.symbolic import minimum
+from pumice.kernels.operands import Result
 from pumice.kernels.pointwise import pointwise
 from pumice.kernels.registry import Problem, candidates
 from pumice.kernels.tensor_kernel import TensorKernel
@@ -17,12 +18,22 @@ from pumice.kernels.vectors import format_of
 from pumice.lowering.fusion import Group
 from pumice.lowering.inline import Inliner
 from pumice.lowering.kernel_cache import BuiltKernel, cached
+from pumice.lowering.merging import FusedKernel, computed_for, loaded_by
 from pumice.runtime import ExecuteNode, GraphValue
 from pumice.spirv import Buffer, Capabilities
 
 Tuner = Callable[[ExecuteNode, Callable[[], Sequence[ExecuteNode]]], int]
 _CANDIDATES = 9
 """The most that tuning times for one kernel."""
+
+
+class Target(NamedTuple):
+    """Where a result goes."""
+
+    tensor: GraphValue
+    order: Order
+    replaces: Value | None = None
+    """A source whose memory it may be given."""
 
 
 class Codegen:
@@ -49,24 +60,34 @@ class Codegen:
         self, group: Group, stored: Mapping[Value, GraphValue], target: GraphValue, order: Order
     ) -> ExecuteNode:
         """The node that computes the group's root from `stored` values, into `target` laid out in `order`."""
-        inlined = sorted(ancestors([group.root], stop=stored.__contains__), key=lambda value: value.serial)
-        sources = list(dict.fromkeys(x for value in inlined for x in value.operands if x in stored))
-        sources = sources if inlined else [group.root]
-        arguments = (*(stored[source] for source in sources), target)
+        return self.fused_node(FusedKernel.of(group), stored, [Target(target, order)])
+
+    def fused_node(
+        self, kernel: FusedKernel, stored: Mapping[Value, GraphValue], targets: Sequence[Target]
+    ) -> ExecuteNode:
+        """There is a target for each of the kernel's results."""
+        computed = computed_for(kernel.results, stored, kernel.inlined_roots)
+        inlined, sources = sorted(computed, key=lambda x: x.serial), loaded_by(computed)
+        sources = sources if computed else kernel.results
+        arguments = (*(stored[source] for source in sources), *(target.tensor for target in targets))
         numbers = {value: number for number, value in enumerate([*sources, *inlined])}
         key = (
-            tuple((value.type, self._orders[value]) for value in numbers),
+            tuple((value.type, self._orders[value], value in kernel.inlined_roots) for value in numbers),
             tuple(isinstance(source.op, ops.Constant) for source in sources),
             tuple((value.op, *(numbers[x] for x in value.operands)) for value in inlined),
             tuple(argument.indirect and not self._direct for argument in arguments),
-            tuple(numbers[value] for value in group.core),
-            order,
+            tuple(numbers[value] for value in kernel.core),
+            tuple(tuple((numbers[x.head], numbers[x.root]) for x in section) for section in kernel.sections),
+            tuple(
+                (target.order, None if target.replaces is None else numbers[target.replaces])
+                for target in targets
+            ),
         )
-        first = (group.core or group.epilogue)[0]
+        first = (kernel.core or kernel.results)[0]
         read = [_bytes_read(source, [x for x in inlined if source in x.operands]) for source in sources]
 
         def build(choice: int) -> BuiltKernel:
-            make = partial(self._build, group, sources, arguments, order, choice)
+            make = partial(self._build, kernel, inlined, {x: stored[x] for x in sources}, targets, choice)
             return cached((self._device, key, choice), make)
 
         def as_node(built: BuiltKernel) -> ExecuteNode:
@@ -76,34 +97,52 @@ class Codegen:
                 built.groups,
                 label=built.binary.name,
                 module=first.origin.module if first.origin else "",
-                flops=sum(map(flops, group.core)),
+                flops=sum(map(flops, kernel.core)),
                 instructions=built.instructions,
-                traffic=(*read, target.type.nbytes),
+                traffic=(*read, *(target.tensor.type.nbytes for target in targets)),
+                overwrites=tuple((stored[x.replaces], x.tensor) for x in targets if x.replaces is not None),
             )
 
         if key not in self._chosen:
             built = build(0)
-            if self._tuner is not None and (count := min(built.candidates, _CANDIDATES)) > 1:
-                choice = self._tuner(as_node(built), lambda: [as_node(build(n)) for n in range(1, count)])
-                built = build(choice) if 0 < choice < count else built
+            if self._tuner is not None and (tried := min(built.candidates, _CANDIDATES)) > 1:
+                choice = self._tuner(as_node(built), lambda: [as_node(build(n)) for n in range(1, tried)])
+                built = build(choice) if 0 < choice < tried else built
             self._chosen[key] = built
         return as_node(self._chosen[key])
 
     def _build(
-        self, group: Group, sources: list[Value], arguments: tuple[GraphValue, ...], order: Order, choice: int
+        self,
+        kernel: FusedKernel,
+        inlined: Sequence[Value],
+        sources: Mapping[Value, GraphValue],
+        targets: Sequence[Target],
+        choice: int,
     ) -> BuiltKernel:
         """`choice` is a place among the registry's candidates: 0 is the likeliest to be fastest."""
-        k = TensorKernel(type(group.core[0].op).__name__.lower() if group.core else "pointwise", self._device)
-        *buffers, target = (
-            Buffer(k, number, format_of(argument.type.dtype), argument.indirect and not self._direct)
-            for number, argument in enumerate(arguments)
-        )
-        inliner = Inliner(k, dict(zip(sources, buffers, strict=True)), self._orders)
-        if not group.core:
-            pointwise(k, inliner.loader(group.root), inliner.storer(group.root, (), target, order))
+        core, numbers, pending = kernel.core, count(), iter(targets)
+        k = TensorKernel(type(core[0].op).__name__.lower() if core else "pointwise", self._device)
+
+        def buffer(tensor: GraphValue, overwritten: bool = False) -> Buffer:
+            indirect = tensor.indirect and not self._direct
+            return Buffer(k, next(numbers), format_of(tensor.type.dtype), indirect, overwritten)
+
+        def result(group: Group, target: Target) -> Result:
+            epilogue = group.epilogue if group.core else ()
+            store = inliner.storer(group.head, epilogue, buffer(target.tensor), target.order)
+            return Result(inliner.loader(group.head), store)
+
+        replaced, in_registers = {target.replaces for target in targets}, set(core)
+        for value in inlined:
+            if not in_registers.isdisjoint(value.operands):
+                in_registers.add(value)
+        buffers = {value: buffer(tensor, value in replaced) for value, tensor in sources.items()}
+        inliner = Inliner(k, buffers, self._orders, in_registers, kernel.inlined_roots)
+        sections = [[result(group, next(pending)) for group in section] for section in kernel.sections]
+        if not core:
+            pointwise(k, sections)
             return BuiltKernel(k.finish(), k.groups, k.instructions, 1)
-        store = inliner.storer(group.core[-1], group.epilogue, target, order, group.core)
-        problem = Problem(group.core[0].op, group.core, inliner.loader, inliner.pin, store)
+        problem = Problem(core[0].op, core, inliner.loader, inliner.pin, tuple(sections[0]))
         ranked = candidates(problem, self._device)
         ranked[choice].algorithm.emit(k, problem, ranked[choice].config)
         return BuiltKernel(k.finish(), k.groups, k.instructions, len(ranked))

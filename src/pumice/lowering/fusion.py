@@ -1,4 +1,4 @@
-"""Decides which values reach memory. Each of those is the root of one kernel; the rest are inlined.
+"""Decides which values reach memory. Each of those is the root of one group; the rest are inlined.
 
 A heavy primitive, which has an algorithm of its own, first takes the elementwise work after it as its
 epilogue. Then, from the outputs backwards, each other value is inlined if its reader computes it once.
@@ -27,12 +27,17 @@ _MOST_STORER_VIEWS = 4
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """What one kernel computes."""
+    """What is computed for one stored value, its root."""
 
     core: tuple[Value, ...]
     """The heavy primitive, a pair of them, or reductions and the work between them. Empty if pointwise."""
     epilogue: tuple[Value, ...]
     """What the storer does to the core's last value: elementwise work and invertible views."""
+
+    @property
+    def head(self) -> Value:
+        """What the kernel hands to the storer."""
+        return (self.core or self.epilogue)[-1]
 
     @property
     def root(self) -> Value:
@@ -48,9 +53,7 @@ class _Reading(NamedTuple):
 
 def fuse(graph: Graph, device: Capabilities) -> dict[Value, Group]:
     """The groups by their roots, in an order in which they can run. Inputs and constants are in none."""
-    results = [x.operands[0] if isinstance(x.op, ops.Assign) else x for x in graph.outputs]
-    needed = set(map(behind_views, results))  # staging applies the views
-    needed |= {value.operands[0] for value in graph.values if isinstance(value.op, ops.Copy)}
+    needed = results_of(graph) | {x.operands[0] for x in graph.values if isinstance(x.op, ops.Copy)}
     heavy = {x: able[0] for x in graph.values if (able := supporting(x, device))}
     owners = _grow_heavy_groups(graph, heavy, needed)
     readings: dict[Value, set[_Reading]] = {value: set() for value in graph.values}
@@ -71,6 +74,11 @@ def fuse(graph: Graph, device: Capabilities) -> dict[Value, Group]:
             readings[operand] |= {_through(reading, value, position, rereads) for reading in readings[value]}
             depths[operand] = max(depths[operand], depths[value] + 1)
     return dict(reversed(groups.items()))
+
+
+def results_of(graph: Graph) -> set[Value]:
+    """What must be in memory at the end. Staging and assignments apply the views."""
+    return {behind_views(x.operands[0] if isinstance(x.op, ops.Assign) else x) for x in graph.outputs}
 
 
 def is_free(value: Value) -> bool:
@@ -184,18 +192,17 @@ def _fits_storer(value: Value, members: list[Value], alone: bool) -> bool:
 
 
 def _same_rows(first: Value) -> Callable[[Value, list[Value], bool], bool]:
-    whole = first.operands[0].shape
+    return lambda value, _members, _alone: keeps_rows(first, value)
 
-    def admits(value: Value, _members: list[Value], _alone: bool) -> bool:
-        assert isinstance(first.op, ops.Reduce)
-        match value.op:
-            case ops.Reduce(_, reduced):
-                return reduced == first.op.axes and value.operands[0].shape == whole
-            case ops.View(index):
-                source = value.operands[0].shape
-                return (value.shape, source) == (whole, first.shape) and index == broadcast_index(
-                    axes(whole), source
-                )
-        return isinstance(value.op, ops.Elementwise | ops.Cast) and value.shape in (whole, first.shape)
 
-    return admits
+def keeps_rows(reduction: Value, value: Value) -> bool:
+    """Whether each of the reduction's rows is computed, in `value`, from the same row of its operands."""
+    assert isinstance(reduction.op, ops.Reduce)
+    whole, reduced = reduction.operands[0].shape, reduction.shape
+    match value.op:
+        case ops.Reduce(_, over):
+            return over == reduction.op.axes and value.operands[0].shape == whole
+        case ops.View(index):
+            is_broadcast = (value.shape, value.operands[0].shape) == (whole, reduced)
+            return is_broadcast and index == broadcast_index(axes(whole), reduced)
+    return isinstance(value.op, ops.Elementwise | ops.Cast) and value.shape in (whole, reduced)

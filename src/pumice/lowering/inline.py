@@ -1,6 +1,6 @@
 """Makes loaders and storers out of the graph: reading a value that is not stored computes it on the spot."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 from pumice.ir import Index, Order, Scalar, Size, Value, ops
@@ -11,9 +11,19 @@ from pumice.kernels.operands import Indexed, Loader, OperandSource, Quantized, S
 from pumice.kernels.quant.formats import weight_format
 from pumice.kernels.scatter import look_up
 from pumice.kernels.tensor_kernel import Condition, TensorKernel, all_of
-from pumice.kernels.vectors import Vector, at_element, element, load_vector, splat, store_vector, vector_width
+from pumice.kernels.vectors import (
+    Vector,
+    at_element,
+    element,
+    format_of,
+    load_vector,
+    splat,
+    store_vector,
+    vector_width,
+)
 from pumice.lowering.fusion import inverse_of
 from pumice.spirv import I32, Buffer
+from pumice.spirv.formats import rounded
 
 _CONTRACTIBLE = (Scalar.ADD, Scalar.SUB, Scalar.MUL)
 """Each is rounded by itself, as in PyTorch. Contracted to an FMA, `x * y - max(x * y)` would not reach 0."""
@@ -21,28 +31,30 @@ _CONTRACTIBLE = (Scalar.ADD, Scalar.SUB, Scalar.MUL)
 
 class Inliner:
     def __init__(
-        self, k: TensorKernel, buffers: Mapping[Value, Buffer], orders: Mapping[Value, Order]
+        self,
+        k: TensorKernel,
+        buffers: Mapping[Value, Buffer],
+        orders: Mapping[Value, Order],
+        in_registers: Collection[Value] = (),
+        as_stored: Collection[Value] = (),
     ) -> None:
-        """`buffers` holds the values that the kernel finds in memory."""
+        """`buffers` holds the values that the kernel finds in memory.
+
+        Those `in_registers` are its core and all that follows from that: they exist only as whole vectors.
+        Those read `as_stored` are rounded to their type, as a trip through memory would do.
+        """
         self._k, self._buffers, self._orders = k, buffers, orders
+        self._in_registers, self._as_stored = in_registers, as_stored
         self._pinned: dict[Value, Vector] = {}
-        self._in_registers: set[Value] = set()
-        """The core and the epilogue. They exist as whole vectors, so they cannot be read by element."""
 
     def loader(self, value: Value) -> Loader:
         return Loader(
             value.type, self._orders[value], partial(self.read, value), partial(self._source, value)
         )
 
-    def storer(
-        self, head: Value, epilogue: Sequence[Value], target: Buffer, order: Order, core: Sequence[Value] = ()
-    ) -> Storer:
-        """Takes vectors of `head`, carries them through `epilogue`, and stores its last value in `order`.
-
-        The `core` is what the kernel computes itself.
-        """
+    def storer(self, head: Value, epilogue: Sequence[Value], target: Buffer, order: Order) -> Storer:
+        """Takes vectors of `head`, carries them through `epilogue`, and stores its last value in `order`."""
         root = epilogue[-1] if epilogue else head
-        self._in_registers.update([*core, *epilogue])
         inverses = {x: inverse_of(x) or () for x in epilogue if isinstance(x.op, ops.View)}
 
         def write(index: Index, vector: Vector) -> None:
@@ -60,7 +72,7 @@ class Inliner:
                     if value in inverses:
                         index = compose(inverses[value], index)
                     for operand in value.operands:
-                        if operand not in core and operand not in epilogue:
+                        if operand not in self._in_registers:
                             self.read(operand, broadcast_index(index, operand.shape))
 
         return Storer(head.type, self._orders[head] if epilogue else order, target, write, prefetch)
@@ -70,9 +82,10 @@ class Inliner:
         self._pinned[value] = vector
 
     def read(self, value: Value, index: Index) -> Vector:
-        if value in self._pinned:
-            return self._pinned[value]
-        return self._k.remember((value, index), lambda: self._compute(value, index))
+        vector = self._pinned.get(value) or self._k.remember(
+            (value, index), partial(self._compute, value, index)
+        )
+        return [rounded(format_of(value.dtype), x) for x in vector] if value in self._as_stored else vector
 
     def _source(self, operand: Value) -> OperandSource | None:
         value, index = operand, axes(operand.shape)

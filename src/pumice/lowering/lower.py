@@ -1,6 +1,6 @@
 """Builds the compute graph."""
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -9,11 +9,13 @@ from pumice.ir import Graph, Order, Value, ops
 from pumice.ir.graph import behind_views
 from pumice.ir.indexing import row_major
 from pumice.ir.symbolic import hint
-from pumice.lowering.codegen import Codegen
+from pumice.lowering.codegen import Codegen, Target
 from pumice.lowering.counts import large_counts
 from pumice.lowering.expand import expand
-from pumice.lowering.fusion import Group, fuse
+from pumice.lowering.fusion import Group, fuse, results_of
+from pumice.lowering.in_place import overwritable
 from pumice.lowering.layout import choose_orders
+from pumice.lowering.merging import FusedKernel, computed_for, loaded_by, merge
 from pumice.lowering.resident import Resident
 from pumice.lowering.staging import add_staging_to_tensor_node, add_tensor_to_staging_node, lies_densely
 from pumice.lowering.strided_copy import row_major_strides, strided_copy
@@ -32,14 +34,16 @@ def lower(
     residents: dict[ops.Weight, Resident] | None = None,
     tune: bool = False,
     direct: bool = False,
+    merges: bool = True,
 ) -> ComputeGraph:
     """Graphs that are given the same `residents` share their weights and state, each held once.
 
     With `direct`, even the caller's addresses are kernel arguments, for a graph that is encoded on each call.
+    A caller that gives an output the memory of an input turns `merges` off, since merging reorders the work.
     """
     residents = {} if residents is None else residents
     orders = {weight: resident.order for weight, resident in residents.items()}
-    return Lowering(graph, device, progress, orders, tune, direct).load(residents, progress)
+    return Lowering(graph, device, progress, orders, tune, direct, merges).load(residents, progress)
 
 
 def grouped(graph: Graph, device: Capabilities) -> tuple[Graph, dict[Value, Group]]:
@@ -65,10 +69,11 @@ class Lowering:
         packed: Mapping[ops.Weight, Order],
         tune: bool,
         direct: bool = False,
+        merges: bool = True,
     ) -> None:
         """Weights whose order is in `packed` are shared with other graphs, and keep it."""
         graph, self.groups = grouped(graph, device.capabilities)
-        self.graph = graph
+        self.graph, self._merges = graph, merges
         persistent = {x: x.op.weight for x in graph.values if isinstance(x.op, ops.Persistent)}
         fixed = {x: packed[weight] for x, weight in persistent.items() if weight in packed}
         fixed |= {x: row_major(x.rank) for x in persistent if not isinstance(x.op, ops.Constant)}
@@ -104,7 +109,14 @@ class Lowering:
     def _add_nodes(self, progress: Progress) -> None:
         compute, orders, stored = self.compute, self.orders, self.stored
         arrivals = {given: self._converted(given) for given in self.graph.inputs}
-        roots = dict.fromkeys([*arrivals.values(), *self.groups])
+        converted_inputs = dict.fromkeys(arrivals.values())
+        groups = {root: group for root, group in self.groups.items() if root not in converted_inputs}
+        results = results_of(self.graph)
+        if self._merges:
+            kernels = merge(groups, [*stored, *converted_inputs], results, orders)
+        else:
+            kernels = list(map(FusedKernel.of, groups.values()))
+        roots = [*converted_inputs, *(root for kernel in kernels for root in kernel.results)]
         tensors = {root: compute.add_value(root.type, Role.ACTIVATION) for root in roots}
         outputs = [(x, lies_densely(x, orders)) for x in self.graph.outputs if x not in self.assignments]
         for output, verbatim in outputs:
@@ -114,24 +126,56 @@ class Lowering:
         for given, converted in arrivals.items():
             stored[converted] = tensor = tensors[converted]
             add_staging_to_tensor_node(compute, self.codegen, given, converted, tensor, orders[converted])
-        in_place = self._scatters_onto_state()
-        for done, (root, group) in enumerate(self.groups.items(), start=1):
-            if root not in stored:
-                if isinstance(root.op, ops.Copy | ops.Scatter):
-                    kind = NodeKind.COPY if isinstance(root.op, ops.Copy) else NodeKind.COMPUTE
-                    self._add_copy(root.operands[0], tensors[root], orders[root], kind, root in in_place)
-                if not isinstance(root.op, ops.Copy):
-                    compute.execute_nodes.append(
-                        self.codegen.node(group, stored, tensors[root], orders[root])
-                    )
-                stored[root] = tensors[root]
-            progress("Generating kernels", done, len(self.groups))
+        self._add_kernels(kernels, tensors, results, progress)
         for output, verbatim in outputs:
             add_tensor_to_staging_node(compute, self.codegen, output, stored[behind_views(output)], verbatim)
         for assignment in self.assignments:
             self._add_copy(
                 assignment.operands[0], stored[assignment], row_major(assignment.rank), NodeKind.COMPUTE
             )
+
+    def _add_kernels(
+        self,
+        kernels: Sequence[FusedKernel],
+        tensors: Mapping[Value, GraphValue],
+        results: Collection[Value],
+        progress: Progress,
+    ) -> None:
+        orders, stored, onto_state = self.orders, self.stored, self._scatters_onto_state()
+        overwritten = self._overwritten(kernels, tensors, results)
+        for done, kernel in enumerate(kernels, start=1):
+            first = kernel.results[0]
+            if isinstance(first.op, ops.Copy | ops.Scatter):
+                kind = NodeKind.COPY if isinstance(first.op, ops.Copy) else NodeKind.COMPUTE
+                self._add_copy(first.operands[0], tensors[first], orders[first], kind, first in onto_state)
+            if not isinstance(first.op, ops.Copy):
+                targets = [Target(tensors[x], orders[x], overwritten.get(x)) for x in kernel.results]
+                self.compute.execute_nodes.append(self.codegen.fused_node(kernel, stored, targets))
+            stored |= {x: tensors[x] for x in kernel.results}
+            progress("Generating kernels", done, len(kernels))
+
+    def _overwritten(
+        self, kernels: Sequence[FusedKernel], tensors: Mapping[Value, GraphValue], results: Collection[Value]
+    ) -> dict[Value, Value]:
+        """For some results, the state that they are assigned to, or else an activation that dies there."""
+        tensors = {**self.stored, **tensors}
+        states = {x.operands[0]: self.stored[x] for x in self.assignments}
+        found: dict[Value, Value] = {}
+        live = set(results)
+
+        def is_wanted(result: Value, source: Value) -> bool:
+            if result in states:
+                return tensors[source] is states[result]
+            # What the caller gives or gets may lie in the caller's memory.
+            is_ours = not (tensors[source].indirect or tensors[result].indirect)
+            return is_ours and tensors[source].role is Role.ACTIVATION and source not in live
+
+        for kernel in reversed(kernels):
+            found |= overwritable(kernel, tensors, self.orders, is_wanted)
+            live.update(
+                loaded_by(computed_for(kernel.results, tensors, {*kernel.inlined_roots, *kernel.results}))
+            )
+        return found
 
     def _add_copy(
         self, value: Value, target: GraphValue, order: Order, kind: NodeKind, onto_state: bool = False

@@ -36,8 +36,8 @@ def fastest(device: Device, default: ExecuteNode, others: Callable[[], Sequence[
     (least, expected), winner = bench.run(default), 0
     least *= _WORTH_SWITCHING
     for place, node in enumerate(nodes[1:], start=1):
-        seconds, result = bench.run(node)
-        if seconds < least and _agree(result, expected):
+        seconds, results = bench.run(node)
+        if seconds < least and all(map(_agree, results, expected)):
             least, winner = seconds, place
     cache.store("tuning", key, str(winner).encode())
     return winner
@@ -57,10 +57,10 @@ class _Bench:
         for seed, value in enumerate(node.reads):
             upload(device, _random(self.types[value], seed), self.memory[value].span())
 
-    def run(self, node: ExecuteNode) -> tuple[float, Array]:
-        device, (target,) = self.device, node.writes
-        # Whatever a candidate fails to write must not look right.
-        upload(device, _random(self.types[target], len(node.arguments)), self.memory[target].span())
+    def run(self, node: ExecuteNode) -> tuple[float, list[Array]]:
+        device = self.device
+        for target in node.writes:  # whatever a candidate fails to write must not look right
+            upload(device, _random(self.types[target], len(node.arguments)), self.memory[target].span())
         places = {value: addresses(memory.span()) for value, memory in self.memory.items()}
         encoder = Encoder(device, [node], places, self.sizes, Faults(device))
         dispatch = encoder.dispatch(node, device.pipelines.get(node.kernel))
@@ -68,7 +68,7 @@ class _Bench:
             device.run([Update(contents, encoder.block.span(0, len(contents)))])
         repeats = Schedule([(dispatch, submits_for(node, self.sizes, device))] * _REPEATS)
         each = repeats.measure(device, before=[], keep=(self, encoder))
-        return statistics.median(each), download(device, self.memory[target], self.types[target])
+        return statistics.median(each), [download(device, self.memory[x], self.types[x]) for x in node.writes]
 
 
 def _random(type: TensorType, seed: int) -> Array:

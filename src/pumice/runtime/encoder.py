@@ -41,7 +41,9 @@ class Encoder:
             pushed = struct.pack("<Q", address) + pushed
             self.overflow += self._pack(node, kernel.overflow)
             self.overflow += bytes(-len(self.overflow) % 8)
-        reads, writes = (tuple(self._places[x] for x in values) for values in (node.reads, node.writes))
+        replaced = [old for old, new in node.overwrites if self._places[old] == self._places[new]]
+        reads = tuple(self._places[x] for x in node.reads if x not in replaced)
+        writes = tuple(self._places[x] for x in node.writes)
         return Dispatch(
             pipeline,
             pushed,

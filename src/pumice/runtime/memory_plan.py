@@ -34,7 +34,7 @@ def plan_memory(
 
     The arena may be made of pieces of `page` bytes, so no value lies across a multiple of that.
     """
-    owners, remaining = _share_copies(nodes, list(sizes), on_host, from_caller, near)
+    owners, remaining = _share_memory(nodes, list(sizes), on_host, from_caller, near)
     lifetimes: dict[GraphValue, range] = {}
     for step, node in enumerate(remaining):
         for value in node.arguments:
@@ -53,16 +53,17 @@ def plan_memory(
     return MemoryPlan(remaining, owners, offsets, end)
 
 
-def _share_copies(
+def _share_memory(
     nodes: Sequence[ExecuteNode],
     values: Sequence[GraphValue],
     on_host: Collection[GraphValue],
     from_caller: Collection[GraphValue],
     near: Collection[GraphValue] = (),
 ) -> tuple[dict[GraphValue, GraphValue], list[ExecuteNode]]:
-    """Point the result of a verbatim copy at its source's memory, wherever nobody could tell.
+    """Give a node's result the memory of its source, wherever nobody could tell.
 
-    That is so if neither is written afterwards, or if the source is never read again and may be overwritten.
+    For a verbatim copy, that is so if neither is written afterwards. For it and for a kernel that can work in
+    place, it is so if the source is never read again and may be overwritten.
     """
     last_read = {value: step for step, node in enumerate(nodes) for value in node.reads}
     last_write = {value: step for step, node in enumerate(nodes) for value in node.writes}
@@ -73,7 +74,8 @@ def _share_copies(
 
     def is_spent(value: GraphValue, step: int) -> bool:
         if value.role is Role.STATE:
-            return nodes[step].may_overwrite_state and last_read.get(value, -1) <= step
+            may_overwrite = nodes[step].may_overwrite_state or value in dict(nodes[step].overwrites)
+            return may_overwrite and last_read.get(value, -1) <= step
         return not anchors([value]) and max(last_read.get(value, -1), last_write.get(value, -1)) <= step
 
     def may_share(source: list[GraphValue], result: list[GraphValue], step: int) -> bool:
@@ -84,7 +86,7 @@ def _share_copies(
             return False
         if result[0].role is Role.STATE:  # its memory holds the old contents until this step
             return False
-        unchanged = all(last_write.get(value, -1) <= step for value in family)
+        unchanged = nodes[step].verbatim and all(last_write.get(value, -1) <= step for value in family)
         return unchanged or all(is_spent(value, step) for value in source)
 
     remaining = []
@@ -96,6 +98,11 @@ def _share_copies(
             if may_share(source, result, step):
                 families.update(dict.fromkeys(source + result, source + result))
                 continue
+        for old, new in node.overwrites:
+            source, result = families[old], families[new]
+            # Another name for the same memory may be read at other indices.
+            if [x for x in node.reads if x in source] == [old] and may_share(source, result, step):
+                families.update(dict.fromkeys(source + result, source + result))
         remaining.append(node)
     return {value: (anchors(family) or family)[0] for value, family in families.items()}, remaining
 

@@ -44,6 +44,8 @@ class ExecuteNode:
     """It only copies bytes from the value that it reads to the one it writes, so they may share memory."""
     may_overwrite_state: bool = False
     """The copy starts the work that ends in its source's next contents, so that may be done in place."""
+    overwrites: tuple[tuple[GraphValue, GraphValue], ...] = ()
+    """Pairs of a value that it reads and one that it writes, which may share memory if the first is dead."""
     label: str = ""
     module: str = ""
     """The user's module that most of its work comes from."""

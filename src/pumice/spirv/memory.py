@@ -21,8 +21,12 @@ class Buffer:
     vectors.
     """
 
-    def __init__(self, k: Kernel, number: int, format: Format, indirect: bool = False) -> None:
+    def __init__(
+        self, k: Kernel, number: int, format: Format, indirect: bool = False, overwritten: bool = False
+    ) -> None:
+        """One that may be `overwritten` through another argument is not declared read-only."""
         self.k, self.number, self.format, self.indirect = k, number, format, indirect
+        self._read_only = not overwritten
 
     def load(self, position: Register, count: int = 1) -> list[Register]:
         k, size = self.k, count * self.format.size
@@ -30,10 +34,10 @@ class Buffer:
         if (inside := self._check(position, size)) is not None:
             position = inside.select(position, 0)
         if size >= 4:
-            words = k.read(self._address, U32.vector(size // 4), position).scalars()
+            words = k.read(self._address, U32.vector(size // 4), position, self._read_only).scalars()
         else:
             word, shift = _locate(position, size)
-            words = [k.read(self._address, U32, word) >> shift]
+            words = [k.read(self._address, U32, word, self._read_only) >> shift]
         return unpack(self.format, words, count)
 
     def store(self, position: Register, elements: Sequence[Register]) -> None:

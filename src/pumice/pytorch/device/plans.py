@@ -97,7 +97,9 @@ def make_plan(
     checks = list(values)
     graph = optimize(Graph((*inputs, *inlined), (*outputs, *checks)), half=False)
     states = {x.op.weight: Resident(device.allocate(0), (0,)) for x in stores if isinstance(x.op, ops.Assign)}
-    compute = lower(graph, device, residents=dict(states), direct=True)
+    compute = lower(
+        graph, device, residents=dict(states), direct=True, merges=not (written and writes_directly)
+    )
     by_memory, staged = {held: value for value, held in compute.weights.items()}, iter(compute.outputs)
     targets = [
         by_memory[states[x.op.weight].memory] if isinstance(x.op, ops.Assign) else next(staged)
