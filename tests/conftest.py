@@ -7,15 +7,16 @@ os.environ.setdefault("PUMICE_CHECK_BOUNDS", "1")
 os.environ["PUMICE_CACHE"] = "off"
 
 import gc
+from collections import defaultdict
 from dataclasses import replace
 
 import hypothesis
 import pytest
 import torch
-from support.barrier_checker import check_barriers
+from support.barrier_checker import check_barriers, footprint_of
 
 from pumice.runtime import recording
-from pumice.vulkan import commands, instance, open_device, opening
+from pumice.vulkan import Barrier, commands, instance, open_device, opening, stream
 
 hypothesis.settings.register_profile("seeded", deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -34,6 +35,27 @@ def watched_exit():
     gc.collect()
     opening._close_all()
     assert_layer_silent()
+
+
+@pytest.fixture(autouse=True)
+def streamed(monkeypatch):
+    """What the stream encodes in this test, checked for races as it goes."""
+    seen, since_barrier, barrier, encode = [], defaultdict(list), commands.Recorder.barrier, stream.encode
+
+    def noting_barrier(self, buffer):
+        if since_barrier.pop(buffer.handle, None):
+            seen.append(Barrier())
+        barrier(self, buffer)
+
+    def checked(handle, command):
+        since_barrier[handle].append(footprint := footprint_of(command))
+        check_barriers(since_barrier[handle], in_place=True)
+        seen.append(footprint)
+        encode(handle, command)
+
+    monkeypatch.setattr(commands.Recorder, "barrier", noting_barrier)
+    monkeypatch.setattr(stream, "encode", checked)
+    return seen
 
 
 @pytest.fixture(autouse=True)

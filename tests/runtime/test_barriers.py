@@ -1,11 +1,14 @@
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from support.barrier_checker import check_barriers
 from support.oracle import check, compute_of
 from torch import nn
 
-from pumice.runtime import schedule
-from pumice.vulkan import Barrier
+from pumice.runtime import launch_plan
+from pumice.vulkan import Barrier, Dispatch
+from pumice.vulkan.barriers import with_barriers
 
 
 def compile_chain():
@@ -23,14 +26,14 @@ def test_every_barrier_is_needed():
 
 
 def test_a_runtime_that_forgets_a_barrier_fails_any_test(monkeypatch):
-    place = schedule.with_barriers
+    place = launch_plan.with_barriers
 
     def forgetful(work):
         commands = place(work)
         commands.remove(Barrier())
         return commands
 
-    monkeypatch.setattr(schedule, "with_barriers", forgetful)
+    monkeypatch.setattr(launch_plan, "with_barriers", forgetful)
     with pytest.raises(AssertionError, match="race"):
         compile_chain()
 
@@ -38,3 +41,18 @@ def test_a_runtime_that_forgets_a_barrier_fails_any_test(monkeypatch):
 def test_independent_kernels_share_a_barrier():
     program = check(lambda x: (x.sum(0), x.amax(1), x.sin()), torch.randn(4, 8))
     assert compute_of(program).recording({}).commands.count(Barrier()) == 2
+
+
+ranges = st.lists(
+    st.builds(lambda start, size: (start, start + size), st.integers(0, 60), st.integers(1, 6)),
+    max_size=2,
+)
+
+
+@given(st.lists(st.tuples(ranges, ranges), max_size=12))
+def test_barriers_stand_between_all_conflicts_and_nowhere_else(footprints):
+    commands = with_barriers(Dispatch(None, b"", (1, 1), *footprint, "") for footprint in footprints)
+    check_barriers(commands, in_place=True)
+    for at in (at for at, command in enumerate(commands) if isinstance(command, Barrier)):
+        with pytest.raises(AssertionError, match="race"):
+            check_barriers([*commands[:at], commands[at + 1]], in_place=True)

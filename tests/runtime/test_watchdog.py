@@ -7,8 +7,12 @@ from torch import nn
 import pumice
 from pumice.doctor import CHECKS, examine
 from pumice.lowering import codegen
-from pumice.runtime import schedule, watchdog
+from pumice.runtime import launch_plan, watchdog
 from pumice.vulkan import Dispatch
+
+
+def first_group(dispatch):
+    return int.from_bytes(dispatch.pushed[-4:], "little")
 
 
 def model_and_input():
@@ -35,7 +39,7 @@ def test_a_long_graph_is_several_and_so_is_a_long_dispatch(device, restrict, mon
     recording, before = compute_of(program).recording({}), device.queue.submitted
     assert_same(program(x + 1), model(x + 1))
     assert device.queue.submitted - before == len(recording.buffers) >= 4 / share
-    parts = [x for x in recording.commands if isinstance(x, Dispatch) and x.first_group]
+    parts = [x for x in recording.commands if isinstance(x, Dispatch) and first_group(x)]
     assert bool(parts) == (share < 1)
     assert len(program.profile(x).dispatches) == program.report.dispatches
 
@@ -44,7 +48,7 @@ def test_every_family_of_kernels_can_be_cut(device, monkeypatch):
     def halves(work):
         return watchdog.batches([(grid, 2) for grid, _ in work])
 
-    monkeypatch.setattr(schedule, "batches", halves)
+    monkeypatch.setattr(launch_plan, "batches", halves)
     assert {name: examine(case, device).problems for name, case in CHECKS.items()} == {x: [] for x in CHECKS}
 
 
@@ -72,8 +76,8 @@ def seconds_of(function, *args, **options):
     ("function", "dtype", "steps"),
     [
         pytest.param(lambda x: (x[:, None] - x).abs().sum(2), torch.float32, 256**3, id="distances"),
-        pytest.param(lambda x: x @ x, torch.int32, 256**3, id="product of integers"),
-        pytest.param(lambda x: x @ x, torch.float64, 16 * 256**3, id="product in float64"),
+        pytest.param(lambda x: x @ x, torch.int32, 256**3, id="matmul of integers"),
+        pytest.param(lambda x: x @ x, torch.float64, 16 * 256**3, id="matmul in float64"),
         pytest.param(lambda x: F.avg_pool2d(x[None], 65, 1), torch.float32, (192 * 65) ** 2, id="window"),
         pytest.param(lambda x: x.sort().indices, torch.float32, 256**2 * 128, id="sort"),
     ],
@@ -95,4 +99,4 @@ def test_tuning_cuts_its_runs_too(device, monkeypatch):
     monkeypatch.setattr(device, "measure", lambda *args: measured.append(args[0]) or measure(*args))
     check(layer, x, tune=True)
     assert {len(commands) for commands in measured} == {1}
-    assert any(part.first_group for (part,) in measured)
+    assert any(first_group(part) for (part,) in measured)

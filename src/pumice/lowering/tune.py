@@ -10,12 +10,9 @@ from pumice import cache
 from pumice.ir import Array, TensorType
 from pumice.ir.symbolic import Symbol, hint, leaves
 from pumice.runtime import ExecuteNode
-from pumice.runtime.barriers import addresses
-from pumice.runtime.encoder import Encoder
 from pumice.runtime.faults import Faults
-from pumice.runtime.schedule import Schedule
+from pumice.runtime.launch_plan import LaunchPlan, Location, bases_for
 from pumice.runtime.transfer import concrete, download, upload
-from pumice.runtime.watchdog import submits_for
 from pumice.vulkan import Device, Update
 
 _REPEATS = 9
@@ -61,13 +58,15 @@ class _Bench:
         device = self.device
         for target in node.writes:  # whatever a candidate fails to write must not look right
             upload(device, _random(self.types[target], len(node.arguments)), self.memory[target].span())
-        places = {value: addresses(memory.span()) for value, memory in self.memory.items()}
-        encoder = Encoder(device, [node], places, self.sizes, Faults(device))
-        dispatch = encoder.dispatch(node, device.pipelines.get(node.kernel))
-        if contents := encoder.contents([places[value].start for value in encoder.slotted]):
-            device.run([Update(contents, encoder.block.span(0, len(contents)))])
-        repeats = Schedule([(dispatch, submits_for(node, self.sizes, device))] * _REPEATS)
-        each = repeats.measure(device, before=[], keep=(self, encoder))
+        locations = {value: Location.of(memory.span()) for value, memory in self.memory.items()}
+        plan = LaunchPlan(
+            device, [(node, device.pipelines.get(node.kernel))] * _REPEATS, locations, self.sizes
+        )
+        block, faults = device.allocate(plan.parameter_bytes), Faults(device)
+        bases = bases_for([], block.address, faults.address)
+        if plan.parameter_bytes:
+            device.run([Update(plan.parameters(bases), block.span())])
+        each = plan.measure(bases, before=[], keep=(self, block, faults)) or [0.0]
         return statistics.median(each), [download(device, self.memory[x], self.types[x]) for x in node.writes]
 
 

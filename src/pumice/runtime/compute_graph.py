@@ -9,16 +9,16 @@ from functools import cached_property, partial
 from itertools import compress
 from typing import cast
 
-from pumice.ir import Array, Size, TensorType
+from pumice.ir import Array
 from pumice.ir.symbolic import Sizes, evaluate
 from pumice.runtime import faults
 from pumice.runtime.arena import Arena
 from pumice.runtime.chunked_transfer import send
-from pumice.runtime.nodes import ExecuteNode, GraphValue, PrepackNode, Role, Timing
+from pumice.runtime.nodes import GraphValue, NodeGraph, PrepackNode, Role, Timing
 from pumice.runtime.recording import Recording
 from pumice.runtime.taint import Collect, log_of
 from pumice.runtime.transfer import concrete, run_once, typed, upload_pieces
-from pumice.vulkan import Allocation, CommandBuffer, Device, Pipeline
+from pumice.vulkan import Allocation, CommandBuffer, Device
 
 Progress = Callable[[str, int, int], None]
 """Told the current stage, the steps done in it and their total."""
@@ -30,28 +30,19 @@ _UPLOAD_BYTES = 128 << 20
 """Memory that packing may tie up before waiting."""
 
 
-class ComputeGraph:
+class ComputeGraph(NodeGraph):
     """Add values and nodes in the order in which they run, `prepare` once, then `execute` at will."""
 
     def __init__(self, device: Device) -> None:
-        self.device = device
-        self.values: list[GraphValue] = []
-        self.inputs: list[GraphValue] = []
+        super().__init__(device)
         self.on_device: list[GraphValue] = []
         """The inputs for which calls usually bring device memory."""
-        self.outputs: list[GraphValue] = []
-        self.prepack_nodes: list[PrepackNode] = []
-        self.execute_nodes: list[ExecuteNode] = []
-        self.weights: dict[GraphValue, Allocation] = {}
-        self.pipelines: dict[ExecuteNode, Pipeline] = {}
         self.faults, self._log = faults.Faults(device), log_of(device)
         self._faults_pool = faults.FaultsPool()
         self._movers: dict[faults.Faults, CommandBuffer] = {}
         self._sharer: tuple[threading.Thread, int] | None = None
         """The thread whose queued calls leave their faults in `faults`, and the last one's ticket."""
         self._recordings: OrderedDict[object, Recording] = OrderedDict()
-        self.counts: list[tuple[Size, TensorType]] = []
-        """How far kernels count within tensors that never reach memory, and those tensors."""
         self.admit: Callable[[int], None] = lambda _: None
         """Is told the bytes of a new arena before it is allocated, and may refuse."""
         self._arena, self._host = Arena(device, 0), Arena(device, 0)
@@ -66,10 +57,6 @@ class ComputeGraph:
     @cached_property
     def _states(self) -> list[Allocation]:
         return [memory for value, memory in self.weights.items() if value.role is Role.STATE]
-
-    def add_value(self, type: TensorType, role: Role) -> GraphValue:
-        self.values.append(GraphValue(type, role, indirect=role is Role.STAGING))
-        return self.values[-1]
 
     def prepare(self, progress: Progress) -> None:
         """Build the pipelines and run the prepack nodes."""
@@ -99,7 +86,7 @@ class ComputeGraph:
             if key in self._recordings:
                 self._recordings.move_to_end(key)
                 return self._recordings[key]
-            self._recordings[key] = recording = Recording(self, sizes, from_caller)
+            self._recordings[key] = recording = Recording(self, sizes, from_caller, self.faults, self.reserve)
             if len(self._recordings) > _RECORDINGS_KEPT:
                 self._recordings.popitem(last=False)
             return recording

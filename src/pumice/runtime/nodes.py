@@ -8,6 +8,7 @@ from pumice.ir import Size, TensorType
 from pumice.ir.ops import Weight
 from pumice.ir.symbolic import Sizes
 from pumice.spirv import Binary
+from pumice.vulkan import Allocation, Device, Pipeline
 
 
 class Role(Enum):
@@ -73,6 +74,26 @@ class PrepackNode:
     pack: ExecuteNode | None = None
     """From the uploaded row-major elements to `target`; None where they are wanted as they are."""
     sizes: Sizes = field(default_factory=dict)
+
+
+class NodeGraph:
+    """The values and nodes, in the order in which they run."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.values: list[GraphValue] = []
+        self.inputs: list[GraphValue] = []
+        self.outputs: list[GraphValue] = []
+        self.prepack_nodes: list[PrepackNode] = []
+        self.execute_nodes: list[ExecuteNode] = []
+        self.weights: dict[GraphValue, Allocation] = {}
+        self.pipelines: dict[ExecuteNode, Pipeline] = {}
+        self.counts: list[tuple[Size, TensorType]] = []
+        """How far kernels count within tensors that never reach memory, and those tensors."""
+
+    def add_value(self, type: TensorType, role: Role) -> GraphValue:
+        self.values.append(GraphValue(type, role, indirect=role is Role.STAGING))
+        return self.values[-1]
 
 
 class Timing(NamedTuple):

@@ -1,25 +1,17 @@
 """A compute graph's commands for one set of sizes, ready to be replayed."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
 
 from pumice.ir.symbolic import Sizes, evaluate
-from pumice.runtime.arena import page_of, within_page
-from pumice.runtime.barriers import addresses
+from pumice.runtime.arena import Arena, page_of, within_page
 from pumice.runtime.chunked_transfer import ChunkedTransfer, Staging
-from pumice.runtime.encoder import Encoder
+from pumice.runtime.faults import Faults
+from pumice.runtime.launch_plan import LaunchPlan, Location, bases_for
 from pumice.runtime.memory_plan import plan_memory
-from pumice.runtime.nodes import GraphValue, Timing
-from pumice.runtime.schedule import Schedule
+from pumice.runtime.nodes import GraphValue, NodeGraph, Timing
 from pumice.runtime.transfer import addressable_bytes, check_counts, concrete, host_view
-from pumice.runtime.watchdog import submits_for
 from pumice.vulkan import Allocation, Barrier, Command, CommandBuffer, Update
 from pumice.vulkan.block import aligned
-
-if TYPE_CHECKING:
-    from pumice.runtime.compute_graph import ComputeGraph
 
 DIRECT_BYTES = 1 << 20
 """Up to this size a staging kernel reaches host memory itself. Beyond it, copy commands are faster."""
@@ -32,7 +24,7 @@ _CALLER_ADDRESSES = 1 << 64
 class ValuePlacement:
     """Where the values lie for one set of sizes. Making it allocates nothing."""
 
-    def __init__(self, graph: ComputeGraph, sizes: Sizes, from_caller: Sequence[GraphValue] = ()) -> None:
+    def __init__(self, graph: NodeGraph, sizes: Sizes, from_caller: Sequence[GraphValue] = ()) -> None:
         """`from_caller` are the staging values for which each call brings device memory."""
         self.types = {value: concrete(value.type, sizes) for value in graph.values}
         self.nbytes = {value: addressable_bytes(type) for value, type in self.types.items()}
@@ -47,13 +39,21 @@ class ValuePlacement:
 
 
 class Recording:
-    def __init__(self, graph: ComputeGraph, sizes: Sizes, from_caller: Sequence[GraphValue]) -> None:
-        self._device, self._sizes = graph.device, dict(sizes)
+    def __init__(
+        self,
+        graph: NodeGraph,
+        sizes: Sizes,
+        from_caller: Sequence[GraphValue],
+        faults: Faults,
+        reserve: Callable[[int, int], tuple[Arena, Arena]],
+    ) -> None:
+        """`reserve` gives memory for so many bytes of activations, and of staging on the host."""
+        self._device, self._sizes, self._from_caller = graph.device, dict(sizes), list(from_caller)
         layout = ValuePlacement(graph, sizes, from_caller)
         self.plan, self.nbytes = plan, nbytes = layout.plan, layout.nbytes
         hosted, direct = layout.hosted, layout.direct
         offsets, end = _side_by_side({value: nbytes[value] for value in hosted}, page_of(graph.device))
-        self._arena, self._host = graph.reserve(plan.arena_bytes, end)
+        self._arena, self._host = reserve(plan.arena_bytes, end)
         on_host = {value: self._host.span(offset, nbytes[value]) for value, offset in offsets.items()}
         self.staging = {x: Staging(on_host[x], host_view(on_host[x], layout.types[x])) for x in hosted}
         spans = {
@@ -61,14 +61,12 @@ class Recording:
         }
         spans |= {value: memory.span() for value, memory in graph.weights.items()}
         spans |= {value: on_host[value] for value in direct}
-        places = {value: addresses(span) for value, span in spans.items()}
-        for number, value in enumerate(from_caller):
-            start = _CALLER_ADDRESSES * (number + 1)
-            places[value] = range(start, start + self.nbytes[value])
-        places = {value: places[owner] for value, owner in plan.owners.items() if owner in places}
-
-        nodes = [node for node in plan.nodes if evaluate(node.groups, sizes) > 0]
-        self._encoder = Encoder(graph.device, nodes, places, sizes, graph.faults)
+        owned = {value: Location.of(span) for value, span in spans.items()}
+        owned |= {value: Location(base, 0, nbytes[value]) for base, value in enumerate(from_caller)}
+        locations = {value: owned[owner] for value, owner in plan.owners.items() if owner in owned}
+        work = [(node, graph.pipelines[node]) for node in plan.nodes]
+        self._launches = launches = LaunchPlan(graph.device, work, locations, sizes)
+        self._block, self._faults = graph.device.allocate(launches.parameter_bytes), faults
         carried = {value: spans[plan.owners[value]] for value in hosted if value not in direct}
         self.uploads = {
             x: ChunkedTransfer(graph.device, on_host[x], carried[x]) for x in graph.inputs if x in carried
@@ -76,22 +74,16 @@ class Recording:
         self.downloads = {
             x: ChunkedTransfer(graph.device, carried[x], on_host[x]) for x in graph.outputs if x in carried
         }
-        self.nodes = nodes
-        self.may_fault = any(node.kernel.may_fault for node in nodes)
+        self.nodes, self.may_fault = launches.nodes, launches.may_fault
         for_host = (
             graph.device.shares_host_memory or self.may_fault or any(x in direct for x in graph.outputs)
         )
         for_host |= any(memory.block.on_host for memory in graph.weights.values())
-        self._schedule = Schedule(
-            [
-                (self._encoder.dispatch(x, graph.pipelines[x]), submits_for(x, sizes, graph.device))
-                for x in nodes
-            ]
-        )
-        self.buffers = [graph.device.recorder.record(x, for_host=for_host) for x in self._schedule.submits]
-        self._slots = [(plan.owners[value], places[value].start) for value in self._encoder.slotted]
+        self._recorded_bases = self._bases([_CALLER_ADDRESSES * (at + 1) for at in range(len(from_caller))])
+        submits = launches.commands(self._recorded_bases)
+        self.buffers = [graph.device.recorder.record(commands, for_host=for_host) for commands in submits]
         self._bound: list[int] | None = None
-        self._keep = (list(graph.weights.values()), graph.faults)
+        self._weights = list(graph.weights.values())  # queued work must keep them
 
     @property
     def commands(self) -> list[Command]:
@@ -109,11 +101,10 @@ class Recording:
         With `timings`, wait for it, and add each node's time to them.
         """
         device, first = self._device, []
-        bound = [memory[owner].address if owner in memory else address for owner, address in self._slots]
-        if bound != self._bound and (contents := self._encoder.contents(bound)):
-            first.append(
-                device.recorder.record([Update(contents, self._encoder.block.span(0, len(contents)))])
-            )
+        bound = [memory[value].address for value in self._from_caller]
+        if bound != self._bound and self._block.size:
+            contents = self._launches.parameters(self._bases(bound))
+            first.append(device.recorder.record([Update(contents, self._block.span())]))
         self._bound = None  # unknown, should the submit fail
         if timings is None:
             # Later commands wait for these, so the caller's memory may be reused at once, just not freed.
@@ -128,8 +119,11 @@ class Recording:
         self._bound = bound
         return ticket
 
+    def _bases(self, callers: Sequence[int]) -> list[int]:
+        return bases_for(callers, self._block.address, self._faults.address)
+
     def _timings(self, first: Sequence[CommandBuffer], keep: object) -> list[Timing]:
-        totals = self._schedule.measure(self._device, first, keep)
+        totals = self._launches.measure(self._recorded_bases, first, keep)
         return [
             Timing(
                 node,

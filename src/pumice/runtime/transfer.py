@@ -8,11 +8,10 @@ from pumice.errors import UnsupportedError
 from pumice.ir import Array, Size, TensorType
 from pumice.ir.symbolic import Sizes, evaluate
 from pumice.runtime import faults
-from pumice.runtime.barriers import addresses
-from pumice.runtime.encoder import Encoder
+from pumice.runtime.launch_plan import LaunchPlan, Location, bases_for
 from pumice.runtime.nodes import ExecuteNode, GraphValue
 from pumice.runtime.taint import log_of
-from pumice.vulkan import Allocation, Barrier, Command, Device, Span, Transfer, Update
+from pumice.vulkan import Allocation, Device, Span, Transfer
 
 
 def addressable_bytes(type: TensorType) -> int:
@@ -80,14 +79,15 @@ def read_into(device: Device, source: Span, contents: Array) -> None:
 def run_once(
     device: Device, node: ExecuteNode, memory: Mapping[GraphValue, Allocation], sizes: Sizes
 ) -> None:
+    device.require()
     if evaluate(node.groups, sizes) == 0:
         return
-    places, found = {value: addresses(held.span()) for value, held in memory.items()}, faults.Faults(device)
-    encoder = Encoder(device, [node], places, sizes, found)
-    commands: list[Command] = [encoder.dispatch(node, device.pipelines.get(node.kernel))]
-    if contents := encoder.contents([places[value].start for value in encoder.slotted]):
-        commands[:0] = [Update(contents, encoder.block.span(0, len(contents))), Barrier()]
-    ticket = device.run(commands, keep=(memory, encoder))
+    locations = {value: Location.of(held.span()) for value, held in memory.items()}
+    plan = LaunchPlan(device, [(node, device.pipelines.get(node.kernel))], locations, sizes)
+    block, found = device.allocate(plan.parameter_bytes), faults.Faults(device)
     memories = [memory[value] for value in (*node.reads, *node.writes)]
     changed = range(len(node.reads), len(memories))
-    log_of(device).add(ticket, memories, 0, changed, found.collect if node.kernel.may_fault else None)
+    with device.stream.lock:
+        ticket = plan.stream(bases_for([], block.address, found.address), block.span(), (memory, found))
+        log_of(device).add(ticket, memories, 0, changed, found.collect if plan.may_fault else None)
+        device.stream.flush()

@@ -29,7 +29,7 @@ def submits_for(node: ExecuteNode, sizes: Sizes, device: Device) -> float:
     cores, is_discrete = device.capabilities.cores, device.info.kind == "discrete"
     rate = cores * _CORE_OPERATIONS if is_discrete else _OTHER_OPERATIONS
     bandwidth = cores * _CORE_BYTES if is_discrete else _OTHER_BYTES
-    # One instruction may be a whole product of matrices, and a kernel may have no product at all.
+    # One instruction may be a whole cooperative matmul, and a kernel may have no matmul at all.
     instructions = evaluate(node.groups, sizes) * evaluate(node.instructions, sizes)
     operations = max(evaluate(node.flops, sizes), instructions)
     traffic = sum(evaluate(x, sizes) for x in node.traffic)

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from pumice.spirv import PARAMETER_BYTES, PUSH_BYTES
+from pumice.spirv import PUSH_BYTES
 from pumice.vulkan.binding import check, ref, vk
 from pumice.vulkan.context import Context
 from pumice.vulkan.memory import Span
@@ -14,18 +14,20 @@ from pumice.vulkan.pipeline import Pipeline
 
 _UPDATE_BYTES = 65536
 
+AddressRange: TypeAlias = tuple[int, int]
+"""The first address, and the one past the last."""
+
 
 class Dispatch(NamedTuple):
     """`reads` and `writes` are the addresses that the kernel touches."""
 
     pipeline: Pipeline
     pushed: bytes
+    """All the push constants. The last is the first workgroup's number, for one part of a larger grid."""
     grid: tuple[int, int]
-    reads: tuple[range, ...]
-    writes: tuple[range, ...]
+    reads: Sequence[AddressRange]
+    writes: Sequence[AddressRange]
     label: str
-    first_group: int = 0
-    """For one part of a larger grid."""
 
 
 class Transfer(NamedTuple):
@@ -38,6 +40,14 @@ class Update(NamedTuple):
 
     data: bytes
     target: Span
+
+    @property
+    def reads(self) -> Sequence[AddressRange]:
+        return ()
+
+    @property
+    def writes(self) -> Sequence[AddressRange]:
+        return [(start := self.target.address, start + len(self.data))]
 
 
 class Barrier(NamedTuple):
@@ -144,11 +154,10 @@ def _barrier(before: int, written: int, after: int, accessed: int) -> tuple[Any,
 def encode(handle: Any, command: Dispatch | Transfer | Update) -> None:
     lib = vk.lib
     if isinstance(command, Dispatch):
-        pipeline = command.pipeline
-        pushed = command.pushed.ljust(PARAMETER_BYTES, b"\0") + command.first_group.to_bytes(4, "little")
+        pipeline, pushed, (columns, rows), _, _, _ = command
         lib.vkCmdBindPipeline(handle, vk.VK_PIPELINE_BIND_POINT_COMPUTE, pipeline.handle)
         lib.vkCmdPushConstants(handle, pipeline.layout, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, PUSH_BYTES, pushed)
-        lib.vkCmdDispatch(handle, *command.grid, 1)
+        lib.vkCmdDispatch(handle, columns, rows, 1)
         return
     buffer, offset = _place(command.target)
     if isinstance(command, Transfer):

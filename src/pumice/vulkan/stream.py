@@ -1,10 +1,8 @@
 """An open command buffer, so that many small dispatches share one submit."""
 
-from pumice.spirv import PUSH_BYTES
-from pumice.vulkan.binding import vk
-from pumice.vulkan.commands import CommandBuffer, Recorder, Update, encode
+from pumice.vulkan.barriers import Hazards
+from pumice.vulkan.commands import CommandBuffer, Dispatch, Recorder, Update, encode
 from pumice.vulkan.context import Context
-from pumice.vulkan.pipeline import Pipeline
 from pumice.vulkan.queue import Queue
 
 ENOUGH_WORK = 32
@@ -12,25 +10,25 @@ ENOUGH_WORK = 32
 
 
 class Stream:
-    """Each command waits for the one before. Hold `lock` while adding those that belong together."""
+    """Commands wait only for those that they conflict with. Hold `lock` while adding some."""
 
     def __init__(self, context: Context, recorder: Recorder, queue: Queue) -> None:
         self.lock, self._recorder, self._queue = context.lock, recorder, queue
         self.require = context.require
         self._open: CommandBuffer | None = None
         self._kept: list[object] = []
-        self._work = 0.0
+        self._hazards, self._work = Hazards(), 0.0
         queue.before_submit = self.flush
 
-    def update(self, command: Update) -> None:
-        encode(self._next(), command)
-        self._kept.append(command)
-
-    def dispatch(self, pipeline: Pipeline, pushed: bytes, grid: tuple[int, int]) -> None:
-        handle, lib = self._next(), vk.lib
-        lib.vkCmdBindPipeline(handle, vk.VK_PIPELINE_BIND_POINT_COMPUTE, pipeline.handle)
-        lib.vkCmdPushConstants(handle, pipeline.layout, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, PUSH_BYTES, pushed)
-        lib.vkCmdDispatch(handle, grid[0], grid[1], 1)
+    def add(self, command: Dispatch | Update) -> None:
+        """The caller keeps what it uses alive, through `added`."""
+        if self._open is None:
+            self._open = self._recorder.begin(())
+            self._hazards.restart_with(command)
+        elif not self._hazards.admit(command):
+            self._recorder.barrier(self._open)  # before the hazards are forgotten, so Ctrl-C cannot lose it
+            self._hazards.restart_with(command)
+        encode(self._open.handle, command)
 
     def added(self, work: float, keep: object) -> int:
         """`keep` lives until the commands so far have run. Returns their ticket."""
@@ -56,10 +54,3 @@ class Stream:
 
     def discard(self) -> None:
         self._open, self._kept = None, []
-
-    def _next(self) -> object:
-        if self._open is None:
-            self._open = self._recorder.begin(())
-        else:
-            self._recorder.barrier(self._open)
-        return self._open.handle

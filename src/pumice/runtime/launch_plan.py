@@ -1,0 +1,176 @@
+"""The dispatches of one call, with the memory that each reads and writes.
+
+A plan knows addresses only as offsets from bases, which a launch supplies. A compiled program records the
+plan once. The "vk" device streams it on every call. Either way, barriers stand only between conflicts.
+"""
+
+import struct
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, cast
+
+from pumice.ir import Size
+from pumice.ir.symbolic import Sizes, evaluate
+from pumice.runtime.nodes import ExecuteNode, GraphValue
+from pumice.runtime.watchdog import Grid, Part, batches, submits_for
+from pumice.spirv import PARAMETER_BYTES, Parameter, Source
+from pumice.vulkan import Command, CommandBuffer, Device, Dispatch, Pipeline, Span, Update
+from pumice.vulkan.barriers import with_barriers
+from pumice.vulkan.stream import ENOUGH_WORK
+
+_PARAMETERS, _FAULTS, _ZERO = -3, -2, -1
+"""The bases that `bases_for` puts after the caller's own."""
+_SLOT_BYTES = 8
+_BYTES_OF_A_SMALL_DISPATCH = 1 << 20
+
+
+def bases_for(own: Sequence[int], parameters: int, faults: int) -> list[int]:
+    """Given the addresses that locations count from, the parameter block's, and that of the fault words."""
+    return [*own, parameters, faults, 0]
+
+
+class Location(NamedTuple):
+    base: int
+    """A place among the launch's bases."""
+    offset: int
+    size: int
+
+    @staticmethod
+    def of(span: Span) -> "Location":
+        return Location(_ZERO, span.address, span.size)
+
+
+class _Argument(NamedTuple):
+    """A number plus one of the bases."""
+
+    size: int
+    base: int
+    number: int
+
+
+def _layout(arguments: Sequence[_Argument]) -> str:
+    return "<" + "".join("Q" if x.size == 8 else "I" for x in arguments)
+
+
+class _Kernel(NamedTuple):
+    pipeline: Pipeline
+    label: str
+    pushed: list[_Argument]
+    reads: list[Location]
+    writes: list[Location]
+
+
+class _Launch:
+    """Some or all of a kernel's workgroups, in the form that is quickest to turn into a command."""
+
+    def __init__(self, kernel: _Kernel, part: Part) -> None:
+        self.place, self._grid = part.place, part.grid
+        self._pipeline, self._label, self._reads = kernel.pipeline, kernel.label, len(kernel.reads)
+        layout = _layout(kernel.pushed)
+        self._pack = struct.Struct(f"{layout}{PARAMETER_BYTES - struct.calcsize(layout)}xI").pack
+        self._terms = [*((x.base, x.number) for x in kernel.pushed), (_ZERO, part.first_group)]
+        self._ranges = [(x.base, x.offset, x.offset + x.size) for x in (*kernel.reads, *kernel.writes)]
+
+    def dispatch(self, bases: Sequence[int]) -> Dispatch:
+        pushed = self._pack(*[bases[base] + number for base, number in self._terms])
+        ranges = [(bases[base] + start, bases[base] + stop) for base, start, stop in self._ranges]
+        return Dispatch(
+            self._pipeline, pushed, self._grid, ranges[: self._reads], ranges[self._reads :], self._label
+        )
+
+
+class LaunchPlan:
+    """Its parameter block holds the address of each indirect value, then what push constants cannot hold."""
+
+    def __init__(
+        self,
+        device: Device,
+        work: Sequence[tuple[ExecuteNode, Pipeline]],
+        locations: Mapping[GraphValue, Location],
+        sizes: Sizes,
+    ) -> None:
+        self._device, self._locations, self._sizes = device, locations, sizes
+        work = [(node, pipeline) for node, pipeline in work if evaluate(node.groups, sizes) > 0]
+        self.nodes = [node for node, _ in work]
+        self.may_fault = any(node.kernel.may_fault for node in self.nodes)
+        self._block: list[_Argument] = []
+        self._slots: dict[GraphValue, int] = {}
+        self.parameter_bytes = 0
+        kernels = [self._kernel(node, pipeline) for node, pipeline in work]
+        costs = [submits_for(node, sizes, device) for node in self.nodes]
+        cut = batches([(self._grid(node), cost) for node, cost in zip(self.nodes, costs, strict=True)])
+        self._submits = [[_Launch(kernels[part.place], part) for part in batch] for batch in cut]
+        self._pack_block = struct.Struct(_layout(self._block)).pack
+        # Several submits' worth is enough work for the stream to end a submit with each.
+        nbytes = sum(location.size for location in locations.values())
+        self._work = len(work) + nbytes // _BYTES_OF_A_SMALL_DISPATCH + sum(costs) * ENOUGH_WORK
+
+    def parameters(self, bases: Sequence[int]) -> bytes:
+        """The contents of the parameter block."""
+        return self._pack_block(*[bases[base] + number for _, base, number in self._block])
+
+    def commands(self, bases: Sequence[int]) -> list[list[Command]]:
+        """To be recorded: those of each submit. The parameter block must be filled before they run."""
+        return [with_barriers(launch.dispatch(bases) for launch in submit) for submit in self._submits]
+
+    def stream(self, bases: Sequence[int], block: Span | None, keep: object) -> int:
+        """Adds the commands to the device's stream, whose lock must be held. Returns their ticket."""
+        stream, ticket = self._device.stream, 0
+        if self.parameter_bytes:
+            stream.add(Update(self.parameters(bases), cast(Span, block)))
+        for submit in self._submits:
+            for launch in submit:
+                stream.add(launch.dispatch(bases))
+            ticket = stream.added(self._work, (self, block, keep))
+        return ticket
+
+    def measure(self, bases: Sequence[int], before: Sequence[CommandBuffer], keep: object) -> list[float]:
+        """Run it, and return each node's seconds. A barrier's go to the dispatch that it waits for."""
+        totals, place = [0.0] * len(self.nodes), 0
+        for submit, commands in zip(self._submits, self.commands(bases), strict=True):
+            seconds, before = self._device.measure(commands, before, (self, keep)), []
+            places = (launch.place for launch in submit)
+            for command, taken in zip(commands, seconds, strict=True):
+                place = next(places) if isinstance(command, Dispatch) else place
+                totals[place] += taken
+        return totals
+
+    def _kernel(self, node: ExecuteNode, pipeline: Pipeline) -> _Kernel:
+        kernel, locations = node.kernel, self._locations
+        pushed = [self._argument(node, x) for x in kernel.pushed]
+        if kernel.overflow:
+            start = self._add_to_block([self._argument(node, x) for x in kernel.overflow])
+            pushed.insert(0, _Argument(8, _PARAMETERS, start))
+        replaced = [old for old, new in node.overwrites if locations[old] == locations[new]]
+        reads = [locations[x] for x in node.reads if x not in replaced]
+        if any(x.base == _PARAMETERS for x in pushed):
+            reads.append(Location(_PARAMETERS, 0, self.parameter_bytes))
+        return _Kernel(
+            pipeline, node.label or kernel.name, pushed, reads, [locations[x] for x in node.writes]
+        )
+
+    def _grid(self, node: ExecuteNode) -> Grid:
+        groups = evaluate(node.groups, self._sizes)
+        rows = -(-groups // self._device.capabilities.max_groups)
+        return -(-groups // rows), rows
+
+    def _argument(self, node: ExecuteNode, parameter: Parameter) -> _Argument:
+        if parameter.source is Source.INTEGER:
+            return _Argument(4, _ZERO, evaluate(cast(Size, parameter.key), self._sizes) % 2**32)
+        if parameter.source is Source.FAULTS:
+            return _Argument(8, _FAULTS, 0)
+        value = node.arguments[cast(int, parameter.key)]
+        base, offset, size = self._locations[value]
+        if parameter.source is Source.BYTES:
+            return _Argument(4, _ZERO, min(size, 2**32 - 1))
+        if parameter.source is Source.ADDRESS:
+            return _Argument(8, base, offset)
+        if value not in self._slots:
+            self._slots[value] = self._add_to_block([_Argument(_SLOT_BYTES, base, offset)])
+        return _Argument(8, _PARAMETERS, self._slots[value])
+
+    def _add_to_block(self, arguments: Sequence[_Argument]) -> int:
+        """Returns where they begin, which is aligned for an address."""
+        start, size = self.parameter_bytes, sum(x.size for x in arguments)
+        self._block += [*arguments, *[_Argument(4, _ZERO, 0)] * (size % 8 // 4)]
+        self.parameter_bytes += size + size % 8
+        return start

@@ -1,0 +1,43 @@
+"""What operators add to the stream. All tests check that no barrier is missing; these, that none is spare."""
+
+import pytest
+import torch
+from support.oracle import assert_same
+
+from pumice.vulkan import Barrier
+
+
+@pytest.fixture
+def launched(streamed):
+    def launched(work):
+        """The labels of what it adds, once its operators have been compiled."""
+        work()
+        torch.vk.synchronize()
+        streamed.clear()
+        work()
+        labels = ["barrier" if isinstance(x, Barrier) else x.label for x in streamed]
+        return labels[1:] if labels[0] == "barrier" else labels  # the one that begins a command buffer
+
+    return launched
+
+
+def test_independent_operators_have_no_barrier_between_them(launched):
+    a, b = torch.randn(2, 64).to("vk")
+    assert launched(lambda: [a.sin(), a * b, b.sum()]) == ["pointwise", "pointwise", "reduce"]
+    assert launched(lambda: [a.neg_(), b.neg_()]) == ["pointwise", "pointwise"]
+
+
+def test_each_kind_of_conflict_has_one(launched):
+    x = torch.randn(64).to("vk")
+    ordered = ["pointwise", "barrier", "pointwise"]
+    assert launched(lambda: x.sin().cos()) == ordered
+    assert launched(lambda: [x.sin(), x.neg_()]) == ordered
+    assert launched(lambda: [x.zero_(), x[32:].zero_()]) == ordered
+    assert launched(lambda: [x.sin().shape, x.cos()]) == ordered  # the second takes the first one's memory
+
+
+@pytest.mark.parametrize("reduction", [torch.var_mean, torch.max])
+def test_two_results_of_a_reduction_are_one_dispatch(launched, reduction):
+    given = (x := torch.randn(19, 44)).to("vk")
+    assert launched(lambda: reduction(given, 1)) == ["reduce"]
+    assert_same([result.cpu() for result in reduction(given, 1)], list(reduction(x, 1)))
