@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from pumice.errors import InputError, UnsupportedError
 from pumice.ir import Array
 from pumice.pytorch.capture.layouts import LayoutDependence, LayoutRecorder, layout_dependence
 from pumice.pytorch.capture.view_writes import exact_view_writes
+from pumice.pytorch.compat.dispatcher import is_mutating, pytree
 from pumice.pytorch.tensors import from_array
 from pumice.pytorch.translate.decompose import core_decompositions
 from pumice.pytorch.translate.origin import recording_all_frames
@@ -150,7 +150,7 @@ def asked_ranges(dynamic_shapes: Any) -> set[tuple[float, float]]:
 def _idle_dropouts_as_aliases(exported: ExportedProgram) -> Iterator[None]:
     """Such a dropout returns its argument itself. Decomposed to a clone, it would swallow a later write."""
     nodes = list(exported.graph.nodes)
-    writes = any(getattr(getattr(x.target, "_schema", None), "is_mutable", False) for x in nodes)
+    writes = any(is_mutating(x.target) for x in nodes)
     idle = {x: (x.target, x.args) for x in nodes if writes and x.target in _DROPOUTS and not all(x.args[1:3])}
     try:
         for node in idle:

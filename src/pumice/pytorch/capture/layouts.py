@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from pumice.pytorch.compat.dispatcher import tree_leaves
 from pumice.pytorch.fallback.host_calls import attribute_of
 from pumice.pytorch.translate.registry import aten, written_arguments
 from pumice.pytorch.translate.strided import STRIDED

@@ -10,9 +10,9 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Interpreter
-from torch.utils import _pytree as pytree
 
 from pumice.ir import Array, Origin
+from pumice.pytorch.compat.dispatcher import pytree
 from pumice.pytorch.compat.workarounds import tracing_lock
 from pumice.pytorch.tensors import to_array
 from pumice.pytorch.translate.origin import origin_of

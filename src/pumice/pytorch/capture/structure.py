@@ -4,13 +4,12 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from torch.utils import _pytree as pytree
-
 from pumice.ir.signature import Container, Tree
+from pumice.pytorch.compat.dispatcher import TreeSpec, pytree
 
 
 def argument_trees(
-    spec: pytree.TreeSpec, inputs: Sequence[Tree], positional: Sequence[str]
+    spec: TreeSpec, inputs: Sequence[Tree], positional: Sequence[str]
 ) -> tuple[dict[str, Tree], tuple[str, ...]]:
     """The arguments by name, and the names of positions. `positional` has those that the model gives."""
     args, kwargs = spec.children()
@@ -25,7 +24,7 @@ def positional_names(function: Callable[..., Any]) -> list[str]:
     return [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
 
 
-def tree_of(spec: pytree.TreeSpec, leaves: Iterator[Tree]) -> Tree:
+def tree_of(spec: TreeSpec, leaves: Iterator[Tree]) -> Tree:
     if spec.is_leaf():
         return next(leaves)
     rules, context = pytree.SUPPORTED_NODES[spec.type], spec.context

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import GraphModule
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pumice.errors import UnsupportedError
+from pumice.pytorch.compat.dispatcher import OpOverload, TorchDispatchMode, tree_leaves, tree_map
+from pumice.pytorch.compat.fake_tracing import FunctionalTensor
+from pumice.pytorch.compat.tensor_internals import version
 from pumice.pytorch.translate.registry import aten, written_arguments
 
 _LOSSY = (aten.unfold.default, aten.expand.default)
@@ -34,7 +34,7 @@ def exact_view_writes(module: GraphModule) -> AbstractContextManager[Any]:
 
 def may_have_been_written(example: Tensor) -> bool:
     """While tracing, through any view. Inference tensors do not count their writes."""
-    return example.is_inference() or example._version > 0
+    return example.is_inference() or version(example) > 0
 
 
 class _ScatteringWrites(TorchDispatchMode):
@@ -49,7 +49,7 @@ class _ScatteringWrites(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not isinstance(func, torch._ops.OpOverload):
+        if not isinstance(func, OpOverload):
             return func(*args, **kwargs)
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return self._view(func, args, kwargs)

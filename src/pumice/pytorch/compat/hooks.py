@@ -1,4 +1,4 @@
-"""Every use of PyTorch's private hooks for a device that is written in Python."""
+"""PyTorch's private hooks for a device that is written in Python."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence

@@ -1,16 +1,17 @@
 """Faults in PyTorch's tracing, mended only while Pumice traces."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from traceback import StackSummary
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import _meta_registrations
 from torch._decomp import decompositions
 from torch._dynamo.convert_frame import compile_lock
 from torch.export import exported_program
+from torch.fx.proxy import TracerBase
 
 from pumice.pytorch.compat.nearest import nearest_indices
 
@@ -35,14 +36,35 @@ def mended_tracing() -> Iterator[None]:
         return output, tuple(part.reshape(part.shape[-2:]) for part in state)
 
     with (
-        patch.object(decompositions, "one_layer_lstm", lstm_layer_with_flat_state),
+        _replaced(decompositions, "one_layer_lstm", lstm_layer_with_flat_state),
         # PyTorch 2.11 branches on a remainder in pooling, and so ties dynamic sizes to the example's parity.
-        patch.object(_meta_registrations, "div_rtn", operator.floordiv, create=True),
-        patch.object(decompositions, "_compute_upsample_nearest_indices", nearest_indices),
+        _replaced(_meta_registrations, "div_rtn", operator.floordiv),
+        _replaced(decompositions, "_compute_upsample_nearest_indices", nearest_indices),
         # Export replaces the last copy into a buffer by its source, unconverted and not broadcast.
-        patch.object(exported_program, "_remove_unnecessary_copy_op_pass", lambda *unchanged: unchanged),
+        _replaced(exported_program, "_remove_unnecessary_copy_op_pass", lambda *unchanged: unchanged),
     ):
         yield
+
+
+@contextmanager
+def filtering_frames(keep: Callable[[StackSummary], StackSummary]) -> Iterator[None]:
+    """Chooses the frames that tracing records for each node."""
+    with _replaced(TracerBase, "_filter_traceback_frames", lambda _tracer, stack: keep(stack)):
+        yield
+
+
+@contextmanager
+def _replaced(owner: object, name: str, replacement: object) -> Iterator[None]:
+    """Some of the names exist only in some versions of PyTorch."""
+    had_one, original = name in vars(owner), vars(owner).get(name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        if had_one:
+            setattr(owner, name, original)
+        else:
+            delattr(owner, name)
 
 
 def bounds_a_masked_select(condition: Any) -> bool:

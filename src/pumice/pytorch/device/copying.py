@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pumice.lowering.dtypes import supported_dtypes
 from pumice.pytorch.compat import hooks
+from pumice.pytorch.compat.tensor_internals import negated_view
 from pumice.pytorch.device import memory, transfers
 from pumice.pytorch.device.on_cpu import run_on_cpu
 from pumice.pytorch.device.operators import Operator
@@ -63,7 +64,7 @@ def _on_host(source: Tensor) -> Tensor:
     made = torch.empty_strided(source.shape, source.stride(), dtype=source.dtype, device="cpu")
     transfers.to_host(source, made)
     made = made.conj() if source.is_conj() else made
-    return torch._neg_view(made) if source.is_neg() else made
+    return negated_view(made) if source.is_neg() else made
 
 
 def _is_plain(tensor: Tensor) -> bool:

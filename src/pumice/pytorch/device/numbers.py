@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from pumice.pytorch.compat.dispatcher import overload_name, schema_of
+
 _FORMS: dict[str, Callable[..., Any]] = {
     "add": lambda x, y, alpha=1: x + y * alpha,
     "sub": lambda x, y, alpha=1: x - y * alpha,
@@ -20,7 +22,7 @@ _FORMS: dict[str, Callable[..., Any]] = {
 
 def form_of(operator: Any) -> Callable[..., Any] | None:
     """It is for float32 tensors only: other types round between its steps, or promote otherwise."""
-    name, overload = operator._schema.name.partition("::")[2], operator._overloadname
+    name, overload = schema_of(operator).name.partition("::")[2], overload_name(operator)
     form = _FORMS.get(name.removesuffix("_")) if overload in ("default", "Tensor", "Scalar") else None
     if form is None or not name.endswith("_"):
         return form

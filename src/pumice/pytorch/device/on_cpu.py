@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from pumice.pytorch.compat import hooks
+from pumice.pytorch.compat.dispatcher import schema_of, tree_leaves, tree_map
+from pumice.pytorch.compat.tensor_internals import negated_view
 from pumice.pytorch.device import memory, seeds, transfers
 from pumice.pytorch.translate.decompose import is_random
 from pumice.pytorch.translate.registry import written_arguments
@@ -41,7 +42,7 @@ def run_on_cpu(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], re
         )
         made = torch.empty(0, dtype=item.dtype, device="cpu").set_(*where)
         made = made.conj() if item.is_conj() else made
-        return mirrors.setdefault(id(item), torch._neg_view(made) if item.is_neg() else made)
+        return mirrors.setdefault(id(item), negated_view(made) if item.is_neg() else made)
 
     with ExitStack() as stack:
         if is_random(operator):
@@ -61,7 +62,7 @@ def run_on_cpu(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], re
 
 def taking_numbers(operator: Any, args: Sequence[Any]) -> Any:
     """A kernel is handed a number where its schema has a tensor. Only some overloads take it back so."""
-    formals = zip(operator._schema.arguments, args, strict=False)
+    formals = zip(schema_of(operator).arguments, args, strict=False)
     has_number = any(
         str(formal.type) == "Tensor" and not isinstance(x, Tensor | None) for formal, x in formals
     )

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from pumice.errors import UnsupportedError
 from pumice.pytorch.compat import hooks
+from pumice.pytorch.compat.dispatcher import pytree, schema_of
 from pumice.pytorch.device import memory, seeds
 from pumice.pytorch.device.calls import Call, MixedDevicesError, aliasing, is_same_view, may_be_refused
 from pumice.pytorch.device.numbers import form_of
@@ -34,7 +34,7 @@ class Operator:
     def __init__(self, operator: Any) -> None:
         self._operator, self._form = operator, form_of(operator)
         self._plans: dict[Hashable, Plan | str] = {}
-        self._mutates = operator._schema.is_mutable
+        self._mutates = schema_of(operator).is_mutable
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = Call(self._form is not None)
@@ -62,7 +62,7 @@ class Operator:
         results = _queue(plan, call)
         if self._mutates and self._returns_arguments:
             written = written_arguments(self._operator, args, kwargs)
-            return written[0] if len(self._operator._schema.returns) == 1 else tuple(written)
+            return written[0] if len(schema_of(self._operator).returns) == 1 else tuple(written)
         if plan.structure is None:
             return results[0]
         pending = iter(results)
@@ -70,7 +70,7 @@ class Operator:
 
     @property
     def _returns_arguments(self) -> bool:
-        return any(result.alias_info is not None for result in self._operator._schema.returns)
+        return any(result.alias_info is not None for result in schema_of(self._operator).returns)
 
     def _plan(self, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Plan | str:
         """Or why the CPU must run it; nothing, where the CPU is only to raise its error."""
@@ -86,7 +86,7 @@ class Operator:
         if any(x.is_conj() or x.is_neg() or may_be_refused(x, call.tensors) for x in targets):
             return ""
         written = [next(at for at, other in enumerate(call.tensors) if other is x) for x in targets]
-        in_step = torch.Tag.pointwise in self._operator.tags or self._operator._schema.name in _OVERWRITES
+        in_step = torch.Tag.pointwise in self._operator.tags or schema_of(self._operator).name in _OVERWRITES
         is_safe = all(
             call.memories[at] is not held or (in_step and is_same_view(call.tensors[at], other))
             for at in written
@@ -130,14 +130,14 @@ class Operator:
 
     def _resized(self, shapes: list[tuple[int, ...]], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         targets = pytree.tree_leaves(written_arguments(self._operator, args, kwargs))
-        if not any(formal.is_out for formal in self._operator._schema.arguments):
+        if not any(formal.is_out for formal in schema_of(self._operator).arguments):
             return run_on_cpu(self._operator, args, kwargs)
         for target, shape in zip(targets, shapes, strict=True):
             target.resize_(shape)
         return self(*args, **kwargs)
 
     def _with_indices_moved(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        name = self._operator._schema.name.partition("::")[2].removesuffix("_")
+        name = schema_of(self._operator).name.partition("::")[2].removesuffix("_")
         if name not in _AS_INDICES or args[0].is_cpu or all(x is None or not x.is_cpu for x in args[1]):
             raise _device_error(self._operator)
         return self(args[0], [None if x is None else x.to(hooks.NAME) for x in args[1]], *args[2:], **kwargs)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import _pytree as pytree
 
 from pumice.errors import UnsupportedError
 from pumice.ir import DType, Graph, Size, Value, build, ops
@@ -15,6 +14,7 @@ from pumice.lowering import Resident, lower
 from pumice.lowering.dtypes import supported_dtypes
 from pumice.passes import optimize
 from pumice.passes.specialize import specialize
+from pumice.pytorch.compat.dispatcher import TreeSpec
 from pumice.pytorch.device import memory
 from pumice.pytorch.device.tracing import TensorLayout, TracedCall, trace_call
 from pumice.pytorch.tensors import dtype_of
@@ -54,7 +54,7 @@ class Plan:
     scratch_class: int
     written: list[int]
     fresh: list[Fresh]
-    structure: pytree.TreeSpec | None
+    structure: TreeSpec | None
     """Of the results, which are None where `gaps` says. None for a single tensor."""
     gaps: list[bool]
     seeded: bool

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
 from pumice.pytorch.compat import hooks
+from pumice.pytorch.compat.dispatcher import suggest_memory_format
+from pumice.pytorch.compat.tensor_internals import is_functional
 from pumice.pytorch.device import memory, transfers
 from pumice.pytorch.device.operators import Operator
 from pumice.pytorch.translate.registry import aten
@@ -87,9 +88,7 @@ def attention(
     """PyTorch would hand such a device the products and the softmax one by one."""
     tensors = [x for x in (query, key, value, attn_mask) if x is not None]
     is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    is_real = all(
-        type(x) in (Tensor, torch.nn.Parameter) and not torch._is_functional_tensor(x) for x in tensors
-    )
+    is_real = all(type(x) in (Tensor, torch.nn.Parameter) and not is_functional(x) for x in tensors)
     if is_real and not is_recorded and not dropout_p:
         return _attention(query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa)
     if attn_mask is not None and attn_mask.dtype is torch.bool:

@@ -6,15 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils import _pytree as pytree
 
 from pumice.errors import UnsupportedError
 from pumice.ir import DType, Graph, Value, ops
 from pumice.ir.signature import OutputLeaf
+from pumice.pytorch.compat.dispatcher import TreeSpec, is_mutating, pytree
+from pumice.pytorch.compat.fake_tracing import FakeTensorMode, ShapeEnv, enable_python_dispatcher, make_fx
 from pumice.pytorch.compat.workarounds import mended_tracing, tracing_lock
 from pumice.pytorch.translate.boundary import Boundary
 from pumice.pytorch.translate.decompose import cached_core_decompositions
@@ -31,7 +28,7 @@ class TracedCall:
     graph: Graph
     """Its inputs are the tensors, and then a seed if it is `seeded`. Its outputs are only its checks."""
     results: list[tuple[Value, TensorLayout] | None]
-    structure: pytree.TreeSpec
+    structure: TreeSpec
     seeded: bool
 
 
@@ -48,7 +45,7 @@ def trace_call(
 def _trace(
     function: Callable[..., Any], layouts: Sequence[TensorLayout], dtypes: Collection[DType]
 ) -> TracedCall:
-    found: list[pytree.TreeSpec] = []
+    found: list[TreeSpec] = []
 
     def flat(*tensors: torch.Tensor) -> list[Any]:
         leaves, structure = pytree.tree_flatten(function(*tensors))
@@ -93,6 +90,4 @@ def _trace(
 
 
 def _writes(module: torch.fx.GraphModule) -> bool:
-    return any(
-        getattr(getattr(node.target, "_schema", None), "is_mutable", False) for node in module.graph.nodes
-    )
+    return any(is_mutating(node.target) for node in module.graph.nodes)

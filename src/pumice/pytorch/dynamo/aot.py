@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
 from pumice.ir import DType, Graph
 from pumice.ir.signature import Container, InputLeaf, Signature
 from pumice.pytorch.capture.view_writes import exact_view_writes
+from pumice.pytorch.compat.aot import TracingContext, aot_autograd, boxed
 from pumice.pytorch.compat.workarounds import tracing
 from pumice.pytorch.dynamo.input_aliases import InputAliases
 from pumice.pytorch.dynamo.output_views import split_off_views
@@ -68,8 +67,7 @@ def compile_graph(
                     args, [_with_strides(_placed(x, node), order) for x, node, order in results]
                 )
 
-            call._boxed_call = True  # type: ignore[attr-defined]
-            return call
+            return boxed(call)
 
         return compile_stage
 

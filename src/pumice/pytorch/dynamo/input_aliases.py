@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
-from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from pumice.errors import UnsupportedError
 from pumice.pytorch.capture.view_writes import may_have_been_written
+from pumice.pytorch.compat.fake_tracing import free_symbols
+from pumice.pytorch.compat.tensor_internals import base_of
 
 
 class InputAliases:
@@ -28,7 +29,7 @@ class InputAliases:
                 self._add(position, result, aliased)
 
     def _add(self, position: int, result: Tensor, aliased: Sequence[int]) -> None:
-        if result.grad_fn and not any(_base(self._given[at]) is _base(result) for at in aliased):
+        if result.grad_fn and not any(base_of(self._given[at]) is base_of(result) for at in aliased):
             raise UnsupportedError(
                 "torch.compile loses the gradient of what is written in place to a detached input and then "
                 "returned; write to input.detach().clone() instead"
@@ -75,7 +76,3 @@ def _is_strided(x: Any) -> bool:
 
 def _share_memory(a: Any, b: Any) -> bool:
     return _is_strided(a) and _is_strided(b) and a.untyped_storage() is b.untyped_storage()
-
-
-def _base(x: Tensor) -> Tensor:
-    return x if x._base is None else x._base

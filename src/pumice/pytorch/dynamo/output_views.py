@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 
+from pumice.pytorch.compat.fake_tracing import statically_known_true
 from pumice.pytorch.translate.clones import storage_of
 from pumice.pytorch.translate.strided import STRIDED
 

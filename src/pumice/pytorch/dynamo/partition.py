@@ -3,11 +3,12 @@
 import operator
 from typing import Any
 
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from pumice.errors import UnsupportedError
+from pumice.pytorch.compat.aot import min_cut_rematerialization_partition
+from pumice.pytorch.compat.dispatcher import schema_of
 from pumice.pytorch.translate.decompose import is_random
 from pumice.pytorch.translate.registry import aten
 
@@ -47,7 +48,7 @@ def _draws(node: Node) -> bool:
     """Attention counts as random even without dropout."""
     if not is_random(node.target):
         return False
-    names = [formal.name for formal in node.target._schema.arguments]  # type: ignore[union-attr]
+    names = [formal.name for formal in schema_of(node.target).arguments]
     return "dropout_p" not in names or bool(
         (dict(zip(names, node.args, strict=False)) | node.kwargs).get("dropout_p")
     )

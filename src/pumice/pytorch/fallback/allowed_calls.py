@@ -4,11 +4,10 @@ import re
 from typing import Any
 
 import torch
-from torch._library.custom_ops import OPDEFS
-from torch._ops import OpOverload
 
 from pumice.errors import UnsupportedError
 from pumice.ir import ops
+from pumice.pytorch.compat.dispatcher import OpOverload, custom_op_module, is_dispatched, schema_of
 from pumice.pytorch.fallback.host_calls import function_named
 
 _ON_NUMBERS = {
@@ -67,14 +66,13 @@ def _check_operator(name: Any, is_argument: bool = False) -> None:
 
 
 def _only_computes(operator: OpOverload, is_argument: bool) -> bool:
-    schema = operator._schema
+    schema = schema_of(operator)
     name = schema.name.partition("::")[2]
     gives_tensors = any("Tensor" in str(result.type) for result in schema.returns)
-    if operator.namespace not in _LIBRARIES and (custom := OPDEFS.get(schema.name)):
+    if operator.namespace not in _LIBRARIES and (module := custom_op_module(schema.name)):
         # Control flow hands an operator that writes its arguments copies of them.
         is_pure = is_argument if schema.is_mutable else gives_tensors
-        return is_pure and str(custom._init_fn.__module__).partition(".")[0] != "torch"
+        return is_pure and module.partition(".")[0] != "torch"
     if operator.namespace not in _LIBRARIES or schema.is_mutable or _BARRED.fullmatch(name):
         return False
-    is_dispatched = torch._C._dispatch_has_kernel(operator.name())  # TorchScript's own built-ins are not
-    return (gives_tensors and is_dispatched) or name in _CHECKS.split()
+    return (gives_tensors and is_dispatched(operator)) or name in _CHECKS.split()

@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import GraphModule, Node
-from torch.utils._python_dispatch import _disable_current_modes
 
 from pumice.errors import UnsupportedError
 from pumice.ir import Expr, Size, Value, ops
 from pumice.ir.symbolic import evaluate
+from pumice.pytorch.compat.dispatcher import HigherOrderOperator, OpOverload, without_dispatch_modes
 from pumice.pytorch.tensors import from_array, to_array
 
 _MODULES = {"_operator": operator, "math": math, "torch": torch, "builtins": builtins}
@@ -45,7 +44,7 @@ def encode_call(node: Node, resolve: Callable[[Node], Any]) -> tuple[ops.HostCal
             case Expr():
                 return numbered("size", sizes, argument)
             case torch.Tensor():
-                with _disable_current_modes():  # torch.compile's would refuse a real tensor
+                with without_dispatch_modes():  # torch.compile's would refuse a real tensor
                     return numbered("constant", constants, ops.Weight(node.name, to_array(argument).copy()))
             case GraphModule():
                 return {"graph": [step(inner, argument) for inner in argument.graph.nodes]}

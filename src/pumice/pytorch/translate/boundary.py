@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
 from pumice.errors import UnsupportedError
 from pumice.ir import DType, Expr, Graph, Origin, Value, ops
 from pumice.ir.signature import FixedLeaf, InputLeaf, OutputLeaf, SizeLeaf, Tree
 from pumice.ir.symbolic import product
+from pumice.pytorch.compat.dispatcher import tree_leaves
 from pumice.pytorch.translate.clones import drop_clones
 from pumice.pytorch.translate.operators.random import DRAWS, Rng
 from pumice.pytorch.translate.origin import origin_of

@@ -5,15 +5,18 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
-from torch._subclasses import FakeTensorMode
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 
 from pumice.errors import UnsupportedError
+from pumice.pytorch.compat.dispatcher import is_composite, is_mutating
+from pumice.pytorch.compat.fake_tracing import (
+    FakeTensorMode,
+    decomposition_table,
+    detect_fake_mode,
+    enable_python_dispatcher,
+    make_fx,
+)
 from pumice.pytorch.translate.clones import drop_clones
 from pumice.pytorch.translate.registry import TRANSLATIONS, aten
 
@@ -86,9 +89,7 @@ def decompose_node(node: Node) -> GraphModule:
     mode = detect_fake_mode([*examples, node.meta["val"]]) or FakeTensorMode()
     with mode, enable_python_dispatcher(), torch.no_grad():
         module: GraphModule = make_fx(call, table)(*examples)
-        if any(
-            getattr(x.target, "_schema", None) and x.target._schema.is_mutable for x in module.graph.nodes
-        ):
+        if any(is_mutating(x.target) for x in module.graph.nodes):
             module = make_fx(torch.func.functionalize(module), table)(*examples)
     drop_clones(module.graph, keep_returned=False)
     return module
@@ -103,11 +104,7 @@ def _worthwhile(table: Table) -> Table:
     """Random operators stay whole, so that they draw the numbers that they would in eager PyTorch."""
 
     def stays_whole(operator: Any) -> bool:
-        is_composite = (
-            hasattr(operator, "name")
-            and torch._C._dispatch_has_kernel(operator.name())
-            and (torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd"))
-        )
-        return operator in TRANSLATIONS or operator in _CHECKED or (is_random(operator) and not is_composite)
+        has_own_kernel = not (hasattr(operator, "name") and is_composite(operator))
+        return operator in TRANSLATIONS or operator in _CHECKED or (is_random(operator) and has_own_kernel)
 
     return {operator: rule for operator, rule in table.items() if not stays_whole(operator)}

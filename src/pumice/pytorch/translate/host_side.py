@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
-from torch.utils._python_dispatch import _disable_current_modes
 
 from pumice.ir import TensorType, Value, ops
 from pumice.ir.graph import attribute
 from pumice.ir.types import OPAQUE
+from pumice.pytorch.compat.dispatcher import OperatorBase, without_dispatch_modes
 from pumice.pytorch.fallback.host_calls import encode_call, for_any_strides, name_of
 from pumice.pytorch.tensors import to_array
 from pumice.pytorch.translate.clones import storage_of
@@ -44,7 +44,7 @@ class HostSide:
         call, operands = encode_call(node, self._argument)
         if is_random(node.target):  # they draw in the model's order
             operands += self._last_random
-        is_glue = not isinstance(node.target, torch._ops.OperatorBase) or node.target in _BOOKKEEPING
+        is_glue = not isinstance(node.target, OperatorBase) or node.target in _BOOKKEEPING
         is_glue = is_glue or self._computes_a_python_float(node)
         type = self._type_of(node.meta.get("val"))
         value = Value(replace(call, reason="" if is_glue else reason), operands, type.dtype, type.shape)
@@ -109,6 +109,6 @@ class HostSide:
     def value_of(self, node: Node) -> Any:
         if self.fixed[node] is None:
             args, kwargs = map_arg((node.args, node.kwargs), self.value_of)
-            with _disable_current_modes(), torch.no_grad():
+            with without_dispatch_modes(), torch.no_grad():
                 self.fixed[node] = for_any_strides(name_of(node.target))(*args, **kwargs)
         return self.fixed[node]

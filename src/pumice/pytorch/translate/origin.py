@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from traceback import StackSummary
-from unittest.mock import patch
 
 import torch
 from torch.fx import Node
-from torch.fx.proxy import TracerBase
 
 from pumice.ir import Origin
+from pumice.pytorch.compat.workarounds import filtering_frames
 
 _EXPORT = str(Path(torch.__file__).parent / "export")
 _NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<eval_with_key>")
@@ -32,9 +31,9 @@ def origin_of(node: Node) -> Origin:
 def recording_all_frames() -> Iterator[None]:
     """Export keeps only the frames of `forward` methods, which would lose the line in a helper function."""
 
-    def users_frames(_tracer: object, stack: StackSummary) -> StackSummary:
+    def users_frames(stack: StackSummary) -> StackSummary:
         start = max((at for at, frame in enumerate(stack) if frame.filename.startswith(_EXPORT)), default=0)
         return StackSummary.from_list([x for x in stack[start:] if not x.filename.startswith(_NOT_THE_USERS)])
 
-    with patch.object(TracerBase, "_filter_traceback_frames", users_frames, create=True):
+    with filtering_frames(users_frames):
         yield

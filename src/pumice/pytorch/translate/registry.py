@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
 
 from pumice.errors import UnsupportedError
 from pumice.ir import TensorType, Value
+from pumice.pytorch.compat.dispatcher import OpOverload, OpOverloadPacket, schema_of
 
 aten: Any = torch.ops.aten
 F = TypeVar("F", bound=Callable[..., Any])
@@ -65,7 +65,7 @@ def axis_of(x: Value | int, dim: int) -> int:
 
 def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """The arguments that a call changes in place."""
-    formals = operator._schema.arguments if isinstance(operator, OpOverload) else []
+    formals = schema_of(operator).arguments if isinstance(operator, OpOverload) else []
     given = {formal.name: x for formal, x in zip(formals, args, strict=False)} | dict(kwargs)
     return [given.get(x.name) for x in formals if x.alias_info is not None and x.alias_info.is_write]
 
@@ -81,5 +81,5 @@ def _overloads(operators: Sequence[OpOverload | OpOverloadPacket]) -> Iterator[O
 
 def _is_functional(overload: OpOverload) -> bool:
     """A packet also holds `out=` forms, and TorchScript's for plain numbers."""
-    schema = overload._schema
+    schema = schema_of(overload)
     return not schema.is_mutable and all(isinstance(x.type, torch.TensorType) for x in schema.returns)

@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 import pumice.pytorch.translate.operators  # noqa: F401 (fills the table)
 from pumice.errors import UnsupportedError
@@ -19,6 +17,7 @@ from pumice.ir.indexing import axes
 from pumice.ir.symbolic import hint
 from pumice.ir.types import OPAQUE
 from pumice.ir.verify import verify_values
+from pumice.pytorch.compat.dispatcher import tree_leaves, without_dispatch_modes
 from pumice.pytorch.compat.workarounds import bounds_a_masked_select
 from pumice.pytorch.fallback.host_calls import attribute_of
 from pumice.pytorch.tensors import to_array
@@ -205,7 +204,7 @@ class Translator:
             return constant
         if self.type_or_opaque(constant) == OPAQUE:
             return ON_HOST_ONLY
-        with _disable_current_modes():
+        with without_dispatch_modes():
             key = (constant.data_ptr(), constant.dtype, constant.shape, constant.stride())
             if key not in self._weights:
                 self._weights[key] = build.constant(name, to_array(unexposed(constant)))

@@ -7,6 +7,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from pumice.pytorch.compat.tensor_internals import negated_view
 from pumice.pytorch.weights import storages
 from pumice.pytorch.weights.storages import Watched
 
@@ -67,7 +68,7 @@ def unexposed(argument: Tensor) -> Tensor:
     alias = torch.empty(0, dtype=argument.dtype, device="cpu")
     alias.set_(argument.untyped_storage()[:], argument.storage_offset(), argument.shape, argument.stride())
     alias = alias.conj() if argument.is_conj() else alias
-    return torch._neg_view(alias) if argument.is_neg() else alias
+    return negated_view(alias) if argument.is_neg() else alias
 
 
 def _may_be_statistics(tensor: Tensor, normalizes: bool) -> bool:

@@ -13,14 +13,20 @@ from collections.abc import Collection
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from pumice.pytorch.compat import write_hooks
+from pumice.pytorch.compat.tensor_internals import (
+    has_storage,
+    identity,
+    storage_identity,
+    storage_references,
+    version,
+    version_counter,
+)
 
-_C: Any = torch._C
 _SOLE_USERS = 2
 """The references to a storage that has one tensor: that, and its own Python object."""
 _MOST_COUNTERS = 16
@@ -33,7 +39,7 @@ class Watched:
     """One storage. It has no reference to its tensors: `swap_tensors` refuses even those with a weak one."""
 
     def __init__(self, storage: torch.UntypedStorage) -> None:
-        self._key = key = storage._cdata
+        self._key = key = identity(storage)
         self._storage = weakref.ref(storage, lambda _, forget=_watched.pop: forget(key, None))  # type: ignore[misc]
         self._place: tuple[int, bool | None] = 0, None
         self._counters: list[Tensor] = []
@@ -51,7 +57,7 @@ class Watched:
     def writes(self) -> int:
         count = self._found
         for counter in self._counters:
-            count += counter._version
+            count += version(counter)
         return count
 
     def note_write(self) -> None:
@@ -62,7 +68,11 @@ class Watched:
         storage = tensor.untyped_storage()
         has_aliases = self.has_unknown_tensors or len(self._counters) > 1
         is_resizable = storage.resizable()
-        if not has_aliases and is_resizable == self._place[1] and self._known.get(tensor._cdata) == address:
+        if (
+            not has_aliases
+            and is_resizable == self._place[1]
+            and self._known.get(identity(tensor)) == address
+        ):
             return
         if self._place != (place := (storage.data_ptr(), is_resizable)):
             self._place, self.nbytes = place, storage.nbytes()
@@ -70,23 +80,20 @@ class Watched:
             # Memory that cannot be resized belongs to someone else, or has been handed to NumPy.
             is_foreign = not is_resizable and not _is_private_file(storage.data_ptr())
             self.is_exposed |= is_foreign or (tensor.is_cpu and storage.is_shared())
-        if has_aliases and _C._storage_Use_Count(self._key) <= _SOLE_USERS:
+        if has_aliases and storage_references(self._key) <= _SOLE_USERS:
             self._drop_counters()
             self.complete()
-        if tensor._cdata not in self._known:
+        if identity(tensor) not in self._known:
             self.add(tensor)
-        self._known[tensor._cdata] = address
+        self._known[identity(tensor)] = address
 
     def add(self, tensor: Tensor) -> None:
         """Count the writes through `tensor` and its views from now on."""
         if tensor.is_inference():  # it has no counter
             self.is_exposed = True
             return
-        # This alias shares the counter, and keeps it when it gives up the storage.
-        with _C._DisableTorchDispatch(), _C.DisableTorchFunction(), _C._DisableFuncTorch():
-            counter = Tensor._make_subclass(Tensor, tensor)
-            _C.TensorBase.data.__set__(counter, _nothing(tensor.device))
-        self._found -= counter._version
+        counter = version_counter(tensor, _nothing(tensor.device))
+        self._found -= version(counter)
         self._counters.append(counter)
 
     def add_alias(self, alias: Tensor) -> None:
@@ -121,7 +128,7 @@ class Watched:
 
 def watch(tensor: Tensor, address: int) -> Watched:
     """Hold `lock`. `address` is that of the tensor's first element."""
-    if (watched := _watched.get(key := _C._storage_id(tensor))) is None:
+    if (watched := _watched.get(key := storage_identity(tensor))) is None:
         _install_hooks()
         write_hooks.on_next_reset(_Everything)
         watched = _watched[key] = Watched(tensor.untyped_storage())
@@ -131,8 +138,8 @@ def watch(tensor: Tensor, address: int) -> Watched:
 
 def watching(tensor: object) -> Watched | None:
     try:
-        is_dense = issubclass(type(tensor), Tensor) and _C._has_storage(tensor)
-        return _watched.get(_C._storage_id(tensor)) if is_dense else None
+        is_dense = issubclass(type(tensor), Tensor) and has_storage(tensor)
+        return _watched.get(storage_identity(tensor)) if is_dense else None
     except RuntimeError:  # some wrappers refuse to show their storage
         return None
 

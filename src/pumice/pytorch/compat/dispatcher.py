@@ -1,0 +1,48 @@
+"""Operators, their schemas, dispatch modes and pytrees. It is as quick to import as `torch`."""
+
+from typing import Any
+
+import torch
+from torch._library.custom_ops import OPDEFS
+from torch._ops import HigherOrderOperator as HigherOrderOperator
+from torch._ops import OperatorBase as OperatorBase
+from torch._ops import OpOverload as OpOverload
+from torch._ops import OpOverloadPacket as OpOverloadPacket
+from torch._prims_common import suggest_memory_format as suggest_memory_format
+from torch.utils import _python_dispatch, _pytree
+
+pytree = _pytree
+TreeSpec = _pytree.TreeSpec
+tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+without_dispatch_modes = _python_dispatch._disable_current_modes
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def overload_name(operator: Any) -> str:
+    return str(operator._overloadname)
+
+
+def is_mutating(target: object) -> bool:
+    """Whether a node's target is an operator that writes an argument."""
+    return hasattr(target, "_schema") and bool(target._schema.is_mutable)
+
+
+def is_dispatched(operator: Any) -> bool:
+    """TorchScript's own built-ins are not."""
+    return torch._C._dispatch_has_kernel(operator.name())
+
+
+def is_composite(operator: Any) -> bool:
+    """Whether PyTorch writes it in terms of other operators, for every device."""
+    return is_dispatched(operator) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        operator.name(), "CompositeImplicitAutograd"
+    )
+
+
+def custom_op_module(name: str) -> str | None:
+    """The module that defines a `torch.library.custom_op`; None for any other operator."""
+    return str(OPDEFS[name]._init_fn.__module__) if name in OPDEFS else None
