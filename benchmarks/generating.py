@@ -81,7 +81,7 @@ def measure(quantize: Any, ready: Any, turn: Any) -> dict[str, float]:
         sampled = decode_rate(lm, 1, do_sample=True, top_p=0.9)
         return rates | {
             "Sampled": sampled,
-            "MiB": lm._lifetime.devices[0].local_heap.used_bytes / 2**20,
+            "MiB": lm._executable.device.local_heap.used_bytes / 2**20,
             "error": error,
         }
 

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from support.files import VERSION_1, EveryPrimitive, graph_of, rewrite
 
 import pumice
-from pumice.program import saving
 
 WHOLE, GRAPH = VERSION_1.read_bytes(), graph_of(VERSION_1)
 
@@ -26,7 +25,7 @@ def path(tmp_path_factory):
 def refused(path, cause=None):
     """Before anything reaches the driver."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(saving, "Executor", lambda *_: pytest.fail("it was compiled"))
+        patch.setattr("pumice.program.program.Executable", lambda *_: pytest.fail("it was compiled"))
         with pytest.raises(pumice.FormatError, match=cause) as error:
             pumice.load(path)
     assert str(path) in str(error.value) and "\n" not in str(error.value)
@@ -180,6 +179,7 @@ EDITS = st.one_of(
 
 @settings(max_examples=500)
 @given(st.lists(EDITS, min_size=1, max_size=2), st.sampled_from([1, 5, 9]))
+@pytest.mark.slow
 def test_no_graph_makes_a_kernel_leave_its_tensors(path, edits, length):
     """Tests check each access that a kernel makes, and raise DeviceError for one outside."""
     graph = copy.deepcopy(GRAPH)

@@ -22,7 +22,7 @@ from pumice import archive
 from pumice.archive import primitives
 from pumice.archive.sizes import SizeReader, SizeWriter
 from pumice.ir import DType, Graph, Value, ops, symbolic
-from pumice.ir.constraints import claim, stays_inside
+from pumice.ir.constraints import constraint, stays_inside
 from pumice.ir.indexing import axes
 from pumice.program import files
 
@@ -45,7 +45,7 @@ def test_a_version_1_file_still_loads():
         assert_same(program(*model.arguments(length)), model(*model.arguments(length)))
     with pytest.raises(pumice.InputError, match="from 0 to 40"):
         program(*model.arguments(41))
-    kept = [graph_of(path)["programs"]["main"] for path in VERSION_1.parent.glob("version_1*")]
+    kept = [graph_of(path)["programs"]["main"] for path in VERSION_1.parent.glob("version_1*.pumice")]
     used = {value["op"] for graph in kept for value in graph["values"]}
     assert primitives._PRIMITIVES.keys() - used == {"host_call"}
 
@@ -269,4 +269,4 @@ def test_any_index_survives_and_is_only_proved_where_it_stays_inside(index):
     rows, columns = np.indices((5, 9))
     positions = np.asarray(symbolic.substitute(index, {"s0": 7, "s1": 3, "i0": rows, "i1": columns}))
     too_short = int(positions.max()) if positions.min() >= 0 else 2**30
-    assert not claim(stays_inside, (index,), (5, 9), (too_short,)).holds({"s0": 7, "s1": 3})
+    assert not constraint(stays_inside, (index,), (5, 9), (too_short,)).holds({"s0": 7, "s1": 3})

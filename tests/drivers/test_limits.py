@@ -18,7 +18,7 @@ from pumice.doctor import CHECKS
 from pumice.doctor.case import Case
 from pumice.ir import DType, Graph, Scalar, Value, build, ops
 from pumice.ir.symbolic import hint
-from pumice.runtime.encoder import grid_of
+from pumice.runtime.launch_plan import grid_of
 from pumice.spirv import Capabilities, MatrixShape
 from pumice.spirv.opcodes import Capability, ExecutionMode, Opcode, StorageClass
 
@@ -127,7 +127,7 @@ def test_every_family_fits(offers):
         for node in nodes_of(graph, offers):
             kernels[node.kernel.code] = node.kernel
             groups = hint(node.groups)
-            grids.append(grid_of(replace(node, groups=groups), {}, SimpleNamespace(capabilities=offers)))
+            grids.append(grid_of(groups, offers))
             assert math.prod(grids[-1]) >= groups
     assert max(map(max, grids)) <= offers.max_groups and any(rows > 1 for _, rows in grids)
     assert {"attention", "conv", "matmul", "reduce", "scan", "sort"} <= {x.name for x in kernels.values()}

@@ -120,7 +120,7 @@ def test_partitions_share_a_weight_and_no_call_uploads_it(monkeypatch, precision
     assert (program.report.partitions, program.report.weight_bytes) == (3, 32 * 32 * (2 if precision else 4))
     for module, name in (transfer, "upload"), (compute_graph, "upload_pieces"):
         monkeypatch.setattr(module, name, lambda *_: pytest.fail("uploaded"))
-    assert all(value.type.shape == (2, 32) for part in program._executor.computes for value in part.inputs)
+    assert all(value.type.shape == (2, 32) for part in program._main.computes for value in part.inputs)
     assert_same(program(x), twice(x), atol=2e-3)
 
 

@@ -53,7 +53,7 @@ def held(program):
     """The bytes of weights and activations on each device."""
     return [
         sum(x.memory.size for x in budget.residents.values()) + sum(x.arena_bytes for x in budget.computes)
-        for budget in program._executor.budgets
+        for budget in program._executable.budgets
     ]
 
 
@@ -135,6 +135,7 @@ def test_any_assignment_of_values_to_devices_is_right(three, monkeypatch, seed):
     same_over_calls(pumice.compile(model := Tangled(), (torch.randn(4, 64),), device=three), model)
 
 
+@pytest.mark.slow
 def test_a_language_model_across_devices(three):
     model, ids = small("llama"), prompt(5)
     size = sum(4 * x.numel() for x in model.parameters())
@@ -145,7 +146,7 @@ def test_a_language_model_across_devices(three):
     assert torch.equal(
         cut.generate(ids, max_new_tokens=6), model.generate(ids, max_new_tokens=6, do_sample=False)
     )
-    assert sum(len(budget.residents) > 3 for budget in cut._budgets) > 1
+    assert sum(len(budget.residents) > 3 for budget in cut._executable.budgets) > 1
 
 
 @pytest.mark.parametrize(

@@ -120,6 +120,7 @@ def test_a_closed_program_says_so(saved, tmp_path):
     assert program.report.weight_bytes == 800 and "Program" in repr(program)
 
 
+@pytest.mark.slow
 def test_closing_a_language_model(driver):
     with pumice.CausalLM(small("gpt2"), 16) as model:
         model.generate([[1, 2]], max_new_tokens=2)
@@ -128,6 +129,7 @@ def test_closing_a_language_model(driver):
         model.generate([[1, 2]], max_new_tokens=2)
 
 
+@pytest.mark.slow
 def test_dropping_a_language_model(driver):
     pumice.CausalLM(small("gpt2"), 16).generate([[1, 2]], max_new_tokens=2)
     gc.collect()
@@ -152,7 +154,7 @@ def test_use_after_a_fork_raises_and_the_parent_goes_on(saved):
 program, tensor = pumice.load(path), pumice.tensor(ids)
 want, holding = program(ids), threading.Event()
 def hold():
-    with program._executor.lifetime.lock, program._executor.device.stream.lock:
+    with program._executable.lifetime.lock, program._main.device.stream.lock:
         holding.set(); time.sleep(1)
 threading.Thread(target=hold).start(); holding.wait()
 if (child := os.fork()) == 0:
@@ -168,6 +170,7 @@ print(os.waitpid(child, 0)[1], np.array_equal(program(ids), want))
     assert script(saved, code) == [*["True"] * 5, "0 True"]
 
 
+@pytest.mark.slow
 def test_vk_tensors_after_a_fork_and_a_data_loaders_workers(saved):
     code = """
 import torch, pumice.eager
@@ -195,7 +198,7 @@ def last():
     print(context.is_closed and not context._finalizers, result.sum() == total)
 atexit.register(last)
 program = pumice.load(path)
-context, result = program._executor.device._context, program(np.arange(5000) % 50)
+context, result = program._main.device._context, program(np.arange(5000) % 50)
 total, queued = result.sum(), [program(pumice.tensor(ids)) for _ in range(5)]
 queued.append(queued)
 """
@@ -231,6 +234,7 @@ print("right")
 
 
 @pytest.mark.parametrize(("what", "count"), [("calls", 10_000), ("shapes", 1000), ("loads", 200)])
+@pytest.mark.slow
 def test_memory_stays_flat(driver, saved, what, count):
     program, ids = pumice.load(saved[0]), np.arange(5000) % 50
     work = {

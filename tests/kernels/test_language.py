@@ -25,7 +25,7 @@ def test_a_hand_written_row_sum(device, subgroups):
     total = k.variable(k.constant(F32, 0))
     with k.loop(k.local_index, 1000, step=128, trip_count=8) as column:
         total.set(total.get() + source.load(k.integer(row * 1000) + column)[0])
-    result = all_reduce(k, [total.get()], lambda a, b: a + b, team=128)
+    result = all_reduce(k, [total.get()], lambda a, b: a + b, cluster_size=128)
     with k.when(k.local_index.eq(0)):
         target.store(k.integer(row), result)
     x = np.arange(3000, dtype=np.float32).reshape(3, 1000)

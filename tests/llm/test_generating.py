@@ -13,7 +13,8 @@ from support.oracle import assert_same
 
 import pumice
 from pumice.execution.budget import DeviceBudget
-from pumice.execution.executor import Executor
+from pumice.execution.entry_point import EntryPoint
+from pumice.execution.executable import Executable
 from pumice.ir import DType, Graph, Value, ops
 from pumice.llm import sampling
 
@@ -35,13 +36,13 @@ def lm(model):
 @pytest.fixture
 def prefilled(lm, monkeypatch):
     """How many tokens each step of several took."""
-    counts, run = [], Executor.run
+    counts, run = [], EntryPoint.run
 
-    def counting(executor, inputs, sizes, **named):
+    def counting(entry, inputs, sizes, **named):
         counts.extend(sizes.values())
-        return run(executor, inputs, sizes, **named)
+        return run(entry, inputs, sizes, **named)
 
-    monkeypatch.setattr(Executor, "run", counting)
+    monkeypatch.setattr(EntryPoint, "run", counting)
     return counts
 
 
@@ -132,9 +133,9 @@ def test_a_new_length_builds_nothing_and_a_token_is_one_submit(lm, device):
 def test_steps_share_the_weights_and_write_the_cache_in_place(lm, model):
     lm.logits(prompt(3, batch=3))  # whose cache the next size replaces
     lm.logits(prompt(3, batch=2))
-    programs = [program for session in lm._sessions.values() for program in session._programs.values()]
+    programs = list(lm._executable.entry_points.values())
     states = {weight for program in programs for weight in program.states}
-    weights = [held for weight, held in lm._budgets[0].residents.items() if weight not in states]
+    weights = [held for weight, held in lm._executable.budgets[0].residents.items() if weight not in states]
     assert sum(x.memory.size for x in weights) < 1.02 * 4 * model.num_parameters()
     for compute in (compute for program in programs for compute in program.computes):
         for node in compute.recording({"s0": 2}).nodes:
@@ -144,6 +145,7 @@ def test_steps_share_the_weights_and_write_the_cache_in_place(lm, model):
 
 
 @pytest.mark.parametrize("precision", [None, "fp16"])
+@pytest.mark.slow
 def test_attention_reads_no_further_than_the_text(model, precision):
     lm, ids = pumice.CausalLM(model, max_length=300, precision=precision), prompt(20)
     expected, session = lm.generate(ids), lm._session(1)
@@ -178,7 +180,8 @@ def test_tokens_are_drawn_with_transformers_probabilities(device, temperature, t
     given.append((np.arange(draws, dtype=np.float32)[:, None] + 0.5) / draws)
     inputs = [Value(ops.Input(str(at)), [], DType.of(x.dtype), x.shape) for at, x in enumerate(given)]
     graph = Graph(tuple(inputs), (sampling.sampled(*inputs),))
-    (tokens,) = Executor(graph, [DeviceBudget(device)], {}).run(given, {}, on_device=False)
+    executable = Executable([DeviceBudget(device)])
+    (tokens,) = executable.add("sample", graph, {}).run(given, {}, on_device=False)
     for warp in (
         hf.TemperatureLogitsWarper(float(temperature)),
         hf.TopKLogitsWarper(top_k),
@@ -240,6 +243,7 @@ def test_an_overflow_is_an_error_and_spoils_no_later_call():
     assert torch.equal(lm.generate(ids, max_new_tokens=3), expected)
 
 
+@pytest.mark.slow
 def test_a_saved_model_generates_without_torch(lm, tmp_path):
     lm.save(path := tmp_path / "lm.pumice")
     ids, settings = [[5, 6, 7], [0, 8, 9]], {"do_sample": True, "seed": 3}
@@ -273,6 +277,7 @@ def folder(tmp_path_factory, model):
     return path
 
 
+@pytest.mark.slow
 def test_chat_with_a_folder_and_with_a_saved_file(folder, model, monkeypatch, capsys, tmp_path):
     tokenizer, messages = hf.AutoTokenizer.from_pretrained(folder), []
     for text in "w5 w6", "w7":

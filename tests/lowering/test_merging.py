@@ -39,7 +39,7 @@ def dispatched(program):
 
 
 def assert_same_states(program, model):
-    states = {weight.name: torch.tensor(now.array) for weight, now in program._executor.snapshot().items()}
+    states = {weight.name: torch.tensor(now.array) for weight, now in program._executable.snapshot().items()}
     assert_same([states[name] for name, _ in model.named_buffers()], list(model.buffers()))
 
 

@@ -7,6 +7,7 @@ import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -26,6 +27,8 @@ SORTS = ("sort", "argsort")
 """Unless asked to be stable, PyTorch leaves the order of equal elements open. Pumice's sort always is."""
 REMAINDERS = ("fmod", "remainder", "__rmod__")
 """PyTorch's float32 kernels give NaN where the quotient overflows."""
+_PAGE = (Path(__file__).parents[2] / "docs" / "operators.md").read_text()
+ON_GPU = set(re.findall(r"`([\w.]+)`", _PAGE[_PAGE.index("## On the GPU") :]))
 _BATCH = 12
 
 
@@ -113,7 +116,7 @@ def _run_together(entry, samples):
         return Outcome("refused", len(samples), detail=str(error)) if captured else Outcome("not captured")
     except Exception as error:
         return Outcome("crashed", detail=repr(error))
-    steps = [value.op for value in program._executor.graph.values]
+    steps = [value.op for value in program._main.graph.values]
     if any(
         getattr(step, "reason", "").startswith("it draws") or "dropout is" in getattr(step, "reason", "")
         for step in steps

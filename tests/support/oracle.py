@@ -39,7 +39,7 @@ def check(model, *args, rtol=None, atol=None, **options):
             warnings.filterwarnings("ignore", "Pumice runs these operators")
         program = pumice.compile(model, args, **{"fallback": may_use_cpu} | options)
     if may_use_cpu:
-        calls = [x.op for x in program._executor.graph.values if isinstance(x.op, ops.HostCall)]
+        calls = [x.op for x in program._main.graph.values if isinstance(x.op, ops.HostCall)]
         assert {call.reason for call in calls if call.reason} == {"this device cannot compute with float64"}
     tolerances = {name: value for name, value in (("rtol", rtol), ("atol", atol)) if value is not None}
     assert_same(program(*copy.deepcopy(args)), model(*copy.deepcopy(args)), **tolerances)
@@ -65,7 +65,7 @@ def kernels(program):
 
 
 def compute_of(program):
-    (compute,) = program._executor.computes
+    (compute,) = program._main.computes
     return compute
 
 

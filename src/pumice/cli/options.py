@@ -52,9 +52,7 @@ Tune = Annotated[bool, typer.Option("--tune", help="Time kernels on this device,
 PrecisionName = Annotated[
     Precision | None, typer.Option("--precision", help="Store floats in half. By default types are kept.")
 ]
-Quantize = Annotated[
-    Quantization | None, typer.Option(help="Store the weights of matrix products as integers.")
-]
+Quantize = Annotated[Quantization | None, typer.Option(help="Store the weights of matmuls as integers.")]
 Fallback = Annotated[bool, typer.Option(help="Run what the GPU cannot in PyTorch on the CPU, or else fail.")]
 
 

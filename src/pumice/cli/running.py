@@ -81,9 +81,9 @@ def bench(
     def timed(duration: float, least: int) -> list[float]:
         times, end = list[float](), time.perf_counter() + duration
         while len(times) < least or time.perf_counter() < end:
-            if program._executor.states:  # a cache would otherwise fill up
+            if program._main.states:  # a cache would otherwise fill up
                 program.reset()
-                program._executor.device.queue.drain()
+                program._main.device.queue.drain()
             start = time.perf_counter()
             program(**given)
             times.append(1000 * (time.perf_counter() - start))

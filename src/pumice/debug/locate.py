@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from pumice.execution.executor import Executor
+from pumice.execution.executable import Executable
 from pumice.execution.host import host_array
 from pumice.ir import Array, DType, Origin, ops
 from pumice.ir.graph import behind_views
@@ -51,7 +51,7 @@ class Search:
         graph, self._signature = self._frontend.capture(
             model, *examples(), dynamic_shapes, example_array, options.dtypes(), observe
         )
-        self._graph, self._probes = options.optimized(graph), list[Executor]()
+        self._graph, self._probes = options.optimized(graph), list[Executable]()
 
     def first_wrong(self) -> Culprit | None:
         seen = self._observe(self._stored())
@@ -83,10 +83,11 @@ class Search:
             return {}
         probe = replace(graph, outputs=(*(graph.names[name] for name in names), *graph.outputs))
         call = Arguments(self._signature, self._device, *self._examples())
-        executor = Executor(probe, self._options.open_budgets(), call.sizes, tune=self._options.tune)
-        self._probes.append(executor)  # the next one reads the weights back from it
+        executable = Executable(self._options.open_budgets(), self._options.tune)
+        entry = executable.add("probe", probe, call.sizes)
+        self._probes.append(executable)  # the next one reads the weights back from it
         with self._frontend.repeatably():
-            results = map(host_array, executor.run(call.inputs, call.sizes, on_device=False))
+            results = map(host_array, entry.run(call.inputs, call.sizes, on_device=False))
         return {name: array for name, array in zip(names, results, strict=False) if array is not None}
 
     def _error(self, name: str, got: Array) -> float:

@@ -46,8 +46,8 @@ def verify(
     if not args and not kwargs:
         args, kwargs = frontend.example_inputs(model) or ((), {})
     program = compile(model, args, kwargs, dynamic_shapes=dynamic_shapes, **vars(options))
-    executor = program._executor
-    allowed = _tolerance_for(executor.graph) if tolerance is None else tolerance
+    main = program._main
+    allowed = _tolerance_for(main.graph) if tolerance is None else tolerance
 
     def examples() -> Any:
         return frontend.copy_examples((tuple(args), dict(kwargs or {})), example_array)
@@ -55,11 +55,11 @@ def verify(
     def outcome(run: Callable[[Any, Any], Any]) -> list[Any]:
         """The results, then the inputs that the model changes."""
         given = examples()
-        tensors = Arguments(program._signature, executor.device, *given).tensors
+        tensors = Arguments(program._signature, main.device, *given).tensors
         with frontend.repeatably():
             return frontend.arrays_in((run(*given), [tensors[at] for at in program._signature.written]))  # type: ignore[no-any-return]
 
-    changed = {weight.name for weight in executor.states}
+    changed = {weight.name for weight in main.states}
     got = outcome(lambda args, kwargs: program(*args, **kwargs))
     want = outcome(lambda args, kwargs: frontend.run_eager(model, args, kwargs, changed))
     error = max(map(distance, got, want), default=0) if len(got) == len(want) else math.inf

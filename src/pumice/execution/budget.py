@@ -19,7 +19,7 @@ DeviceChoice: TypeAlias = DeviceName | Sequence[DeviceName] | None
 
 
 class DeviceBudget:
-    """Executors that are given the same budget share its weights and its limit."""
+    """Entry points that are given the same budget share its weights and its limit."""
 
     def __init__(self, device: Device, limit: int | None = None) -> None:
         self.device, self.limit = device, limit

@@ -127,12 +127,12 @@ class _Fitter:
     def _remedies(self) -> list[str]:
         values = self._graph.values
         constants = [x for x in self._persistent.values() if isinstance(x.op, ops.Constant)]
-        products = [x for x in values if isinstance(x.op, ops.Matmul | ops.Conv)]
+        contractions = [x for x in values if isinstance(x.op, ops.Matmul | ops.Conv)]
         bits = min((x.op.bits for x in values if isinstance(x.op, ops.Dequantize)), default=None)
-        has_matrices = bool(constants) and any(isinstance(x.op, ops.Matmul) for x in products)
+        has_matrices = bool(constants) and any(isinstance(x.op, ops.Matmul) for x in contractions)
         options = {
             "a larger memory_limit": any(budget.is_limited() for budget in self._budgets),
-            'precision="fp16"': any(x.operands[0].dtype is DType.FLOAT32 for x in products),
+            'precision="fp16"': any(x.operands[0].dtype is DType.FLOAT32 for x in contractions),
             'quantize="int8" or "int4"': has_matrices and bits is None,
             'quantize="int4"': bits == 8,
             "a smaller batch or shorter inputs": sum(self._activations) > sum(self._weights) // 16,

@@ -44,5 +44,8 @@ class Lifetime:
         """For the owner's finalizer, so it waits for nothing."""
         if not is_exiting():  # when globals may be gone
             let_go()
-            for device in self.devices:
-                device.trim(waits=False)
+            self.trim()
+
+    def trim(self) -> None:
+        for device in self.devices:
+            device.trim(waits=False)

@@ -11,14 +11,15 @@ import numpy as np
 from pumice import archive
 from pumice.errors import InputError, PumiceError
 from pumice.execution.budget import DeviceBudget, DeviceChoice
+from pumice.execution.executable import Executable
 from pumice.execution.freeing import freeing_on_failure
 from pumice.execution.host import host_array, is_torch_tensor
-from pumice.execution.lifetime import Lifetime
 from pumice.ir import Array, Graph
 from pumice.llm import settings, tokenizing
 from pumice.llm.session import Session
 from pumice.llm.steps import Sampler, Shapes
 from pumice.program import files
+from pumice.program.compiled import Compiled
 from pumice.program.compiler import torch_frontend
 from pumice.program.fallback import announce_host_calls
 from pumice.program.options import Options
@@ -28,7 +29,7 @@ _DEFAULT_LENGTH = 2048
 _LEAST_LENGTH = 4
 
 
-class CausalLM:
+class CausalLM(Compiled):
     """A causal language model of transformers, compiled to generate on a Vulkan device.
 
     The model is left as it was. Token ids are `[batch, tokens]`, as a PyTorch tensor, a NumPy array or lists.
@@ -90,9 +91,8 @@ class CausalLM:
         tune: bool,
         trusted: bool,
     ) -> None:
-        self._entry, self._about, self._budgets, self._shapes = entry, about, budgets, Shapes.of(entry)
-        self._tune, self._trusted = tune, trusted
-        self._lifetime = Lifetime([budget.device for budget in budgets], "model")
+        self._entry, self._about, self._shapes, self._trusted = entry, about, Shapes.of(entry), trusted
+        self._executable = Executable(budgets, tune, "model")
         self._sessions: dict[int, Session] = {}
         try:
             with freeing_on_failure():
@@ -100,6 +100,7 @@ class CausalLM:
                 self._session(1).decoders(self._usual_sampler())
         except BaseException:
             self._let_go()
+            del self._executable  # the error's traceback may keep `self`
             raise
 
     @property
@@ -168,35 +169,21 @@ class CausalLM:
         with self._in_use():
             files.save(path, self._contents(tokenizing.with_tokenizer(self._about, tokenizer)))
 
-    def close(self) -> None:
-        """Free the weights and the cache now, rather than when this is collected."""
-        self._lifetime.close(self._let_go)
-
-    def __del__(self) -> None:
-        if hasattr(self, "_lifetime"):
-            self._lifetime.collect(self._let_go)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def __reduce__(self) -> tuple[Any, ...]:
         with self._in_use():
             return from_bytes, (files.to_bytes(self._contents(self._about)),)
 
     def __repr__(self) -> str:
-        return f"<pumice.CausalLM for {self.max_length} tokens on {self._lifetime.devices[0].info}>"
+        return f"<pumice.CausalLM for {self.max_length} tokens on {self._executable.device.info}>"
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
-        with self._lifetime.in_use(), freeing_on_failure():
+        with self._executable.lifetime.in_use(), freeing_on_failure():
             yield
 
     def _let_go(self) -> None:
         self._entry = archive.Entry(Graph((), ()), self._entry.signature)
-        self._budgets, self._sessions = [], {}
+        self._sessions = {}
 
     def _contents(self, about: archive.LanguageModel) -> archive.Contents:
         return archive.Contents({archive.MAIN: self._entry}, language_model=about)
@@ -210,7 +197,7 @@ class CausalLM:
         if batch not in self._sessions:
             for size in self._sessions.keys() - {1}:
                 self._sessions.pop(size).close()
-            self._sessions[batch] = Session(self._entry, batch, self._budgets, self._tune, self._trusted)
+            self._sessions[batch] = Session(self._executable, self._entry, batch, self._trusted)
         return self._sessions[batch]
 
     def _ids(self, given: Any) -> Array:

@@ -1,63 +1,50 @@
-"""A KV cache for one batch size, and the programs that fill it."""
+"""A KV cache for one batch size, and the entry points that fill it."""
 
-from collections.abc import Callable, Generator, Hashable, Sequence
-from itertools import product
+from collections.abc import Callable, Generator, Hashable
 
 import numpy as np
 
 from pumice.archive import Entry
 from pumice.errors import DeviceError, PumiceError
-from pumice.execution.budget import DeviceBudget
-from pumice.execution.executor import Executor
+from pumice.execution.entry_point import EntryPoint
+from pumice.execution.executable import Executable
 from pumice.ir import Array, Graph, Value
 from pumice.ir.verify import ShapeConstraints
 from pumice.ir.weight import Weight
 from pumice.llm.sampling import NO_TOKEN
 from pumice.llm.settings import Settings
 from pumice.llm.steps import COUNT, Sampler, Shapes, Steps, weight_of
-from pumice.lowering import Resident
 from pumice.program.progress import show_progress
 from pumice.runtime import faults
 from pumice.runtime.chunked_transfer import Staging
-from pumice.runtime.transfer import host_view, upload_pieces
+from pumice.runtime.transfer import host_view
 
 
 class Session:
-    def __init__(
-        self,
-        entry: Entry,
-        batch: int,
-        budgets: Sequence[DeviceBudget],
-        tune: bool,
-        trusted: bool,
-    ) -> None:
-        """Sessions with the same `budgets` hold the weights once. A graph from a file is not `trusted`."""
+    def __init__(self, executable: Executable, entry: Entry, batch: int, trusted: bool) -> None:
+        """A graph from a file is not `trusted`."""
         self._steps, self._shapes = Steps(entry, batch), Shapes.of(entry)
-        self._budgets, self._device, self._tune, self._trusted = budgets, budgets[0].device, tune, trusted
-        self._programs: dict[Hashable, Executor] = {}
-        # The host reads each token where the GPU writes it, so a step is one submit.
-        chosen = self._steps.chosen
-        memory = self._device.allocate(4 * batch * self._shapes.capacity, on_host=True)
-        self._chosen = Staging(memory.span(), host_view(memory.span(), chosen.type))
-        budgets[0].residents[weight_of(chosen)] = Resident(memory, (0, 1))
+        self._executable, self._device, self._trusted = executable, executable.device, trusted
+        self._chosen()
+        self._names: list[Hashable] = []
         self._cached = np.empty((batch, 0), np.int64)
         """The tokens whose keys and values are in the cache; -1 for padding."""
 
-    def prefill(self) -> Executor:
-        return self._program("prefill", self._steps.prefill)
+    def prefill(self) -> EntryPoint:
+        return self._entry_point("prefill", self._steps.prefill)
 
-    def decoders(self, sampler: Sampler) -> tuple[Executor, Executor]:
+    def decoders(self, sampler: Sampler) -> tuple[EntryPoint, EntryPoint]:
         """For the token after a prompt, and for each later one."""
-        first = self._program(("first", sampler), lambda: self._steps.first_choice(sampler))
-        return first, self._program(("decode", sampler), lambda: self._steps.decode(sampler))
+        first = self._entry_point(("first", sampler), lambda: self._steps.first_choice(sampler))
+        return first, self._entry_point(("decode", sampler), lambda: self._steps.decode(sampler))
 
     def score(self, ids: Array, valid: Array) -> Array:
         chunks, logits = self._chunks(ids.shape[1]), []
         # Every position's logits are large, so memory is set aside only for as many as are asked for.
-        program = self._program("score", self._steps.score, chunks[0])
+        score = self._entry_point("score", self._steps.score, chunks[0])
         self._begin(ids, valid, reused=0)
         for count in chunks:
-            logits.append(program.run([], {COUNT: count}, on_device=False)[0])
+            logits.append(score.run([], {COUNT: count}, on_device=False)[0])
         self._cached = np.where(valid, ids, -1)
         return np.asarray(logits[0]) if len(logits) == 1 else np.concatenate(logits, 1)
 
@@ -65,7 +52,7 @@ class Session:
         self, ids: Array, valid: Array, settings: Settings, random: np.random.Generator
     ) -> Generator[Array, None, None]:
         """Each step's tokens. The next step is queued already, so the GPU does not wait for the host."""
-        length, queue = ids.shape[1], self._device.queue
+        length, queue, chosen = ids.shape[1], self._device.queue, self._chosen()
         prefill = self.prefill()
         first, decode = self.decoders(Sampler(settings.do_sample, settings.repetition_penalty != 1))
         known = np.where(valid, ids, -1)
@@ -82,8 +69,8 @@ class Session:
                     decode.run([], {}, on_device=True)
                     tickets.append(queue.submitted)
                 faults.wait(self._device, tickets[step])
-                self._chosen.span.invalidate()
-                tokens = self._chosen.array[:, length + step].astype(np.int64)
+                chosen.span.invalidate()
+                tokens = chosen.array[:, length + step].astype(np.int64)
                 if NO_TOKEN in tokens:
                     raise PumiceError(
                         "the model's logits are NaN or infinite; in fp16, try its own precision"
@@ -102,22 +89,25 @@ class Session:
                 faults.wait(self._device, tickets[-1])
 
     def close(self) -> None:
-        """Free the cache and the other states. The weights stay with the budgets."""
-        states = [
-            weight_of(self._steps.chosen),
-            *(x for step in self._programs.values() for x in step.states),
-        ]
-        for budget, state in product(self._budgets, states):
-            budget.residents.pop(state, None)
-        self._programs.clear()
+        """Free the cache and the other states."""
+        self._executable.remove(self._names)
 
-    def _program(self, key: Hashable, make: Callable[[], Graph], count: int | None = None) -> Executor:
-        if key not in self._programs:
+    def _chosen(self) -> Staging:
+        """The host reads each token where the GPU writes it, so a step is one submit."""
+        state = self._steps.chosen
+        span = self._executable.on_host(weight_of(state), state.type)
+        return Staging(span, host_view(span, state.type))
+
+    def _entry_point(self, step: Hashable, make: Callable[[], Graph], count: int | None = None) -> EntryPoint:
+        """Compiled at its first use."""
+        name = self._steps.batch, step
+        if name not in self._names:
             graph, sizes = make(), {COUNT: count or self._steps.most_at_once}
             constraints = None if self._trusted else ShapeConstraints(graph)
             with show_progress() as progress:
-                self._programs[key] = Executor(graph, self._budgets, sizes, progress, self._tune, constraints)
-        return self._programs[key]
+                self._executable.add(name, graph, sizes, progress, constraints)
+            self._names.append(name)
+        return self._executable.entry_points[name]
 
     def _begin(self, ids: Array, valid: Array, reused: int) -> None:
         self._cached, steps = self._cached[:, :reused], self._steps
@@ -140,18 +130,12 @@ class Session:
             self._set(steps.top_k, min(settings.top_k or vocabulary, vocabulary))
 
     def _set(self, state: Value, contents: object) -> None:
-        self._fill(weight_of(state), Weight("", np.asarray(contents, state.dtype.numpy)))
-
-    def _fill(self, state: Weight, contents: Weight) -> None:
-        for budget in self._budgets:
-            if resident := budget.residents.get(state):  # none has it if no program reads it
-                upload_pieces(budget.device, contents.pieces(), resident.memory)
+        self._executable.restore({weight_of(state): Weight("", np.asarray(contents, state.dtype.numpy))})
 
     def _forget(self) -> None:
         """A NaN in the cache would spoil later results, even from a place that is masked."""
         self._cached = self._cached[:, :0]
-        for weight in map(weight_of, self._steps.cache):
-            self._fill(weight, weight)
+        self._executable.restore({weight: weight for weight in map(weight_of, self._steps.cache)})
 
     def _chunks(self, count: int) -> list[int]:
         most = self._steps.most_at_once

@@ -5,9 +5,10 @@ from contextlib import nullcontext
 from types import ModuleType
 from typing import Any, Literal
 
+from pumice import archive
 from pumice.errors import InputError, PumiceError
 from pumice.execution.budget import DeviceChoice
-from pumice.execution.executor import Executor
+from pumice.execution.executable import Executable
 from pumice.execution.freeing import freeing_on_failure
 from pumice.execution.host import host_array, is_torch_tensor
 from pumice.execution.shared_weights import shared_residents
@@ -46,8 +47,8 @@ def compile(
         dynamic_shapes: As in `torch.export`.
         fallback: Run what the GPU cannot in PyTorch on the CPU, with one warning that names it. If False,
             raise `UnsupportedError` instead.
-        quantize: Store the weights of matrix products as "int8" or "int4", scaled in groups of 32.
-        tune: Time several kernels for each product on this device, and remember the winners on disk.
+        quantize: Store the weights of matmuls as "int8" or "int4", scaled in groups of 32.
+        tune: Time several kernels for each matmul on this device, and remember the winners on disk.
         device: An index, part of a name, or an entry of `pumice.devices()`. By default `PUMICE_DEVICE`,
             or else the best GPU. With a list, a model that is too large for the first is cut across several.
         memory_limit: Bytes that weights and activations may take on each device. By default, what is free.
@@ -88,11 +89,10 @@ def build_program(
     announce_host_calls(graph, options.fallback)
     progress("Optimizing the graph", 0, 0)
     graph, budgets = options.optimized(graph), options.open_budgets()
+    executable, sizes = Executable(budgets, options.tune), signature.typical_sizes
     with shared_residents(graph, budgets) if shares_weights else nullcontext():
-        executor = Executor(
-            graph, budgets, signature.typical_sizes, progress, options.tune, on_device=on_device
-        )
-    return Program(signature, executor, report_of(executor, signature.typical_sizes))
+        main = executable.add(archive.MAIN, graph, sizes, progress, on_device=on_device)
+    return Program(signature, executable, report_of(main, sizes))
 
 
 def check_examples(args: Any, kwargs: Any) -> None:

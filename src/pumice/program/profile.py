@@ -18,7 +18,7 @@ class DispatchProfile:
     """The path of the user's module that most of the work comes from."""
     seconds: float
     flops: int
-    """Of its matrix products; zero for other kernels."""
+    """Of its matmuls; zero for other kernels."""
     bytes: int
     """That it has to read and write, if it touches each element once."""
 

@@ -5,14 +5,14 @@ import io
 import sys
 from collections.abc import Mapping, Sequence
 from os import PathLike
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from pumice import archive
 from pumice.errors import DeviceError
 from pumice.execution.budget import DeviceBudget, DeviceChoice
-from pumice.execution.executor import Executor
+from pumice.execution.executable import Executable
 from pumice.execution.freeing import forget_frames
 from pumice.execution.host import host_array, is_torch_tensor, is_vk_tensor
 from pumice.ir import TensorType, ops
@@ -20,6 +20,7 @@ from pumice.ir.signature import Container, FixedLeaf, OutputLeaf, Signature, Siz
 from pumice.ir.symbolic import evaluate
 from pumice.program import files
 from pumice.program.arguments import Arguments, Kind, vk_interop
+from pumice.program.compiled import Compiled
 from pumice.program.profile import Profile, summarize
 from pumice.program.progress import show_progress
 from pumice.program.report import Report, report_of
@@ -30,15 +31,16 @@ from pumice.vulkan import Allocation
 _PROFILED_RUNS = 7
 
 
-class Program:
+class Program(Compiled):
     """Call it as you would the model. Made by `pumice.compile` or `pumice.load`.
 
     Results are `pumice.Tensor`s if any argument is one, else PyTorch tensors if any is, else NumPy arrays.
     """
 
-    def __init__(self, signature: Signature, executor: Executor, report: Report) -> None:
-        self._signature, self._executor, self._report = signature, executor, report
-        outputs = executor.graph.outputs
+    def __init__(self, signature: Signature, executable: Executable, report: Report) -> None:
+        self._signature, self._executable, self._report = signature, executable, report
+        self._main = executable.entry_points[archive.MAIN]
+        outputs = self._main.graph.outputs
         # Passes may merge outputs that are separate tensors to the caller, and a host call may return a view.
         firsts = {x: at for at, x in reversed(list(enumerate(outputs)))}
         self._firsts = [firsts[x] for x in outputs]
@@ -51,20 +53,10 @@ class Program:
 
     def reset(self) -> None:
         """Give the buffers that calls change, such as a KV cache, the contents they had when compiled."""
-        self._executor.reset()
-
-    def close(self) -> None:
-        """Free the program's memory now, rather than when it is collected. Its results stay valid."""
-        self._executor.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        self._executable.reset()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = Arguments(self._signature, self._executor.device, args, kwargs)
+        call = Arguments(self._signature, self._main.device, args, kwargs)
         return self._call(call, call.kind)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
@@ -73,10 +65,10 @@ class Program:
         Times are medians of several runs, or from one if calls change the program's state. Arguments are
         left as they are.
         """
-        call, runs = Arguments(self._signature, self._executor.device, args, kwargs), []
-        for _ in range(1 if self._executor.states else _PROFILED_RUNS):
+        call, runs = Arguments(self._signature, self._main.device, args, kwargs), []
+        for _ in range(1 if self._main.states else _PROFILED_RUNS):
             timings: list[Timing] = []
-            self._executor.run(call.inputs, call.sizes, call.kind >= Kind.VK, timings)
+            self._main.run(call.inputs, call.sizes, call.kind >= Kind.VK, timings)
             runs.append(timings)
         return summarize(runs)
 
@@ -85,32 +77,33 @@ class Program:
 
         State is saved as it is now, and with what `reset` restores.
         """
-        with self._executor.lifetime.in_use():
+        with self._executable.lifetime.in_use():
             files.save(path, self._contents())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        with self._executor.lifetime.in_use():
+        with self._executable.lifetime.in_use():
             return from_bytes, (files.to_bytes(self._contents()),)
 
     def __deepcopy__(self, _memo: object) -> "Program":
         load, (saved,) = self.__reduce__()
-        infos, limit = [device.info for device in self._executor.devices], self._executor.budgets[0].limit
+        budgets = self._executable.budgets
+        infos, limit = [x.device.info for x in budgets], budgets[0].limit
         return load(saved, infos, limit)  # type: ignore[no-any-return]
 
     def __copy__(self) -> "Program":
-        return Program(self._signature, self._executor, self._report)
+        return Program(self._signature, self._executable, self._report)
 
     def __repr__(self) -> str:
         return f"<pumice.Program({', '.join(self._signature.parameters)}) on {self._report.device}>"
 
     def _contents(self) -> archive.Contents:
-        entry = archive.Entry(self._executor.graph, self._signature)
-        return archive.Contents({archive.MAIN: entry}, self._executor.snapshot())
+        entry = archive.Entry(self._main.graph, self._signature)
+        return archive.Contents({archive.MAIN: entry}, self._executable.snapshot())
 
     def _call(self, call: Arguments, kind: Kind) -> Any:
         earlier = sys.exception()
         try:
-            outputs = self._executor.run(call.inputs, call.sizes, kind >= Kind.VK)
+            outputs = self._main.run(call.inputs, call.sizes, kind >= Kind.VK)
         except DeviceError as error:
             forget_frames(error, earlier)
             raise
@@ -128,7 +121,7 @@ class Program:
     def _for_caller(
         self, result: Any, type: TensorType, shared: bool, sizes: Mapping[str, int], kind: Kind
     ) -> Any:
-        device = self._executor.device
+        device = self._main.device
         if isinstance(result, Allocation):
             shape = tuple(evaluate(size, sizes) for size in type.shape)
             if kind is Kind.VK:
@@ -151,12 +144,11 @@ class Program:
 
 def program_from(contents: archive.Contents, budgets: list[DeviceBudget], tune: bool) -> Program:
     entry = files.main_entry(contents)
+    executable, sizes = Executable(budgets, tune), entry.signature.typical_sizes
     with show_progress() as progress:
-        executor = Executor(
-            entry.graph, budgets, entry.signature.typical_sizes, progress, tune, entry.constraints
-        )
-    executor.restore(contents.current)
-    return Program(entry.signature, executor, report_of(executor, entry.signature.typical_sizes))
+        main = executable.add(archive.MAIN, entry.graph, sizes, progress, entry.constraints)
+    executable.restore(contents.current)
+    return Program(entry.signature, executable, report_of(main, sizes))
 
 
 def from_bytes(saved: bytes, device: DeviceChoice = None, memory_limit: int | None = None) -> Program:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pumice.execution.executor import Executor
+from pumice.execution.entry_point import EntryPoint
 from pumice.ir import ops
 from pumice.runtime import NodeKind
 from pumice.units import readable_bytes
@@ -39,16 +39,16 @@ class Report:
         return "\n".join(f"{name:{width}}  {value}" for name, value in rows.items())
 
 
-def report_of(executor: Executor, sizes: Mapping[str, int]) -> Report:
-    calls = [x.op for x in executor.graph.values if isinstance(x.op, ops.HostCall)]
-    recordings = [compute.recording(sizes) for compute in executor.computes]
-    nodes = [node for compute in executor.computes for node in compute.execute_nodes]
-    used = dict.fromkeys(compute.device for compute in executor.computes)
-    weights = {memory for compute in executor.computes for memory in compute.weights.values()}
+def report_of(entry: EntryPoint, sizes: Mapping[str, int]) -> Report:
+    calls = [x.op for x in entry.graph.values if isinstance(x.op, ops.HostCall)]
+    recordings = [compute.recording(sizes) for compute in entry.computes]
+    nodes = [node for compute in entry.computes for node in compute.execute_nodes]
+    used = dict.fromkeys(compute.device for compute in entry.computes)
+    weights = {memory for compute in entry.computes for memory in compute.weights.values()}
     return Report(
-        device=", ".join(device.info.name for device in used or [executor.device]),
+        device=", ".join(device.info.name for device in used or [entry.device]),
         cpu_ops=list(dict.fromkeys(call.operator for call in calls if call.reason)),
-        partitions=len(executor.steps),
+        partitions=len(entry.steps),
         dispatches=sum(len(recording.nodes) for recording in recordings),
         copies=sum(node.kind is NodeKind.COPY for node in nodes),
         weight_bytes=sum(memory.size for memory in weights),

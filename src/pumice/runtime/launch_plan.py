@@ -12,7 +12,7 @@ from pumice.ir import Size
 from pumice.ir.symbolic import Sizes, evaluate
 from pumice.runtime.nodes import ExecuteNode, GraphValue
 from pumice.runtime.watchdog import Grid, Part, batches, submits_for
-from pumice.spirv import PARAMETER_BYTES, Parameter, Source
+from pumice.spirv import PARAMETER_BYTES, Capabilities, Parameter, Source
 from pumice.vulkan import Command, CommandBuffer, Device, Dispatch, Pipeline, Span, Update
 from pumice.vulkan.barriers import with_barriers
 from pumice.vulkan.stream import ENOUGH_WORK
@@ -26,6 +26,12 @@ _BYTES_OF_A_SMALL_DISPATCH = 1 << 20
 def bases_for(own: Sequence[int], parameters: int, faults: int) -> list[int]:
     """Given the addresses that locations count from, the parameter block's, and that of the fault words."""
     return [*own, parameters, faults, 0]
+
+
+def grid_of(groups: int, device: Capabilities) -> Grid:
+    """Workgroups that are too many for one row are folded into several."""
+    rows = max(-(-groups // device.max_groups), 1)
+    return -(-groups // rows), rows
 
 
 class Location(NamedTuple):
@@ -97,7 +103,8 @@ class LaunchPlan:
         self.parameter_bytes = 0
         kernels = [self._kernel(node, pipeline) for node, pipeline in work]
         costs = [submits_for(node, sizes, device) for node in self.nodes]
-        cut = batches([(self._grid(node), cost) for node, cost in zip(self.nodes, costs, strict=True)])
+        grids = [grid_of(evaluate(node.groups, sizes), device.capabilities) for node in self.nodes]
+        cut = batches(list(zip(grids, costs, strict=True)))
         self._submits = [[_Launch(kernels[part.place], part) for part in batch] for batch in cut]
         self._pack_block = struct.Struct(_layout(self._block)).pack
         # Several submits' worth is enough work for the stream to end a submit with each.
@@ -147,11 +154,6 @@ class LaunchPlan:
         return _Kernel(
             pipeline, node.label or kernel.name, pushed, reads, [locations[x] for x in node.writes]
         )
-
-    def _grid(self, node: ExecuteNode) -> Grid:
-        groups = evaluate(node.groups, self._sizes)
-        rows = -(-groups // self._device.capabilities.max_groups)
-        return -(-groups // rows), rows
 
     def _argument(self, node: ExecuteNode, parameter: Parameter) -> _Argument:
         if parameter.source is Source.INTEGER:

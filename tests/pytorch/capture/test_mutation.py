@@ -39,10 +39,8 @@ def test_a_cache_is_written_in_place_and_reset():
         model, [(torch.randn(2, 1, 16), torch.tensor([at])) for at in (0, 511, 0)], fallback=False
     )
     assert program.report.activation_bytes < model.keys.nbytes / 4
-    assert (
-        sum(node.verbatim for node in compute_of(program).recording({}).nodes if node.kind.name != "STAGING")
-        == 1
-    )
+    nodes = compute_of(program).recording({}).nodes
+    assert not any(node.verbatim for node in nodes if node.kind.name != "STAGING")
     assert model.steps == 0
 
 

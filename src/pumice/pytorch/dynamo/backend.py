@@ -140,7 +140,7 @@ class _Runner:
     def _admit(self, program: Program, args: Sequence[Any], stamps: Mapping[int, Stamp]) -> None:
         if self._options.memory_limit is not None:
             sizes = {stamp: args[at].nbytes for at, stamp in stamps.items()}
-            program._executor.budgets[0].admit_weights(sum(sizes.values()))
+            program._executable.budgets[0].admit_weights(sum(sizes.values()))
 
     def _resident(self, weight: Any, stamp: Stamp) -> Tensor:
         storage, view, writes = stamp

@@ -1,13 +1,12 @@
-"""Runs a graph's parts in turn, moving values between the devices and the host where they must."""
+"""One callable graph. Runs its parts in turn, moving values between the devices and the host as needed."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pumice.errors import FormatError, PumiceError
-from pumice.execution.budget import DeviceBudget, placement_of
+from pumice.execution.budget import DeviceBudget
 from pumice.execution.fitting import Planned, fit
-from pumice.execution.freeing import register
 from pumice.execution.host import host_array
 from pumice.execution.lifetime import Lifetime
 from pumice.ir import Array, Graph, Value, ops
@@ -17,7 +16,7 @@ from pumice.passes.partition import GpuPart, HostPart, is_host_call
 from pumice.runtime import ComputeGraph
 from pumice.runtime.compute_graph import Progress
 from pumice.runtime.nodes import Timing
-from pumice.runtime.transfer import concrete, download, upload_pieces
+from pumice.runtime.transfer import concrete, download
 from pumice.vulkan import Allocation
 
 
@@ -29,40 +28,34 @@ class _Lowered:
     """Which results are left on the device, by whether the caller wants its own there."""
 
 
-class Executor:
+class EntryPoint:
     """Inputs and results that are device memory are the first device's. Others trade through the host."""
 
     def __init__(
         self,
         graph: Graph,
         budgets: Sequence[DeviceBudget],
+        lifetime: Lifetime,
         sizes: Sizes,
-        progress: Progress = lambda *_: None,
-        tune: bool = False,
-        constraints: ShapeConstraints | None = None,
-        on_device: Collection[int] = (),
+        progress: Progress,
+        tune: bool,
+        constraints: ShapeConstraints | None,
+        on_device: Collection[int],
     ) -> None:
-        """The weights that `budgets` lack are added to them. Memory is set aside for a call with `sizes`.
-
-        A graph from a file comes with `constraints`, which each call's sizes must meet. For the inputs at the
-        positions in `on_device`, calls are expected to bring device memory.
-        """
-        self.devices = [budget.device for budget in budgets]
-        self.lifetime, self._constraints = Lifetime(self.devices, "program"), constraints
-        self.graph, self.budgets, self.device = graph, list(budgets), budgets[0].device
+        """Made by `Executable.add`."""
+        self._lifetime, self._constraints = lifetime, constraints
+        self.graph, self.device = graph, budgets[0].device
         self.states = graph.states()
-        self.steps: list[_Lowered | HostPart] = []
         if constraints is not None and sizes:
             _check(constraints, sizes)
         planned = fit(graph, budgets, sizes, progress, tune, {graph.inputs[at] for at in on_device})
         remote = {
             x for step in planned if isinstance(step, Planned) and step.part.device for x in step.part.sources
         }
-        self.steps = [self._load(x, remote, progress) if isinstance(x, Planned) else x for x in planned]
-        register(self)
-
-    def __del__(self) -> None:
-        self.lifetime.collect(self._let_go)
+        self.steps: list[_Lowered | HostPart] = [
+            self._load(x, budgets[x.part.device], remote, progress) if isinstance(x, Planned) else x
+            for x in planned
+        ]
 
     @property
     def computes(self) -> list[ComputeGraph]:
@@ -76,9 +69,9 @@ class Executor:
         timings: list[Timing] | None = None,
     ) -> list[Any]:
         """The graph's outputs: arrays, device memory, or what a host call gave. None for an assignment."""
-        self.lifetime.require()
-        with self.lifetime.lock:  # `in_use`, without the microseconds that a context manager costs
-            self.lifetime.require()
+        self._lifetime.require()
+        with self._lifetime.lock:  # `in_use`, without the microseconds that a context manager costs
+            self._lifetime.require()
             if self._constraints is not None and sizes:
                 _check(self._constraints, sizes)
             values: dict[Value, Any] = dict(zip(self.graph.inputs, inputs, strict=True))
@@ -94,45 +87,13 @@ class Executor:
                 values.update(zip(step.part.results, results, strict=True))
             return [values.get(output) for output in self.graph.outputs]
 
-    def close(self) -> None:
-        self.lifetime.close(self._let_go)
+    def let_go(self) -> None:
+        self.graph, self.states, self.steps, self._constraints = Graph((), ()), {}, [], None
 
-    def let_go_if_failed(self) -> None:
-        if (
-            self.budgets
-            and any(device.has_failed for device in self.devices)
-            and self.lifetime.lock.acquire(blocking=False)
-        ):
-            for budget in self.budgets:
-                budget.residents.clear()
-            self._let_go()
-            self.lifetime.lock.release()
-            for device in self.devices:
-                device.trim()
-
-    def reset(self) -> None:
-        self.restore({weight: weight for weight in self.states})
-
-    def snapshot(self) -> dict[ops.Weight, ops.Weight]:
-        """What each state holds now."""
-        with self.lifetime.in_use():
-            return {
-                weight: ops.Weight(weight.name, download(*placement_of(weight, self.budgets), type))
-                for weight, type in self.states.items()
-            }
-
-    def restore(self, snapshot: Mapping[ops.Weight, ops.Weight]) -> None:
-        with self.lifetime.in_use():
-            for weight in snapshot.keys() & self.states.keys():
-                device, memory = placement_of(weight, self.budgets)
-                upload_pieces(device, snapshot[weight].pieces(), memory)
-
-    def _let_go(self) -> None:
-        self._constraints = None
-        self.graph, self.budgets, self.states, self.steps = Graph((), ()), [], {}, []
-
-    def _load(self, planned: Planned, remote: set[Value], progress: Progress) -> _Lowered:
-        part, budget = planned.part, self.budgets[planned.part.device]
+    def _load(
+        self, planned: Planned, budget: DeviceBudget, remote: set[Value], progress: Progress
+    ) -> _Lowered:
+        part = planned.part
         leaves = [
             bool(part.device) or result in remote or any(map(is_host_call, self.graph.users[result]))
             for result in part.results
