@@ -33,7 +33,7 @@ def copy_(target: Tensor, source: Tensor, _non_blocking: bool = False) -> Tensor
         if _is_plain(source) and _is_plain(target):
             _copy(target, source)
         else:
-            run_on_cpu(aten.copy_.default, (target, source), {})
+            run_on_cpu(aten.copy_.default, (target, source), {}, "kernels cannot read this type or view")
     elif target.is_cpu and _are_alike(source, target):
         transfers.to_host(source, target)
     else:
