@@ -111,7 +111,7 @@ def all_checks(calls: int) -> dict[str, Callable[[], str]]:
         "2^32 elements that never reach memory": sums_rows_of_a_product,
     }
     checks |= {name: partial(right_or_refused, work) for name, work in large.items()}
-    return checks | {"a long product": multiplies_in_several_submits, "a full device": runs_out_of_memory}
+    return checks | {"a long matmul": multiplies_in_several_submits, "a full device": runs_out_of_memory}
 
 
 def main() -> int:

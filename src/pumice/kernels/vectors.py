@@ -15,7 +15,7 @@ from pumice.spirv import Buffer, Format, Register
 
 Vector: TypeAlias = list[Register]
 ACCESS_BYTES = 16
-_ELEMENT = "lane"
+_ELEMENT = "element"
 
 
 def format_of(dtype: DType) -> Format:

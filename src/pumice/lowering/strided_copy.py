@@ -28,11 +28,13 @@ def strided_copy(
         elif size != 1:
             merged.append((size, stride))
     *outer, (width, step) = merged or [(1, 1)]
-    run = 8 if step == 1 and all(number % 8 == 0 for number in (width, *(x for _, x in outer))) else 1
-    sizes = {"count": count, "width": width // run, "step": step}
+    vector_width = (
+        8 if step == 1 and all(number % 8 == 0 for number in (width, *(x for _, x in outer))) else 1
+    )
+    sizes = {"count": count, "width": width // vector_width, "step": step}
     for axis, (size, stride) in enumerate(outer):
-        sizes |= {f"size{axis}": size, f"stride{axis}": stride // run}
-    return _node(device, source, target, len(outer), run), sizes
+        sizes |= {f"size{axis}": size, f"stride{axis}": stride // vector_width}
+    return _node(device, source, target, len(outer), vector_width), sizes
 
 
 def row_major_strides(shape: Sequence[int]) -> list[int]:
@@ -43,10 +45,13 @@ def row_major_strides(shape: Sequence[int]) -> list[int]:
 
 
 @cache
-def _node(device: Capabilities, source: DType, target: DType, outer: int, run: int) -> ExecuteNode:
+def _node(device: Capabilities, source: DType, target: DType, outer: int, vector_width: int) -> ExecuteNode:
     elements = Value(ops.Input("source"), [], source, [symbol("count")])
-    shape = (*(symbol(f"size{axis}") for axis in range(outer)), symbol("width", hint=1 << 24) * run)
-    strides = (*(symbol(f"stride{axis}") * run for axis in range(outer)), 1 if run > 1 else symbol("step"))
+    shape = (*(symbol(f"size{axis}") for axis in range(outer)), symbol("width", hint=1 << 24) * vector_width)
+    strides = (
+        *(symbol(f"stride{axis}") * vector_width for axis in range(outer)),
+        1 if vector_width > 1 else symbol("step"),
+    )
     position = sum(index * stride for index, stride in zip(axes(shape), strides, strict=True))
     viewed = Value(ops.View((position,)), [elements], source, shape)
     result = viewed.to(target)

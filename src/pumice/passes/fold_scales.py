@@ -39,24 +39,24 @@ def fold_scales(graph: Graph, half: bool) -> Graph:
 
 
 def _add(layer: _Layer, term: Value) -> _Layer | None:
-    product, bias = layer
+    linear, bias = layer
     if bias is None:
-        return product, term
-    return (product, bias + term) if _is_finite(bias + term) else None
+        return linear, term
+    return (linear, bias + term) if _is_finite(bias + term) else None
 
 
 def _multiply(layer: _Layer, scale: Value, half: bool) -> _Layer | None:
-    product, bias = layer
-    x, weight = product.operands
-    spread = (scale.numel, *[1] * (weight.rank - 1)) if isinstance(product.op, ops.Conv) else (scale.numel,)
+    linear, bias = layer
+    x, weight = linear.operands
+    spread = (scale.numel, *[1] * (weight.rank - 1)) if isinstance(linear.op, ops.Conv) else (scale.numel,)
     factors = build.reshape(scale, spread)
     stored = DType.FLOAT16 if half and weight.dtype is DType.FLOAT32 else weight.dtype
     if weight.dtype.is_float and not _keeps_range(evaluate(weight), evaluate(factors), stored):
         return None
     if bias is not None and not _is_finite(bias * scale):
         return None
-    scaled = Value(product.op, [x, weight * factors], product.dtype, product.shape)
-    attribute(scaled, product.origin or Origin("unknown"))
+    scaled = Value(linear.op, [x, weight * factors], linear.dtype, linear.shape)
+    attribute(scaled, linear.origin or Origin("unknown"))
     return scaled, None if bias is None else bias * scale
 
 
@@ -78,9 +78,9 @@ def _is_known(value: Value) -> bool:
     return is_constant(value) and is_static(value) and all(map(_is_known, value.operands))
 
 
-def _is_per_channel(term: Value, product: Value) -> bool:
-    channel = 1 - product.rank if isinstance(product.op, ops.Conv) else -1
-    if not (-channel <= term.rank <= product.rank and isinstance(term.numel, int)):
+def _is_per_channel(term: Value, linear: Value) -> bool:
+    channel = 1 - linear.rank if isinstance(linear.op, ops.Conv) else -1
+    if not (-channel <= term.rank <= linear.rank and isinstance(term.numel, int)):
         return False
     is_known = _is_known(term) or isinstance(term.op, ops.Fill)
-    return is_known and term.numel == term.shape[channel] == product.shape[channel]
+    return is_known and term.numel == term.shape[channel] == linear.shape[channel]

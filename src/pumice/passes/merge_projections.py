@@ -1,4 +1,4 @@
-"""Makes one product of several that share their input, such as attention's query, key and value."""
+"""Makes one matmul of several that share their input, such as attention's query, key and value."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from pumice.passes.fold_constants import is_private
 
 @dataclass(frozen=True)
 class _Projection:
-    product: Value
+    matmul: Value
     bias: Value | None
     result: Value
 
@@ -28,32 +28,32 @@ def merge_projections(graph: Graph) -> Graph:
             inputs[old.operands[0]] = value.operands[0]
         if old in members and old not in slices:
             family = members[old]
-            slices.update(_merged(inputs[family[0].product.operands[0]], family))
+            slices.update(_merged(inputs[family[0].matmul.operands[0]], family))
         return slices.get(old, value)
 
     return graph.rewrite(rule)
 
 
-def _projection(graph: Graph, product: Value) -> _Projection | None:
-    """A product with a constant, and its bias, if only views follow: other work is better fused into it."""
-    if not isinstance(product.op, ops.Matmul):
+def _projection(graph: Graph, matmul: Value) -> _Projection | None:
+    """A matmul with a constant, and its bias, if only views follow: other work is better fused into it."""
+    if not isinstance(matmul.op, ops.Matmul):
         return None
-    weight = product.operands[1]
+    weight = matmul.operands[1]
     if weight.rank != 2 or not is_constant(weight) or not is_private(graph, weight):
         return None
-    result, bias, user = product, None, graph.only_user(product)
-    if user is not None and user.op == ops.Elementwise(Scalar.ADD) and user.operands[0] is product:
+    result, bias, user = matmul, None, graph.only_user(matmul)
+    if user is not None and user.op == ops.Elementwise(Scalar.ADD) and user.operands[0] is matmul:
         term = user.operands[1]
         if (is_constant(term) or isinstance(term.op, ops.Fill)) and term.shape == weight.shape[1:]:
             result, bias, user = user, term, graph.only_user(user)
     if user is not None and isinstance(user.op, ops.Cast):
         result = user
     viewed = result not in graph.outputs and all(isinstance(x.op, ops.View) for x in graph.users[result])
-    return _Projection(product, bias, result) if viewed else None
+    return _Projection(matmul, bias, result) if viewed else None
 
 
 def _merged(x: Value, family: list[_Projection]) -> dict[Value, Value]:
-    weights = [_afresh(member.product.operands[1]) for member in family]
+    weights = [_afresh(member.matmul.operands[1]) for member in family]
     merged = build.matmul(x, build.transpose(build.concat([build.transpose(w) for w in weights], 0)))
     if any(member.bias is not None for member in family):
         biases = [

@@ -1,4 +1,4 @@
-"""Pads an image's channels to a multiple of four, so that the first convolution reads runs of them.
+"""Pads an image's channels to a multiple of four, so that the first convolution reads them as vectors.
 
 Staging adds the zeros while it changes the layout, so they cost no dispatch.
 """

@@ -1,4 +1,4 @@
-"""`quantize="int8"` and `"int4"`: the weights of matrix products become small integers, scaled in groups."""
+"""`quantize="int8"` and `"int4"`: the weights of matmuls become small integers, scaled in groups."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -33,15 +33,15 @@ def quantize(graph: Graph, bits: int) -> Graph:
     return graph.rewrite(rule)
 
 
-def _inner_axis(factor: Value) -> int | None:
-    """The axis of a constant matrix that a product with `factor` sums over."""
-    source = behind_views(factor)
+def _inner_axis(operand: Value) -> int | None:
+    """The axis of a constant matrix that a matmul with `operand` sums over."""
+    source = behind_views(operand)
     if not (
         isinstance(source.op, ops.Constant) and source.rank == 2 and source.dtype.arithmetic is DType.FLOAT32
     ):
         return None
-    is_transposed = factor.op == ops.View(axes(factor.shape)[::-1]) and factor.operands == (source,)
-    return 0 if factor is source else 1 if is_transposed else None
+    is_transposed = operand.op == ops.View(axes(operand.shape)[::-1]) and operand.operands == (source,)
+    return 0 if operand is source else 1 if is_transposed else None
 
 
 def _dequantized(name: str, matrix: Array, bits: int, dtype: DType) -> Value | None:
@@ -50,10 +50,10 @@ def _dequantized(name: str, matrix: Array, bits: int, dtype: DType) -> Value | N
     chunks = [slice(start, start + step) for start in range(0, rows, step)]
     words, scales = np.empty((rows, groups * bits), np.int32), np.empty((rows, groups), np.float16)
     with ThreadPoolExecutor() as pool:
-        peak = np.max(list(pool.map(lambda chunk: np.abs(matrix[chunk].astype(np.float32)).max(), chunks)))
-        if width < GROUP or not 2.0**-100 < peak < math.inf:
+        largest = np.max(list(pool.map(lambda chunk: np.abs(matrix[chunk].astype(np.float32)).max(), chunks)))
+        if width < GROUP or not 2.0**-100 < largest < math.inf:
             return None
-        unit = 2.0 ** (math.frexp(peak)[1] - bits - 13)  # so that the scales make use of half's range
+        unit = 2.0 ** (math.frexp(largest)[1] - bits - 13)  # so that the scales make use of half's range
 
         def fill(chunk: slice) -> None:
             words[chunk], scales[chunk] = _quantized(matrix[chunk], bits, unit)

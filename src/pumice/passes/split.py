@@ -76,7 +76,7 @@ def _choose(bins: Sequence[Bin], current: int, needs: Mapping[ops.Weight, Value]
     holders = [at for at, x in enumerate(bins) if not x.missing(needs)]
     settled = [at for at in holders if any(weight in bins[at].earlier for weight in needs)]
     fitting = [at for at, x in enumerate(bins) if x.spare_after(needs) >= 0]
-    # A bias or a scale stays with the product that it is fused into.
+    # A bias or a scale stays with the matmul that it is fused into.
     has_matrix = any(sum(size != 1 for size in x.shape) > 1 for x in needs.values())
     halfway = bins[current].used + sum(bins[current].missing(needs).values()) / 2
     is_done = has_matrix and halfway > bins[current].share

@@ -32,7 +32,7 @@ class DeviceInfo:
     driver: str
     memory_bytes: int
     tensor_cores: bool
-    """Whether float16 products run on cooperative matrices."""
+    """Whether float16 matmuls run on cooperative matrices."""
 
     def __str__(self) -> str:
         return self.name

@@ -85,7 +85,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """PyTorch would hand such a device the products and the softmax one by one."""
+    """PyTorch would hand such a device the matmuls and the softmax one by one."""
     tensors = [x for x in (query, key, value, attn_mask) if x is not None]
     is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     is_real = all(type(x) in (Tensor, torch.nn.Parameter) and not is_functional(x) for x in tensors)

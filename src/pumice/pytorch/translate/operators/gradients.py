@@ -100,8 +100,10 @@ def attention_with_log_sum(
         query, key, value, attn_mask, dropout, is_causal, scale=scale, enable_gqa=True, out=out
     )
     scores = build.attention_scores(query, key, attn_mask, ops.Attention(_scale(query, scale), is_causal))
-    peak = build.reduce(Scalar.MAX, scores, [3])
-    log_sum = where(peak.eq(-math.inf), 0, peak + log(build.reduce(Scalar.ADD, exp(scores - peak), [3])))
+    row_max = build.reduce(Scalar.MAX, scores, [3])
+    log_sum = where(
+        row_max.eq(-math.inf), 0, row_max + log(build.reduce(Scalar.ADD, exp(scores - row_max), [3]))
+    )
     return [result, build.squeeze(log_sum, [3])]
 
 
@@ -122,8 +124,8 @@ def attention_backward(
     """The softmax is taken anew: the saved results are rounded, and large scores magnify that."""
     op = ops.Attention(_scale(query, scale), is_causal)
     scores = build.attention_scores(query, key, attn_mask, op)
-    peak = build.reduce(Scalar.MAX, scores, [3])
-    weights = where(peak.eq(-math.inf), 0, softmax(scores, 3, False))
+    row_max = build.reduce(Scalar.MAX, scores, [3])
+    weights = where(row_max.eq(-math.inf), 0, softmax(scores, 3, False))
     grad_weights = build.matmul(gradient, build.transpose(build.share_heads(value, query)))
     grad_scores = weights * (grad_weights - build.reduce(Scalar.ADD, weights * grad_weights, [3])) * op.scale
 

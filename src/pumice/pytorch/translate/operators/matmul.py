@@ -1,4 +1,4 @@
-"""Matrix products, convolutions and attention. These stay whole, for the tiled kernels."""
+"""Matmuls, convolutions and attention. These stay whole, for the tiled kernels."""
 
 from collections.abc import Sequence
 

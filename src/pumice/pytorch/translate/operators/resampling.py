@@ -55,7 +55,7 @@ def _antialiased(
     align_corners: bool,
     *scales: float | None,
 ) -> Value:
-    """Along each axis, a weighted sum over a window. A matrix product would spread a NaN over the image."""
+    """Along each axis, a weighted sum over a window. A matmul would spread a NaN over the image."""
     if not x.dtype.is_float:
         raise UnsupportedError("PyTorch resamples integers in fixed point")
     for size, factor in reversed(list(zip(sizes, [*scales, None, None], strict=False))):
