@@ -10,13 +10,16 @@ LOWEST_TESTS := tests/archive tests/cli tests/project/test_ray_example.py tests/
 	tests/llm/test_chat.py tests/llm/test_generating.py tests/llm/test_settings.py \
 	tests/llm/test_architectures.py::test_rotary_embeddings_that_a_long_call_has_changed
 
-.PHONY: demo test test-drivers test-commands test-lowest test-benchmarks fuzz lint conformance models soak benchmark
+.PHONY: demo test test-slow test-drivers test-commands test-lowest test-benchmarks fuzz lint conformance models soak benchmark
 
 demo: $(INSTALLED)
 	$(VULKAN) $(BIN)/python examples/classify.py
 
 test: $(INSTALLED)
-	$(VULKAN) --testing $(PYTEST) --ignore tests/drivers $(ARGS)
+	$(VULKAN) --testing $(PYTEST) --ignore tests/drivers -m "not slow and not commands and not benchmarks" $(ARGS)
+
+test-slow: $(INSTALLED)
+	$(VULKAN) --testing $(PYTEST) --ignore tests/drivers -m slow $(ARGS)
 
 test-drivers: $(INSTALLED)
 	$(VULKAN) --testing $(PYTEST) tests/drivers $(ARGS)

@@ -208,6 +208,7 @@ def test_verify_fails_and_says_where(scorer, tmp_path):
     assert json.loads(printed, parse_constant=pytest.fail)["overflow"]
 
 
+@pytest.mark.slow
 def test_an_archive_of_a_transformers_model_exports_in_a_new_process(tmp_path):
     config = hf.BertConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
     exported = torch.export.export(hf.BertModel(config).eval(), (torch.ones(1, 4, dtype=torch.int64),))

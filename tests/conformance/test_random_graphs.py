@@ -18,6 +18,8 @@ import pumice
 from pumice.ir import Scalar
 from pumice.kernels.math import scalar
 
+pytestmark = pytest.mark.slow
+
 
 def axis(x, n):
     return n % x.dim()

@@ -96,6 +96,7 @@ FAULTS = pytest.mark.parametrize(
 
 @FAULTS
 @pytest.mark.parametrize("way", ["compile", "load"])
+@pytest.mark.slow
 def test_failing_at_any_point_of_making_a_program(driver, case, way, fault, error):
     exported, path, ids, want = case
 
@@ -114,6 +115,7 @@ def test_failing_at_any_point_of_making_a_program(driver, case, way, fault, erro
 
 @FAULTS
 @pytest.mark.parametrize("unified", [False, True])
+@pytest.mark.slow
 def test_failing_at_any_point_of_a_call(driver, case, monkeypatch, fault, error, unified):
     _, path, ids, want = case
     open_device().shares_host_memory = unified

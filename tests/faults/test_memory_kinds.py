@@ -68,6 +68,7 @@ def test_memory_that_is_not_coherent_is_flushed_and_invalidated(not_coherent, dr
 
 
 @pytest.mark.parametrize("not_coherent", [False], indirect=True)
+@pytest.mark.slow
 def test_generating_in_memory_that_is_not_coherent(not_coherent):
     model, ids = small("gpt2"), torch.tensor([[3, 5, 7]])
     want = model.generate(ids, max_new_tokens=4, do_sample=False)

@@ -101,6 +101,7 @@ def random_score_step(rng, dtype, queries, keys):
 
 
 @pytest.mark.parametrize(("dtype", "queries"), [(torch.float32, 1), (torch.float16, 20), (torch.float32, 5)])
+@pytest.mark.slow
 def test_attention_written_out_with_extreme_masks_and_keys(device, dtype, queries):
     rng, keys = random.Random(queries), 12
     chains = [[random_score_step(rng, dtype, queries, keys) for _ in range(1 + at % 3)] for at in range(6)]

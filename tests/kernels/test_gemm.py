@@ -36,6 +36,7 @@ def test_the_test_device_has_cooperative_matrices(device):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize("share", range(4))
+@pytest.mark.slow
 def test_every_config(device, monkeypatch, dtype, share):
     a, b, c = (
         whole_numbers(150, 328, dtype=dtype),

@@ -52,6 +52,7 @@ def test_every_config(monkeypatch, restrict, quantize):
 
 @pytest.mark.parametrize(("quantize", "bits"), [("int8", 8.5), ("int4", 4.5)])
 @pytest.mark.parametrize(("rows", "precision"), [(1, None), (3, "fp16"), (20, None), (20, "fp16")])
+@pytest.mark.slow
 def test_quantised_weights_match_a_simulation(any_device, quantize, bits, rows, precision):
     model, x = Gated(64, 70), torch.randn(rows, 64)
     model.gate.weight.data[:3] *= torch.tensor([[0], [1e-4], [30]])

@@ -25,6 +25,7 @@ def reflected(functions):
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int8, torch.uint8], ids=str)
+@pytest.mark.slow
 def test_integers(dtype):
     low, high, bits = (getattr(torch.iinfo(dtype), name) for name in ("min", "max", "bits"))
     near = [
@@ -43,6 +44,7 @@ def test_integers(dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.slow
 def test_floats(dtype):
     sizes = torch.tensor([0, 0.375, 1, 3, 49, 147, 2**20 * 147, math.inf, math.nan], dtype=dtype)
     x, limits = torch.cat([sizes, -sizes]), [0.0, -0.0, 1.0, -1.0, 49.0, math.inf, -math.inf, math.nan]

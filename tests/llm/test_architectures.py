@@ -10,6 +10,8 @@ from support.oracle import assert_same, relative_error
 import pumice
 from pumice.llm import steps
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_eagers_tokens_and_logits(name):

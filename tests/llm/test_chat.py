@@ -79,6 +79,7 @@ def test_a_character_shows_once_and_as_soon_as_it_is_whole(parts, pieces):
     assert list(filter(None, streamed(with_byte_fallback(), fallback_tokens(*parts)))) == pieces
 
 
+@pytest.mark.slow
 def test_a_reply_that_is_cut_within_a_character(tmp_path, monkeypatch):
     """The model is a table of each token's successor."""
     said = list("?é\x1b軽🪨".encode())
@@ -105,6 +106,7 @@ def folder(original, tmp_path):
     return shutil.copytree(original, tmp_path / "model")
 
 
+@pytest.mark.slow
 def test_text_that_is_not_utf8(original, monkeypatch):
     latin = "w5 é".encode("latin-1")
     for option in "--prompt", "--system":

@@ -6,6 +6,8 @@ import transformers as hf
 
 import pumice
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
 def test_eagers_greedy_tokens(name):

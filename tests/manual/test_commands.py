@@ -128,13 +128,13 @@ def numbers_in(project):
 def test_the_opcodes_are_the_grammars(checkout, grammar):
     (checkout.folder / "src/pumice/spirv/opcodes.py").write_text("")
     checkout.run(GENERATE_OPCODES)
-    assert ("Op", "FAdd", 129) in numbers_in(checkout.folder) == numbers_in(ROOT)
+    assert ("Opcode", "FAdd", 129) in numbers_in(checkout.folder) == numbers_in(ROOT)
 
 
 def test_a_grammar_that_is_too_old_changes_nothing(checkout, grammar):
     core = grammar / "spirv.core.grammar.json"
     core.write_text(core.read_text().replace("OpCooperativeMatrixLoadKHR", "OpOther"))
-    with pytest.raises(AssertionError, match=r"lacks Op\.CooperativeMatrixLoadKHR"):
+    with pytest.raises(AssertionError, match=r"lacks Opcode\.CooperativeMatrixLoadKHR"):
         checkout.run(GENERATE_OPCODES)
     assert numbers_in(checkout.folder) == numbers_in(ROOT)
 
@@ -151,7 +151,7 @@ def test_ci_runs_the_checks_themselves():
     """They cannot run inside a test, as they run the tests."""
     script = (ROOT / ".ci/run").read_text().splitlines()
     checks = "make lint", "make test", "make test-drivers", "make test-commands", "make test-lowest"
-    assert {*checks, "make fuzz"} <= set(script)
+    assert {*checks, "make test-slow", "make fuzz"} <= set(script)
 
 
 @pytest.mark.parametrize(
@@ -162,7 +162,7 @@ def test_ci_runs_the_checks_themselves():
             "test_amd.py::test_no_pipeline_spills",
         ),
         ("make test-benchmarks", "test_benchmarks.py::test_whole_models"),
-        (".venv/bin/python -m pytest -n 8", "test_products.py::test_every_tiling"),
+        (".venv/bin/python -m pytest -n 8", "test_gemm.py::test_every_config"),
     ],
 )
 def test_what_runs_tests_finds_them(line, chosen, monkeypatch):
@@ -176,3 +176,9 @@ def test_homebrew_is_asked_for_what_the_set_up_installs():
     """There is no macOS to run it on."""
     verb, driver, _ = runpy.run_path(ROOT / "tools/with_vulkan.py")["SYSTEM_PACKAGES"]["brew"]
     assert f"brew {verb} {driver}" == "brew install molten-vk vulkan-loader"
+
+
+@pytest.mark.parametrize("line", [x for x in commands() if re.match(r"\.venv/bin/python \S+\.py .*--", x)])
+def test_a_script_has_the_flags_that_the_docs_give_it(line):
+    usage = subprocess.check_output([sys.executable, line.split()[1], "--help"], cwd=ROOT, text=True)
+    assert set(re.findall(r"--[\w-]+", line)) <= set(re.findall(r"--[\w-]+", usage))

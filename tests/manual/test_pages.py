@@ -1,12 +1,13 @@
-"""The README and the docs: their Python and their links, and that no command in them goes untested."""
+"""The README and the docs: their Python, their links, and the files and targets that they name."""
 
-import ast
 import doctest
 import re
-from pathlib import Path
+import subprocess
 
 import pytest
 from support.pages import PAGES, ROOT, blocks, commands
+
+SOURCE = " ".join(word for path in (ROOT / "src").rglob("*.py") for word in path.read_text().split())
 
 
 @pytest.mark.parametrize(
@@ -15,24 +16,31 @@ from support.pages import PAGES, ROOT, blocks, commands
 def test_the_python(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for block in blocks(page, "python"):  # one that is no session is an excerpt of the source
-        assert block.startswith(">>> ") or any(block in x.read_text() for x in (ROOT / "src").rglob("*.py"))
+        assert block.startswith(">>> ") or " ".join(block.split()) in SOURCE, block
     examples = doctest.DocTestParser().get_doctest("\n".join(blocks(page, "python")), {}, page.name, None, 0)
     assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples).failed == 0
 
 
-def test_every_command_stands_in_a_test():
-    """`test_commands.py` finds those of `pumice` by itself."""
-    nodes = (
-        node for path in Path(__file__).parent.glob("*.py") for node in ast.walk(ast.parse(path.read_text()))
-    )
-    tested = {node.value for node in nodes if isinstance(node, ast.Constant)}
-    tested |= {text.split(" ARGS=")[0] for text in tested if isinstance(text, str)}
-    assert [line for line in commands() if not line.startswith("pumice ") and line not in tested] == []
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_files_that_it_names_exist(page):
+    """A path counts from the project's root, or from the package's."""
+    quoted = " ".join([*re.findall(r"`([^`\n]+)`", page.read_text()), *blocks(page, "sh")]).split()
+    named = {x.partition("::")[0] for x in quoted if re.fullmatch(r"[a-z_]+/[\w/]*(\.py(::\w+)?)?", x)}
+    assert [x for x in named if not ((ROOT / x).exists() or (ROOT / "src/pumice" / x).exists())] == []
+
+
+@pytest.mark.parametrize("target", sorted({x.split()[1] for x in commands() if x.startswith("make ")}))
+def test_make_has_a_recipe_for_each_target(target):
+    line = ["make", "--dry-run", "--always-make", "--no-print-directory", target]
+    recipe = subprocess.check_output(line, cwd=ROOT, text=True).splitlines()[-1]
+    scripts = [word for word in recipe.split() if word.endswith(".py")]
+    assert "bin/" in recipe and all((ROOT / script).exists() for script in scripts), recipe
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:

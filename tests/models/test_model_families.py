@@ -9,6 +9,7 @@ from torch.export import Dim
 
 import pumice
 
+pytestmark = pytest.mark.slow
 TEXT = {
     "vocab_size": 50,
     "hidden_size": 32,

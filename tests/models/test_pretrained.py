@@ -9,6 +9,7 @@ from support.oracle import kernels, largest_live_bytes, relative_error
 
 import pumice
 
+pytestmark = pytest.mark.slow
 PRECISIONS = pytest.mark.parametrize(("precision", "tolerance"), [(None, 1e-4), ("fp16", 1e-2)])
 
 

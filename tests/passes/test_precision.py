@@ -16,6 +16,7 @@ def in_half(model, *args):
     return pumice.compile(model, args, precision="fp16", fallback=False)(*args)
 
 
+@pytest.mark.slow
 def test_rotary_positions_beyond_what_half_counts():
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
     model = transformers.LlamaModel(transformers.LlamaConfig(**sizes, vocab_size=16, initializer_range=0.2))

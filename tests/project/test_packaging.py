@@ -20,6 +20,7 @@ def test_each_dependency_is_pinned_to_its_floor_or_must_get_one():
         pins(pyproject)
 
 
+@pytest.mark.slow
 def test_the_wheel_is_pure_and_works_outside_the_checkout(tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT], check=True)
     (wheel,) = tmp_path.glob("pumice-*-py3-none-any.whl")

@@ -4,10 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet
+import pytest
 import ray
 import torch
 import transformers as hf
 
+pytestmark = pytest.mark.slow
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 
 

@@ -101,6 +101,7 @@ def test_choosing_a_device(monkeypatch):
         pumice.tensor([1])
 
 
+@pytest.mark.slow
 def test_progress_shows_on_a_terminal_only():
     code = "import torch, pumice; pumice.compile(torch.nn.Linear(4, 4), (torch.ones(2, 4),))"
     code = f"import pumice.program.progress as p; p.QUIET_SECONDS = 0; {code}"

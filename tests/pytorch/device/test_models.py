@@ -13,6 +13,8 @@ from torch import nn
 import pumice
 from pumice.runtime import compute_graph
 
+pytestmark = pytest.mark.slow
+
 
 def test_resnet50():
     model, x = (

@@ -84,6 +84,7 @@ def test_a_backward_graph_that_would_draw_again_is_refused():
         compiled(squared)(torch.ones(200, device="vk", requires_grad=True))
 
 
+@pytest.mark.slow
 def test_gradient_checkpointing_in_transformers():
     model, ids, gradients = small("gpt2").train().to("vk"), prompt(6).to("vk"), []
     for _ in range(2):

@@ -102,6 +102,7 @@ def test_weights_are_uploaded_once_and_changes_are_seen(uploads, change):
 
 
 @pytest.mark.parametrize("precision", [None, "fp16"])
+@pytest.mark.slow
 def test_graphs_for_new_shapes_share_the_weights(uploads, precision):
     layers = nn.Conv1d(4, 8, 3), nn.BatchNorm1d(8), nn.Linear(6, 700)
     model = nn.Sequential(*layers).eval()
@@ -180,6 +181,7 @@ def test_options():
 
 
 @pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.slow
 def test_pytorchs_own_transformer_layers(norm_first):
     activation = "gelu" if norm_first else "relu"
     layer = nn.TransformerEncoderLayer(
