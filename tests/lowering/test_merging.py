@@ -89,6 +89,35 @@ def test_reductions_of_the_same_rows_are_one_kernel(name, shape, dim):
     assert len(node.reads) == 1 < len(node.writes)
 
 
+@pytest.mark.parametrize("name", ["var_mean", "max", "min"])
+@pytest.mark.parametrize(("shape", "dim"), [((6, 70_001), 1), ((40_960, 6), 0)])
+def test_long_rows_are_read_once_too(name, shape, dim):
+    x = torch.randn(shape).round(decimals=1)
+    rows = x.movedim(dim, 1)
+    rows[0] += 1000
+    rows[1, -1] = 9
+    if name != "var_mean":  # where PyTorch's mean of infinities depends on their order
+        rows[2], rows[3] = -torch.inf, torch.inf
+    rows[4, [5000, 30_000]] = torch.nan
+    nodes = dispatched(check(lambda x: tuple(REDUCTIONS[name](x, dim)), x))
+    assert [sum(source.type.numel >= x.numel() for source in node.reads) for node in nodes] == [1, 0]
+
+
+def test_long_rows_in_a_saved_program_with_a_dynamic_batch():
+    def model(x):
+        return (
+            *torch.var_mean(x, (1, 2)),
+            x.half().std((1, 2)),
+            x.argmax(),
+            (x * 9).to(torch.int8).flatten(1).argmin(1),
+        )
+
+    batch = {0: torch.export.Dim("batch", max=8)}
+    program = pumice.compile(model, (torch.randn(2, 181, 183),), dynamic_shapes=(batch,), fallback=False)
+    x = torch.randn(3, 181, 183)
+    assert_same(copy.deepcopy(program)(x), model(x))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_a_norm_saves_its_statistics_from_the_same_kernel(dtype):
     args = torch.randn(9, 40).to(dtype), torch.randn(40).to(dtype), torch.randn(40).to(dtype)

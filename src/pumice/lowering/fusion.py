@@ -130,7 +130,9 @@ def _grow_heavy_groups(
         while waiting and len(members) < _MOST_MEMBERS and members[-1] not in needed:
             value = min(waiting, key=lambda value: value.serial)
             waiting.remove(value)
-            if value in owners or not admits(value, members, not waiting and closed == len(members)):
+            if value in owners or _is_prologue(graph, start, value):
+                break
+            if not admits(value, members, not waiting and closed == len(members)):
                 break
             members.append(value)
             closed = closed if waiting else len(members)
@@ -177,6 +179,23 @@ def _paired(
         else:
             return sorted(found, key=lambda value: value.serial)
     return []
+
+
+def _is_prologue(graph: Graph, start: Value, value: Value) -> bool:
+    """Whether `value`, work on the results of the reduction `start`, only leads to reducing them further.
+
+    Left to that reduction it costs the same, and `start` need not wait for its other operands.
+    """
+    if not isinstance(start.op, ops.Reduce):
+        return False
+    for _ in range(_MOST_MEMBERS):
+        is_plain = isinstance(value.op, ops.Elementwise | ops.Cast) and value.shape == start.shape
+        if not is_plain or (user := graph.only_user(value)) is None:
+            break
+        if isinstance(user.op, ops.Reduce):
+            return True
+        value = user
+    return False
 
 
 def _is_loose_end(members: list[Value]) -> bool:

@@ -40,7 +40,8 @@ def choose_orders(
         if value in groups or not value.operands:
             if value in wanted and not (group and group.core):
                 orders[value] = wanted[value]
-            strides[value] = _dense_strides(value.shape, orders[value])
+            if value in groups or not isinstance(value.op, ops.Iota):
+                strides[value] = _dense_strides(value.shape, orders[value])
     return orders
 
 
@@ -64,6 +65,10 @@ def _natural_strides(value: Value, operands: list[Value], strides: Mapping[Value
     match value.op:
         case ops.View(index):
             return _viewed_strides(value, index, strides[operands[0]])
+        case ops.Iota():  # it reads no memory, so neither it nor a mask made of it should decide a layout
+            return (0.0,) * value.rank
+        case ops.Elementwise() | ops.Cast() if not any(step for x in operands for step in strides[x]):
+            return (0.0,) * value.rank
         case ops.Elementwise() | ops.Cast() | ops.Copy():
             whole = [x for x in operands if x.shape == value.shape and _is_dense(strides[x], x.shape)]
             if whole:

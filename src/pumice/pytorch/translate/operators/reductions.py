@@ -1,15 +1,18 @@
 """Reductions."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
-from pumice.ir import DType, Scalar, TensorType, Value, as_value, build, elementwise, ops, where
+from pumice.ir import DType, Scalar, Shape, Size, TensorType, Value, as_value, build, elementwise, ops, where
 from pumice.ir.indexing import axes, flatten
-from pumice.ir.symbolic import product
+from pumice.ir.symbolic import minimum, product
 from pumice.pytorch.translate.operators.arithmetic import sqrt
 from pumice.pytorch.translate.registry import aten, axis_of, translates
 
 Dims = Sequence[int] | int | None
+_LONG_ROW, _CHUNK = 1 << 15, 1 << 12
+"""A longer row would be read again for a second reduction. A chunk of it stays in registers for both."""
 
 
 def reduced_axes(x: Value, dims: Dims) -> list[int]:
@@ -40,6 +43,37 @@ def mean(x: Value, dims: Dims = None, _keepdim: bool = False, *, out: TensorType
     return build.reshape(build.mean(x, reduced_axes(x, dims)).to(out.dtype), out.shape)
 
 
+def _long_width(x: Value, over: Sequence[int]) -> int | None:
+    width = product(x.shape[axis] for axis in over)
+    return width if isinstance(width, int) and width > _LONG_ROW else None
+
+
+def _chunked(x: Value, over: Sequence[int], width: int) -> tuple[Value, Size]:
+    """As `[rows, chunks, _CHUNK]`, and each element's place in its row. The last two chunks may overlap."""
+    kept = [axis for axis in range(x.rank) if axis not in over]
+    rows = build.reshape(build.permute(x, [*kept, *over]), (product(x.shape[axis] for axis in kept), width))
+    shape, alignment = (rows.shape[0], -(-width // _CHUNK), _CHUNK), math.gcd(width, _CHUNK)
+    row, chunk, within = axes(shape)
+    place = minimum(chunk * _CHUNK // alignment, (width - _CHUNK) // alignment) * alignment + within
+    return build.view(rows, shape, (row, place)), place
+
+
+def _iota(expression: Size, shape: Shape) -> Value:
+    return Value(ops.Iota(expression), [], DType.INT32, shape)
+
+
+def _mean_and_squares(x: Value, over: Sequence[int], width: int) -> tuple[Value, Value]:
+    """The mean and the sum of squared deviations, from each chunk's sums about its own mean."""
+    chunks, place = _chunked(x, over, width)
+    start, centres = axes(chunks.shape)[1] * _CHUNK, build.mean(chunks, [2])
+    counts = _iota(minimum(width - start, _CHUNK), (1, chunks.shape[1], 1)).to(x.dtype)
+    deviations = where(_iota(place - start, chunks.shape) >= 0, chunks - centres, 0)
+    sums, squares = (build.reduce(Scalar.ADD, part, [2]) for part in (deviations, deviations * deviations))
+    average = build.reduce(Scalar.ADD, counts * centres + sums, [1]) / width
+    shift = centres - average
+    return average, build.reduce(Scalar.ADD, squares + shift * (2 * sums + counts * shift), [1])
+
+
 def moments(x: Value, over: Sequence[int], correction: float = 0) -> tuple[Value, Value, Value]:
     """The mean, the deviations from it, and the variance. Two passes, because one cancels badly."""
     average = build.mean(x, over)
@@ -53,7 +87,12 @@ def moments(x: Value, over: Sequence[int], correction: float = 0) -> tuple[Value
 def variance_and_mean(
     x: Value, dims: Dims = None, *, correction: float | None = None, keepdim: bool = False, out: TensorType
 ) -> list[Value]:
-    average, _, variance = moments(x, reduced_axes(x, dims), 1 if correction is None else correction)
+    over, correction = reduced_axes(x, dims), 1 if correction is None else correction
+    if (width := _long_width(x, over)) is None:
+        average, _, variance = moments(x, over, correction)
+    else:
+        average, squares = _mean_and_squares(x, over, width)
+        variance = squares / as_value(max(width - correction, 0), x.dtype)
     return [build.reshape(variance, out.shape), build.reshape(average, out.shape)]
 
 
@@ -82,8 +121,12 @@ def _extreme(
     kind: Scalar, x: Value, dim: int | None = None, _keepdim: bool = False, *, out: TensorType
 ) -> list[Value]:
     over = reduced_axes(x, dim)
-    shape = tuple(size if axis in over else 1 for axis, size in enumerate(x.shape))
-    places = Value(ops.Iota(flatten(axes(shape), shape)), [], DType.INT32, shape)
+    if (width := _long_width(x, over)) is None:
+        shape = tuple(size if axis in over else 1 for axis, size in enumerate(x.shape))
+        places = _iota(flatten(axes(shape), shape), shape)
+    else:
+        chunks, place = _chunked(x, over, width)
+        (x, places), over = extreme_and_place(kind, chunks, [2], _iota(place, (1, *chunks.shape[1:]))), [1]
     return [build.reshape(result, out.shape) for result in extreme_and_place(kind, x, over, places)]
 
 
