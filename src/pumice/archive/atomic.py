@@ -40,7 +40,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 
 def _rename(source: Path, target: Path) -> None:
-    """Windows refuses while either is open, as a virus scanner or another reader has it for a moment."""
+    """Renames, with retries: Windows refuses while a virus scanner or a reader has either file open."""
     for pause in _PAUSES if platform.system() == "Windows" else ():
         with suppress(PermissionError):
             source.replace(target)

@@ -202,7 +202,7 @@ def _named_tuple(names: tuple[str, ...]) -> Any:
 
 
 def _imported(class_name: str) -> type | None:
-    """Through `vars`, because a lazy module imports on an attribute lookup."""
+    """Finds a class without importing anything: a lazy module would import on an attribute lookup."""
     module, _, path = class_name.partition(":")
     found: Any = sys.modules.get(module)
     for name in path.split("."):

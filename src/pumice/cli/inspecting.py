@@ -75,7 +75,7 @@ def _facts(entry: archive.Entry, outline: Outline) -> dict[str, Any]:
 
 
 def _of_language_model(about: archive.LanguageModel, shapes: Shapes) -> dict[str, Any]:
-    """Its step's own arguments are of no use to a caller."""
+    """Describes a language model, leaving out its step's arguments, which no caller passes."""
     settings = {
         "max_length": shapes.capacity,
         "has_tokenizer": about.tokenizer is not None,

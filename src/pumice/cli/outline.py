@@ -1,4 +1,7 @@
-"""A program's kernels and CPU calls, and what flows between them, worked out without a device."""
+"""A program's kernels and CPU calls, and what flows between them, worked out without a device.
+
+It shows a kernel for each stored value. A device may merge several of them into one dispatch.
+"""
 
 from dataclasses import dataclass, field
 from itertools import accumulate

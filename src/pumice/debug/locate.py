@@ -30,7 +30,7 @@ class Culprit(NamedTuple):
 
 
 class Search:
-    """Looking at a value makes it reach memory, and so be rounded. So those that do anyway come first."""
+    """Probes stored values first, because probing a fused one stores it, and so rounds it."""
 
     def __init__(
         self,
@@ -122,7 +122,7 @@ class Search:
 
 
 def distance(got: Any, want: Any) -> float:
-    """By relative norm. It is infinite where shapes, integers, infinities or NaN differ."""
+    """The error by relative norm. It is infinite where shapes, integers, infinities or NaN differ."""
     got, want = np.asarray(got), np.asarray(want)
     if got.shape != want.shape:
         return math.inf

@@ -45,7 +45,7 @@ class DeviceBudget:
         return f"{self.device.info} has {readable_bytes(self.device.free_bytes())} free{limit}"
 
     def admit(self, nbytes: int) -> None:
-        """For the activations of a call whose sizes need more than any before."""
+        """Raises unless there is room for a call's activations, when it needs more than any before."""
         if nbytes > self.room():
             advice = "smaller inputs or a larger memory_limit" if self.is_limited() else "smaller inputs"
             raise OutOfMemoryError(
@@ -54,7 +54,7 @@ class DeviceBudget:
             )
 
     def admit_weights(self, nbytes: int) -> None:
-        """For weights that calls bring as arguments, and that stay on the device in between."""
+        """Raises unless the limit has room for weights that calls bring as arguments on the device."""
         if self.limit is not None and nbytes != self._argument_bytes:
             weights, activations = nbytes + self._weight_bytes(), self._activation_bytes()
             if weights + activations > self.limit:

@@ -34,14 +34,14 @@ class Lifetime:
             yield
 
     def close(self, let_go: LetGo) -> None:
-        """It waits for a use in another thread, and for queued work."""
+        """Ends it, after any use in another thread and all queued work."""
         with nullcontext() if is_forked() else self.lock:
             self._is_closed = True
             let_go()
         release_memory(self.devices)
 
     def collect(self, let_go: LetGo, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        """For the owner's finalizer, so it waits for nothing."""
+        """Frees the memory without waiting, for the owner's finalizer."""
         if not is_exiting():  # when globals may be gone
             let_go()
             self.trim()

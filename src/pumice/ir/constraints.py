@@ -40,7 +40,7 @@ def fits(sizes: Sizes, parts: Shape, wholes: Shape) -> bool:
 
 
 def broadcasts(sizes: Sizes, shape: Shape, to: Shape) -> bool:
-    """Only a size that is one whatever the symbols are is repeated."""
+    """Whether `shape` broadcasts to `to`. A dynamic size that happens to be one does not broadcast."""
     pairs = zip(reversed(shape), reversed(to), strict=False)
     return len(shape) <= len(to) and all(a == 1 or evaluate(a, sizes) == evaluate(b, sizes) for a, b in pairs)
 
@@ -51,7 +51,7 @@ def divides(sizes: Sizes, part: Size, whole: Size) -> bool:
 
 
 def slides(sizes: Sizes, window: Window, source: Shape, result: Shape) -> bool:
-    """There is something to read, at positions that a word holds."""
+    """Whether the window's source is not empty, and all its positions fit in 32 bits."""
     space = _numbers(sizes, result)[-len(window.size) :]
     settings = zip(space, window.size, window.stride, window.dilation, window.padding, strict=True)
     reach = max(
@@ -61,7 +61,7 @@ def slides(sizes: Sizes, window: Window, source: Shape, result: Shape) -> bool:
 
 
 def stays_inside(sizes: Sizes, index: Index, shape: Shape, source: Shape) -> bool:
-    """By interval arithmetic, so it may fail for an index that does stay inside."""
+    """Whether a view stays inside its source. Interval arithmetic may refuse one that does."""
     if 0 in _numbers(sizes, shape):
         return True
     spans = (_span(position, sizes) for position in index)

@@ -13,7 +13,7 @@ from pumice.ir.value import Origin, Value
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """What no output depends on is not part of the graph, inputs aside."""
+    """The inputs, and all the values that the outputs depend on."""
 
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]

@@ -40,7 +40,7 @@ def is_unwieldy(position: Size) -> bool:
 
 
 def _divisions_in_kernel(position: Size) -> int:
-    """Those of sizes alone are the host's, and do not grow with a chain of views."""
+    """Counts the divisions of index variables. The host computes those of sizes alone."""
     operations = [atom for atoms in terms(position) for atom in atoms if isinstance(atom, Operation)]
     return sum(1 + _divisions_in_kernel(atom.left) for atom in operations if has_variables(atom.left))
 

@@ -84,7 +84,7 @@ class Iota(Op):
 
 @dataclass(frozen=True)
 class Elementwise(Op):
-    """Operands broadcast as in NumPy.
+    """A scalar function of each element. Operands broadcast as in NumPy.
 
     Half floats may be mixed with float32 and are computed in it. A half result is rounded only if it is
     stored; `Cast` always rounds.
@@ -169,7 +169,7 @@ class Sort(Op):
 
 @dataclass(frozen=True)
 class Reduce(Op):
-    """Reduced axes stay, with size one."""
+    """A reduction over `axes`, which stay in the shape with size one."""
 
     kind: Scalar
     axes: tuple[int, ...]
@@ -187,7 +187,7 @@ class Window:
 
 @dataclass(frozen=True)
 class WindowReduce(Op):
-    """Places outside the operand are left out."""
+    """Pooling: reduces each window. Taps outside the operand are left out."""
 
     kind: Scalar
     window: Window

@@ -48,7 +48,7 @@ class Weight:
         return LazyWeight(self.dtype, self.shape, self.pieces)
 
     def fingerprint(self) -> Hashable:
-        """Equal for equal contents."""
+        """A key that is equal for weights with equal contents."""
         digest = hashlib.sha256()
         for piece in self.pieces():
             digest.update(piece.data)
@@ -59,7 +59,7 @@ class Weight:
 
 
 def zeros(dtype: np.dtype[Any], shape: tuple[int, ...]) -> LazyWeight:
-    """They take no memory."""
+    """Zeros that take no host memory."""
     count = math.prod(shape) * dtype.itemsize
 
     def pieces() -> Iterator[Array]:

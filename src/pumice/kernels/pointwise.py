@@ -17,7 +17,7 @@ _VECTORS_WHEN_LARGE, _LARGE_GROUPS = 4, 16
 
 def pointwise(k: TensorKernel, sections: Sequence[Sequence[Result]]) -> None:
     """Each section has workgroups of its own. The results of one have the same shape and order."""
-    parts = [_Section(results, k.device) for results in sections if results[0].store.type.numel != 0]
+    parts = [_SectionEmitter(results, k.device) for results in sections if results[0].store.type.numel != 0]
     if not parts:
         return
     group, thread = k.launch(sum(part.groups for part in parts), parts[0].threads)
@@ -29,7 +29,7 @@ def pointwise(k: TensorKernel, sections: Sequence[Sequence[Result]]) -> None:
         first = first + part.groups
 
 
-class _Section:
+class _SectionEmitter:
     def __init__(self, results: Sequence[Result], device: Capabilities) -> None:
         self.results, self.layout = results, results[0].store
         self.width = widest_vector(self.layout.type.numel, min(x.store.itemsize for x in results))

@@ -57,7 +57,7 @@ class ReduceThenScan(FixedAlgorithm[ops.Scan]):
 
 @expands(ops.Scan, Stage.SPLIT)
 def _split_long_rows(value: Value, device: Capabilities) -> Value:
-    """A few very long rows would each occupy one workgroup."""
+    """Scans a few very long rows in chunks, since each row would otherwise have one workgroup."""
     assert isinstance(value.op, ops.Scan)
     width = value.shape[value.op.axis]
     if hint(width) < _LONG_ROW or hint(value.numel) >= hint(width) * device.cores:

@@ -193,7 +193,7 @@ class CausalLM(Compiled):
         return Sampler(bool(defaults.get("do_sample")), defaults.get("repetition_penalty", 1) != 1)
 
     def _session(self, batch: int) -> Session:
-        """Each has a cache, so only the one for a single sequence and the latest other are kept."""
+        """The session for a batch size. Each has a KV cache, so only that of 1 and the latest are kept."""
         if batch not in self._sessions:
             for size in self._sessions.keys() - {1}:
                 self._sessions.pop(size).close()

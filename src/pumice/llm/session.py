@@ -99,7 +99,7 @@ class Session:
         return Staging(span, host_view(span, state.type))
 
     def _entry_point(self, step: Hashable, make: Callable[[], Graph], count: int | None = None) -> EntryPoint:
-        """Compiled at its first use."""
+        """The entry point for a kind of step, compiled at its first use."""
         name = self._steps.batch, step
         if name not in self._names:
             graph, sizes = make(), {COUNT: count or self._steps.most_at_once}

@@ -7,7 +7,7 @@ from pumice.ir.symbolic import IndexVariable, Operation, bounds, leaves, product
 
 
 def large_counts(graph: Graph) -> list[tuple[Size, TensorType]]:
-    """Those that may not fit in 31 bits, each with the tensor to blame."""
+    """The loop and index ranges that may not fit in 31 bits, each with its tensor."""
     found = {
         count: value.type
         for value in graph.values

@@ -44,13 +44,13 @@ class Conditioning:
         """The constants to store in half."""
 
     def meets_large_number(self, value: Value) -> bool:
-        """One beyond half's range, or an offset that would swallow the digits of what is added to it."""
+        """Whether an operand is beyond half's range, or an offset that would swallow the other's digits."""
         is_sum = value.op in (ops.Elementwise(Scalar.ADD), ops.Elementwise(Scalar.SUB))
         largest = max((self._magnitudes.get(behind_views(x), 0) for x in value.operands), default=0)
         return largest > (_LARGEST_OFFSET if is_sum else _HALF_MAX)
 
     def _stays_wide(self, contraction: Value, is_delicate: bool) -> bool:
-        """Half cannot hold its weight, or it turns raw coordinates into angles or distances."""
+        """Whether half cannot hold its weight, or it turns raw coordinates into angles or distances."""
         operands = contraction.operands[:3]
         is_raw = self._downstream.isdisjoint(operands)
         return (is_delicate and is_raw) or not all(self._fits_half(behind_views(x)) for x in operands)
@@ -95,7 +95,7 @@ def _reads_last_digits(value: Value) -> bool:
 
 
 def _takes_difference(value: Value) -> bool:
-    """Nearby positions may cancel in it. A norm's mean and epsilon do not count."""
+    """Whether it subtracts values that may nearly cancel. A norm's mean and epsilon do not count."""
     if not isinstance(value.op, ops.Elementwise):
         return False
     if value.op.function is Scalar.ADD:
@@ -129,7 +129,7 @@ def _is_float_constant(value: Value) -> bool:
 
 
 def _magnitude(constant: Value) -> float:
-    """Of its largest finite element."""
+    """The absolute value of its largest finite element."""
     op = constant.op
     assert isinstance(op, ops.Constant | ops.Fill)
     array = op.weight.array if isinstance(op, ops.Constant) else np.array(op.number)

@@ -17,7 +17,7 @@ _SCALES = 2.0**-64, 2.0**64
 
 
 def find_attention(graph: Graph, has_kernel: Callable[[Value], bool]) -> Graph:
-    """Lowering runs it, so attention that the device would have to take apart again stays as written."""
+    """Fuses written-out attention, but only where the device has a kernel for the result."""
 
     def rule(old: Value, value: Value) -> Value:
         if not isinstance(value.op, ops.Matmul) or (found := _attention(value)) is None:

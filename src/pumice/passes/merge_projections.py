@@ -72,5 +72,5 @@ def _merged(x: Value, family: list[_Projection]) -> dict[Value, Value]:
 
 
 def _afresh(constant: Value) -> Value:
-    """A later member's constants have not been rewritten yet, so make them anew."""
+    """A copy of a constant or its view, since the rewrite has not reached the later matmuls yet."""
     return Value(constant.op, [_afresh(x) for x in constant.operands], constant.dtype, constant.shape)

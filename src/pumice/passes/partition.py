@@ -28,7 +28,7 @@ def partition(graph: Graph, placement: Mapping[Value, int] | None = None) -> lis
 
     `placement` has the number of the device for each value, if there are several.
     """
-    sites = _Sites(placement or {})
+    sites = _Stages(placement or {})
     return min((_parts(graph, _stages(graph, sites, first), sites) for first in (0, sites.host)), key=len)
 
 
@@ -36,8 +36,8 @@ def is_host_call(value: Value) -> bool:
     return isinstance(value.op, ops.HostCall)
 
 
-class _Sites:
-    """Stages go round the devices and then the host."""
+class _Stages:
+    """Numbers the stages of a run, which cycle through the devices and then the host."""
 
     def __init__(self, placement: Mapping[Value, int]) -> None:
         self._placement, self.host = placement, max(placement.values(), default=0) + 1
@@ -55,7 +55,7 @@ class _Sites:
         return latest - self.of_stage(latest - self.of(value))
 
 
-def _stages(graph: Graph, sites: _Sites, first: int) -> dict[Value, int]:
+def _stages(graph: Graph, sites: _Stages, first: int) -> dict[Value, int]:
     """The earliest stage of each value, from `first` on.
 
     Constants, what follows from them alone and views of what a GPU is given have none: they are made again
@@ -92,7 +92,7 @@ def _stages(graph: Graph, sites: _Sites, first: int) -> dict[Value, int]:
     return stages
 
 
-def _is_read_remotely(value: Value, graph: Graph, sites: _Sites) -> bool:
+def _is_read_remotely(value: Value, graph: Graph, sites: _Stages) -> bool:
     return any(
         sites.of(user) != sites.of(value)
         or (isinstance(user.op, ops.View) and _is_read_remotely(user, graph, sites))
@@ -101,7 +101,7 @@ def _is_read_remotely(value: Value, graph: Graph, sites: _Sites) -> bool:
     )
 
 
-def _delay_assignments(graph: Graph, stages: dict[Value, int], sites: _Sites) -> None:
+def _delay_assignments(graph: Graph, stages: dict[Value, int], sites: _Stages) -> None:
     """State changes only once nothing reads its old contents any more."""
     states = {value.op.weight: value for value in graph.values if isinstance(value.op, ops.State)}
     for value in graph.outputs:
@@ -113,7 +113,7 @@ def _delay_assignments(graph: Graph, stages: dict[Value, int], sites: _Sites) ->
                 pending += graph.users[reader] if reader not in stages or not reader.operands else []
 
 
-def _parts(graph: Graph, stages: dict[Value, int], sites: _Sites) -> list[GpuPart | HostPart]:
+def _parts(graph: Graph, stages: dict[Value, int], sites: _Stages) -> list[GpuPart | HostPart]:
     parts: list[GpuPart | HostPart] = []
     wanted = set(graph.outputs)
     for stage in sorted(set(stages.values()), reverse=True):
@@ -128,7 +128,7 @@ def _parts(graph: Graph, stages: dict[Value, int], sites: _Sites) -> list[GpuPar
 
 
 def _cut(
-    results: list[Value], stage: int, stages: dict[Value, int], sites: _Sites, names: Mapping[str, Value]
+    results: list[Value], stage: int, stages: dict[Value, int], sites: _Stages, names: Mapping[str, Value]
 ) -> GpuPart:
     device = sites.of_stage(stage)
 

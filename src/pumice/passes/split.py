@@ -10,7 +10,7 @@ from pumice.ir.symbolic import hint
 
 @dataclass
 class Bin:
-    """One device."""
+    """A device to fill with weights, as in bin packing."""
 
     room: int
     """For new weights."""

@@ -22,7 +22,7 @@ _ON_DEVICE = {dtype.value: dtype for dtype in DType}
 
 
 class Kind(IntEnum):
-    """Of tensor. A call's results are of the last kind among its arguments."""
+    """A kind of tensor. A call's results have the highest kind among its arguments."""
 
     NUMPY = auto()
     TORCH = auto()
@@ -142,7 +142,7 @@ class Arguments:
 
 
 def vk_interop() -> ModuleType:
-    """Imported late, because it needs PyTorch."""
+    """The module that converts "vk" tensors. It is imported late, because it needs PyTorch."""
     from pumice.pytorch.device import interop
 
     return interop

@@ -114,7 +114,7 @@ def _threads() -> ThreadPoolExecutor:
 
 @contextmanager
 def _helpers() -> Iterator[Callable[..., Future[Any]]]:
-    """What is started in the block ends with it, even after Ctrl-C: the memory may then go or be reused."""
+    """Copying threads. The block waits for them even after Ctrl-C, as their memory may then be freed."""
     started: list[Future[Any]] = []
 
     def start(*call: Any) -> Future[Any]:

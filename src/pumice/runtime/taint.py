@@ -25,7 +25,7 @@ class _Report:
         self.told: set[threading.Thread] = set()
 
     def is_news_to(self, thread: threading.Thread) -> bool:
-        """What the owner passes on once it knows is as after a caught error in eager PyTorch."""
+        """Whether to raise it in `thread`. Once its owner has been told, it counts as a caught error."""
         return thread not in self.told and self.owner not in self.told
 
     def error_for(self, thread: threading.Thread) -> Exception:

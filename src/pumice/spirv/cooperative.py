@@ -36,7 +36,7 @@ class Matrices:
         return self._load(self._accumulator, shared, offset, pitch, row_major=True)
 
     def scale(self, acc: Handle, factors: Handle) -> Handle:
-        """Element by element."""
+        """Multiplies an accumulator by `factors`, element by element."""
         return self.k.fresh(Opcode.FMul, self._accumulator, acc, factors)
 
     def multiply_add(self, a: Handle, b: Handle, acc: Handle) -> Handle:

@@ -61,7 +61,7 @@ class Kernel(Function):
 
     @property
     def unknown_zero(self) -> Register:
-        """Grids have two dimensions, but the driver cannot know."""
+        """A zero that the driver cannot fold: the workgroup's z, in grids that have two dimensions."""
         return self.built_in(BuiltIn.WorkgroupId, U32.vector(3))[2]
 
     def group_index(self, folded: bool) -> Register:
@@ -138,7 +138,7 @@ class Kernel(Function):
         return Binary(self.name, code, self.subgroup_size, pushed, overflow, reads, writes)
 
     def _report_cut_loops(self) -> None:
-        """If any loop was cut short, so is this last one."""
+        """Detects the driver's limit on iterations with a last loop, which is cut short if any was."""
         trip_count = self.variable(self.u32(0))
         with self.loop(0, self.unknown_zero + 2, trip_count=2) as iteration:
             trip_count.set(trip_count.get() * 2 | iteration)
@@ -162,7 +162,7 @@ class Kernel(Function):
         return pushed, overflow
 
     def _load_pushed(self, types: list[Type]) -> list[Register]:
-        """Those of `types`, then the first workgroup's number."""
+        """Loads push constants of `types`, and then the first workgroup's number."""
         offsets = accumulate((type.size for type in types), initial=0)
         members = [*zip(types, offsets, strict=False), (U32, PARAMETER_BYTES)]
         block = self.module.block(members)

@@ -133,7 +133,7 @@ class Buffer:
         return inside
 
     def _store_atomically(self, position: Register, size: int, field: Register) -> None:
-        """Other threads own the rest of the word."""
+        """Stores part of a word with atomics, since other threads may be storing the rest."""
         k, mask = self.k, (1 << 8 * size) - 1
         word, shift = _locate(position, size)
         self._atomically(Opcode.AtomicAnd, word, ~(k.u32(mask) << shift))

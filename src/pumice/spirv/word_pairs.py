@@ -78,7 +78,7 @@ def _multiply(a: Register, b: Register) -> Register:
 
 
 def _divide(a: Register, b: Register) -> Register:
-    """Towards zero. Numbers that fit a word need no long division."""
+    """Division towards zero. Numbers that fit a word skip the long division."""
     k, dividend, divisor = a.function, abs(a), abs(b)
     x, y = _split(dividend), _split(divisor)
     quotient = k.variable(_join(x.low // y.low.eq(0).select(1, y.low), k.u32(0)))
@@ -139,7 +139,7 @@ def _convert(x: Register, type: Type) -> Register:
 
 
 def _truncate(x: Register) -> Register:
-    """Every step is exact. What does not fit becomes the most negative number, as on x86."""
+    """Float to int64, exactly. What does not fit becomes the most negative number, as on x86."""
     fits = abs(x) < 2.0**63
     size = fits.select(abs(x), 0)
     with x.function.exact():

@@ -21,7 +21,7 @@ RECOVERY = "What it held is gone: compile or load the program again"
 
 
 class _Owner:
-    """Stands for a block of code."""
+    """Owns Vulkan objects for the length of a `with` block."""
 
 
 class Context:
@@ -40,12 +40,12 @@ class Context:
         self._finalizers: dict[object, Callable[[], object]] = {}
 
     def require(self) -> None:
-        """Call it before taking a lock: after a fork, the thread that held the lock is gone."""
+        """Raises if the device is unusable. Call it before locking: after a fork, a lock may stay held."""
         if self.failure is not None:
             raise DeviceError(self.failure)
 
     def check(self, result: int, action: str) -> None:
-        """For the commands that can find the device lost."""
+        """Checks the result of a command that can find the device lost."""
         if result < 0:
             if result == vk.VK_ERROR_DEVICE_LOST:
                 self.lose("VK_ERROR_DEVICE_LOST")
@@ -116,7 +116,7 @@ def _destroy_device(handle: Any, process: int) -> None:
 
 
 def _create_device(physical: PhysicalDevice) -> Any:
-    """With exactly the features that the capabilities promise."""
+    """Creates the logical device, with exactly the features that the capabilities promise."""
     offers = physical.capabilities
     extensions = sorted({"VK_KHR_portability_subset", HOST_MEMORY} & physical.extensions)
     features = [

@@ -41,7 +41,7 @@ class Device:
         return int(self._context.physical.properties11.maxMemoryAllocationSize)
 
     def free_bytes(self) -> int:
-        """Of its own memory. Other processes' use counts only where the driver tells of it."""
+        """Free device memory. Other processes' use counts only where the driver reports it."""
         self.require()
         physical, used = self._context.physical, self.local_heap.used_bytes
         heap = physical.memory.memoryTypes[memory_type(self._context, -1, on_host=False)].heapIndex

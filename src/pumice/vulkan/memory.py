@@ -30,7 +30,7 @@ class Allocation:
             block.taints[offset] = self.taint
 
     def part(self, start: int, size: int) -> Allocation:
-        """It does not keep this one from being given back."""
+        """A range of this allocation, which does not keep it alive."""
         part = Allocation(self.block, self.offset + start, size)
         part.taint = self.taint
         return part

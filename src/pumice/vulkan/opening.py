@@ -59,7 +59,7 @@ def _in_child() -> None:
 
 
 def _in_parent() -> None:
-    """A write may now move a page away from where the device finds it."""
+    """After a fork, drops imported pages: copy-on-write may move one from where the device finds it."""
     for device in list(_all):
         device.host_pages.start_afresh()
 

@@ -79,7 +79,7 @@ class PhysicalDevice:
 
     def _query(self) -> None:
         def structures(*wanted: tuple[str, str | None]) -> list[Any]:
-            """One of each. Those whose extension is missing are not asked about, and stay zero."""
+            """One structure of each kind. Those whose extension is missing are not queried, and stay zero."""
             made = [getattr(vk, f"VkPhysicalDevice{name}")() for name, _ in wanted]
             chain(
                 *(x for x, (_, needs) in zip(made, wanted, strict=True) if needs in {None, *self.extensions})
@@ -112,7 +112,7 @@ class PhysicalDevice:
         self.capabilities = corrected(offered, self.properties12.driverID, self.properties.driverVersion)
 
     def _imports_pages(self) -> bool:
-        """A driver may have the extension, and yet allow no buffer on such memory."""
+        """Whether host memory can be imported. A driver may have the extension, yet allow no such buffer."""
         if HOST_MEMORY not in self.extensions:
             return False
         question = vk.VkPhysicalDeviceExternalBufferInfo(

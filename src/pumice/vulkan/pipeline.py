@@ -80,7 +80,7 @@ class Pipelines:
         return pipeline
 
     def _is_this_drivers(self, data: bytes) -> bool:
-        """A driver ignores data with another header, which would then never be replaced."""
+        """Whether cached data has this driver's header. The driver would silently ignore any other."""
         facts = self._context.physical.properties
         header = struct.pack("<III", _HEADER_VERSION, facts.vendorID, facts.deviceID)
         return data.startswith(header + bytes(facts.pipelineCacheUUID), 4)

@@ -119,7 +119,7 @@ class Queue:
             context.lose("a wait ended before its work did")
 
     def _checked(self, result: int, counter: int) -> int:
-        """Some drivers release all waiters after a reset, by setting the counter to 2^64 - 1."""
+        """The timeline counter, unless it shows a reset: some drivers then set it to 2^64 - 1."""
         self._context.check(result, "finish its work")
         if counter > self.submitted:
             self._context.lose("it reports work that was never queued")

@@ -24,7 +24,7 @@ class AttentionConfig:
         return self.matrix.m * max(pitch(self.keys // 4), pitch(self.keys // 8) + pitch(self.matrix.n // 4))
 
     def tile_vec4s(self, lines: int, width: int) -> int:
-        """Room for either orientation."""
+        """Shared memory for a tile of keys or values, whether it is transposed or not."""
         return max(lines * pitch(self.padded(width) // 8), self.padded(width) * pitch(lines // 8))
 
     def shared_vec4s(self, key_width: int, value_width: int) -> int:

@@ -47,7 +47,7 @@ class FlashAttention(AttentionAlgorithm[AttentionConfig]):
         return super().supports(value, device) and bool(_configs(value, device))
 
     def priority(self, value: Value) -> int:
-        """One query would leave a fragment almost empty."""
+        """Low for a single query, which would leave a cooperative matrix almost empty."""
         return -1 if value.shape[-2] == 1 else 1
 
     def configs(self, problem: Problem[Attention], device: Capabilities) -> list[AttentionConfig]:

@@ -43,5 +43,5 @@ def first_query(k: TensorKernel, start: Loader | None, keys: Size) -> Register:
 
 
 def max_of(a: Register, b: Register) -> Register:
-    """It may ignore a NaN score, whose own probability makes the row NaN anyway."""
+    """The online softmax's maximum. It may ignore a NaN, whose probability makes the row NaN anyway."""
     return a.call(Glsl.NMax, b)

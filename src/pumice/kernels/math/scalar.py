@@ -109,7 +109,7 @@ def is_less(a: Register, b: Register) -> Register:
 def _false_for_nan(
     compare: Callable[[Register, Register], Register],
 ) -> Callable[[Register, Register], Register]:
-    """A driver settles `abs(x) >= 0` from the range of `abs` alone."""
+    """Keeps a comparison false for NaN. Drivers fold `abs(x) >= 0` to true otherwise."""
 
     def ordered(a: Register, b: Register) -> Register:
         if a.type.kind != "float" or (a.literal is None and b.literal is None):

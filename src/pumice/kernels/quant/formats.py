@@ -12,7 +12,7 @@ from pumice.spirv import F32, U32, Register
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
 
 
-class Part(Protocol):
+class PartLoader(Protocol):
     """Loads from one of the tensors that hold a quantised weight."""
 
     def __call__(self, index: Index, count: int) -> Vector: ...
@@ -25,7 +25,7 @@ class WeightFormat(Protocol):
     def bits(self) -> int:
         """For each weight, scales aside. GEMV sizes its loads by it."""
 
-    def decode(self, k: TensorKernel, parts: Sequence[Part], index: Index) -> Vector:
+    def decode(self, k: TensorKernel, parts: Sequence[PartLoader], index: Index) -> Vector:
         """The weights at `index`, a row and a vector of columns, as float32."""
 
 
@@ -37,7 +37,7 @@ class ScaledIntegers:
     group: int
     unit: float
 
-    def decode(self, k: TensorKernel, parts: Sequence[Part], index: Index) -> Vector:
+    def decode(self, k: TensorKernel, parts: Sequence[PartLoader], index: Index) -> Vector:
         (row, column), count, per_word = index, vector_width(index), 32 // self.bits
         words, scales = (
             parts[0]((row, column // per_word), count),

@@ -96,7 +96,7 @@ def _export(
 
 
 def _has_gaps(tensor: torch.Tensor) -> bool:
-    """Or overlaps."""
+    """Whether the elements have gaps between them, or overlap."""
     return tensor.layout is torch.strided and not aten.is_non_overlapping_and_dense(tensor)
 
 

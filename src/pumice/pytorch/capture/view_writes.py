@@ -73,11 +73,11 @@ class _ScatteringWrites(TorchDispatchMode):
         if self._is_tracked(source) or (func in _LOSSY and isinstance(source, FunctionalTensor)):
             base, steps = self._origins.get(source, (source, ()))
             for number, view in enumerate(tree_leaves(results)):
-                self._origins[view] = base, (*steps, _Step(func, args[1:], kwargs, number))
+                self._origins[view] = base, (*steps, _ViewStep(func, args[1:], kwargs, number))
         return results
 
 
-class _Step(NamedTuple):
+class _ViewStep(NamedTuple):
     """A view operator, its settings, and which of its results was taken."""
 
     func: Any
@@ -86,7 +86,7 @@ class _Step(NamedTuple):
     number: int
 
 
-def _positions(base: Tensor, steps: Sequence[_Step]) -> Tensor:
+def _positions(base: Tensor, steps: Sequence[_ViewStep]) -> Tensor:
     """Where in the flattened `base` each element of the view lies."""
     positions = torch.arange(base.numel(), device=base.device).view(base.shape)
     for func, args, kwargs, number in steps:

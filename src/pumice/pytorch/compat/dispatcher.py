@@ -32,7 +32,7 @@ def is_mutating(target: object) -> bool:
 
 
 def is_dispatched(operator: Any) -> bool:
-    """TorchScript's own built-ins are not."""
+    """Whether the dispatcher knows it. It does not know TorchScript's built-ins."""
     return torch._C._dispatch_has_kernel(operator.name())
 
 

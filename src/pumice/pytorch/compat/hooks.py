@@ -22,7 +22,7 @@ _place: list[torch.device] = []
 
 
 def claim(module: object) -> None:
-    """PyTorch has one slot for such a device."""
+    """Registers "vk" in PrivateUse1, PyTorch's one slot for an outside device."""
     holder = _C._get_privateuse1_backend_name()
     if holder != "privateuseone" or hasattr(torch, holder):
         raise DeviceError(
@@ -65,7 +65,7 @@ def implement_the_rest(function: Callable[..., Any]) -> None:
 
 
 def _hidden(function: Any) -> Any:
-    """From Dynamo, which would compile a kernel at a graph break. `compiler.disable` would cost each call."""
+    """Hides it from Dynamo, which would compile it at a graph break. `compiler.disable` is slower."""
     frames, code = _C._dynamo.eval_frame, getattr(function, "__code__", None) or function.__call__.__code__
     frames.set_code_exec_strategy(
         code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
@@ -91,7 +91,7 @@ def computing_operators() -> Iterator[Any]:
 
 
 def mend(new_storage: Callable[[int], torch.UntypedStorage], synchronize: Callable[[], None]) -> None:
-    """What would crash or raise, because PyTorch expects such a device to have an allocator in C++."""
+    """Patches what would crash or raise, because PyTorch expects a device to have a C++ allocator."""
     make = torch.UntypedStorage.__new__
 
     def storage(kind: type, *args: Any, **kwargs: Any) -> Any:
@@ -132,7 +132,7 @@ def mend(new_storage: Callable[[int], torch.UntypedStorage], synchronize: Callab
 
 
 def include_generator(get_state: Callable[[], Tensor], set_state: Callable[[Tensor], None]) -> None:
-    """Where PyTorch saves and restores generators, but would leave this device's out."""
+    """Patches where PyTorch saves and restores generators, but would leave this device's out."""
 
     def device_states(original: Callable[..., Any], *args: Any) -> Any:
         # Checkpointing looks for devices only among the positional arguments.

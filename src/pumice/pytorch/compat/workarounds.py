@@ -27,7 +27,7 @@ def tracing() -> Iterator[None]:
 
 @contextmanager
 def mended_tracing() -> Iterator[None]:
-    """Some thread must hold `tracing_lock` for it."""
+    """Patches PyTorch's tracing for the block. Some thread must hold `tracing_lock`."""
     lstm_layer: Any = decompositions.one_layer_lstm
 
     def lstm_layer_with_flat_state(*args: Any, **kwargs: Any) -> Any:
@@ -55,7 +55,7 @@ def filtering_frames(keep: Callable[[StackSummary], StackSummary]) -> Iterator[N
 
 @contextmanager
 def _replaced(owner: object, name: str, replacement: object) -> Iterator[None]:
-    """Some of the names exist only in some versions of PyTorch."""
+    """Sets an attribute for the block. It need not exist: some do only in some versions of PyTorch."""
     had_one, original = name in vars(owner), vars(owner).get(name)
     setattr(owner, name, replacement)
     try:

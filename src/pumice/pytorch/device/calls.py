@@ -74,7 +74,7 @@ def is_same_view(a: Tensor, b: Tensor) -> bool:
 
 
 def may_be_refused(target: Tensor, tensors: list[Tensor]) -> bool:
-    """Most operators refuse to write where elements overlap. The CPU knows which."""
+    """Whether `target` overlaps itself or an operand. Most operators then raise, and the CPU knows which."""
     if any(stride == 0 and size > 1 for size, stride in zip(target.shape, target.stride(), strict=True)):
         return target.numel() > 0
     dense = [x for x in tensors if x.numel() and memory.dense_order(x.shape, x.stride()) is not None]

@@ -36,7 +36,7 @@ def taint_log() -> TaintLog:
 
 
 class StorageOwner:
-    """A storage owns one."""
+    """Ties device memory to a PyTorch storage, and returns it to the free list when that dies."""
 
     __slots__ = ("memory",)
 
@@ -53,13 +53,13 @@ class StorageOwner:
 
 
 def size_class(nbytes: int) -> int:
-    """At most an eighth more."""
+    """Rounds up, by at most an eighth, so that freed memory fits other tensors."""
     step = max(_LEAST_BYTES, 1 << max(nbytes.bit_length() - 4, 0))
     return max(-(-nbytes // step), 1) * step
 
 
 def take(size: int) -> StorageOwner:
-    """`size` is a size class."""
+    """Memory from the free list, or else from the device. `size` is a size class."""
     try:
         memory = _free[size].pop()
         _Usage.cached -= size
@@ -94,7 +94,7 @@ def empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dty
 
 
 def memory_of(tensor: Tensor) -> Allocation:
-    """All of its storage's."""
+    """The allocation behind the tensor's whole storage."""
     storage = tensor.untyped_storage()
     if (buffer := getattr(storage, "_buffer", None)) is not None:
         return buffer.memory  # type: ignore[no-any-return]

@@ -21,7 +21,7 @@ _FORMS: dict[str, Callable[..., Any]] = {
 
 
 def form_of(operator: Any) -> Callable[..., Any] | None:
-    """It is for float32 tensors only: other types round between its steps, or promote otherwise."""
+    """The operator with its floats as tensors. For float32 only: other types would round differently."""
     name, overload = schema_of(operator).name.partition("::")[2], overload_name(operator)
     form = _FORMS.get(name.removesuffix("_")) if overload in ("default", "Tensor", "Scalar") else None
     if form is None or not name.endswith("_"):

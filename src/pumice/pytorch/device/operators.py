@@ -73,7 +73,7 @@ class Operator:
         return any(result.alias_info is not None for result in schema_of(self._operator).returns)
 
     def _plan(self, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Plan | str:
-        """Or why the CPU must run it; nothing, where the CPU is only to raise its error."""
+        """The plan, or why the CPU must run the call. The reason is empty if the CPU will only raise."""
         operands = [
             DeviceTensor(tuple(x.shape), x.stride(), x.dtype, (x.data_ptr() & 15) // x.itemsize)
             for x in call.tensors

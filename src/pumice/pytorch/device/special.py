@@ -65,7 +65,7 @@ def equal(a: Tensor, b: Tensor) -> bool:
 def batch_norm(
     x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *settings: Any
 ) -> Any:
-    """This one changes the running statistics although its schema says that it does not."""
+    """`native_batch_norm`, which changes the running statistics although its schema says not."""
     x = x.contiguous(memory_format=suggest_memory_format(x))  # the result's layout, as on the CPU
     if mean is None:
         return aten._native_batch_norm_legit(x, weight, bias, training, *settings)
@@ -85,7 +85,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """PyTorch would hand such a device the matmuls and the softmax one by one."""
+    """Keeps attention whole. PyTorch would hand an outside device its matmuls and softmax one by one."""
     tensors = [x for x in (query, key, value, attn_mask) if x is not None]
     is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     is_real = all(type(x) in (Tensor, torch.nn.Parameter) and not is_functional(x) for x in tensors)

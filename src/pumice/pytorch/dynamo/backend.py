@@ -177,5 +177,5 @@ class _Runner:
 
 
 def _for_host(argument: Any) -> Any:
-    """An ordinary input of this graph may be a weight of another."""
+    """An argument for the host, not marked as shared with NumPy: it may be a weight of another graph."""
     return changes.unexposed(argument) if changes.is_watched(argument) else argument

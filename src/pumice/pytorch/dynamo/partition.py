@@ -45,7 +45,7 @@ def _save_compared(equality: Node) -> None:
 
 
 def _draws(node: Node) -> bool:
-    """Attention counts as random even without dropout."""
+    """Whether it draws random numbers. PyTorch tags attention as random even without dropout."""
     if not is_random(node.target):
         return False
     names = [formal.name for formal in schema_of(node.target).arguments]
@@ -55,7 +55,7 @@ def _draws(node: Node) -> bool:
 
 
 def _apply_mask_apart(dropout: Node) -> None:
-    """Then only the mask is saved, a byte for each element, and the result is recomputed from it."""
+    """Splits dropout, so that only its mask is saved, a byte an element, and its result is recomputed."""
     x, p, train = dropout.args
     parts = {user.args[1]: user for user in dropout.users}
     if len(dropout.users) != 2 or len(parts) != 2 or train is False or not isinstance(p, float) or p >= 1:

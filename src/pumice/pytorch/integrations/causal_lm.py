@@ -149,7 +149,7 @@ def _fixed_rotation(model: Any) -> Iterator[None]:
 
 
 class _Layer(StaticLayer):
-    """Full length, even where the model's window slides: its mask sees to that."""
+    """One layer's KV cache. It has the full length even for a sliding window, which the mask applies."""
 
     def __init__(self, keys: Tensor, values: Tensor, start: Tensor) -> None:
         super().__init__(keys.shape[2])

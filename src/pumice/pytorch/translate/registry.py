@@ -80,6 +80,6 @@ def _overloads(operators: Sequence[OpOverload | OpOverloadPacket]) -> Iterator[O
 
 
 def _is_functional(overload: OpOverload) -> bool:
-    """A packet also holds `out=` forms, and TorchScript's for plain numbers."""
+    """Leaves out a packet's `out=` forms, and TorchScript's overloads for plain numbers."""
     schema = schema_of(overload)
     return not schema.is_mutable and all(isinstance(x.type, torch.TensorType) for x in schema.returns)

@@ -16,7 +16,7 @@ _LONG_ROW, _CHUNK = 1 << 15, 1 << 12
 
 
 def reduced_axes(x: Value, dims: Dims) -> list[int]:
-    """No dimensions at all mean every one."""
+    """The axes that `dims` names. An empty list names all of them."""
     dims = [dims] if isinstance(dims, int) else dims or range(x.rank)
     return sorted(axis_of(x, dim) for dim in dims) if x.rank else []
 
