@@ -65,6 +65,7 @@ def test_as_few_devices_as_will_do(three, layers, used):
     assert max(held(program)) <= layers * LAYER and all(held(program)[:used])
 
 
+@pytest.mark.slow
 def test_a_cut_program_is_a_program(three, tmp_path):
     model, x, options = stack(), torch.randn(4, 64), {"device": three, "memory_limit": 4 * LAYER}
     program = pumice.compile(model, (x,), dynamic_shapes=({0: torch.export.Dim("rows")},), **options)

@@ -240,6 +240,7 @@ def test_a_lost_device(driver, case, tmp_path, where):
         (False, "TIMEOUT", 2**64),
     ],
 )
+@pytest.mark.slow
 def test_a_reset_driver_that_reports_success(driver, case, polls, waited, excess):
     """It runs nothing, so the staging memory still holds the result of the call before."""
     _, path, ids, want = case
@@ -265,6 +266,7 @@ def test_a_reset_driver_that_reports_success(driver, case, polls, waited, excess
 
 
 @pytest.mark.parametrize("kind", ["program", "language model"])
+@pytest.mark.slow
 def test_a_lost_programs_memory_goes_before_its_successor_loads(driver, case, kind):
     lost = pumice.load(case[1]) if kind == "program" else pumice.CausalLM(small("gpt2"), 16)
     heap = open_device().local_heap

@@ -47,6 +47,7 @@ def test_an_additive_mask(dtype):
 
 
 @pytest.mark.parametrize(("queries", "keys", "width"), [(1, 300, 64), (200, 200, 128), (130, 64, 40)])
+@pytest.mark.slow
 def test_half_attention_is_one_kernel(device, queries, keys, width):
     q, k, v = tensors(torch.float16, queries, keys, width)
     assert kernels(check(F.scaled_dot_product_attention, q * 3, k, v)) == expected_kernels(device, queries)

@@ -52,6 +52,7 @@ def test_every_config(device, monkeypatch, dtype, share):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize(("m", "n", "k"), [(40, 48, 24), (33, 35, 37), (6, 10, 2), (36, 44, 100)])
+@pytest.mark.slow
 def test_orientations_and_ragged_sizes(device, restrict, dtype, m, n, k):
     def matmuls(a, at, b, bt):
         return a @ b, at.mT @ bt.mT

@@ -42,6 +42,7 @@ def test_a_pair_stays_apart_if_one_is_wanted_elsewhere():
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])
+@pytest.mark.slow
 def test_every_config(monkeypatch, restrict, quantize):
     restrict(software=False)
     layer, x = nn.Linear(2080, 12), torch.randn(1, 2080)

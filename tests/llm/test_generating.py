@@ -224,6 +224,7 @@ def test_limits_and_bad_tokens(lm, model):
     assert lm.generate([[5, 9]]).tolist() == model.generate(torch.tensor([[5, 9]])).tolist()
 
 
+@pytest.mark.slow
 def test_a_config_that_asks_for_more_is_refused_until_overridden():
     model = small("llama")
     model.generation_config.update(no_repeat_ngram_size=2, min_p=0.1, do_sample=True)
@@ -233,6 +234,7 @@ def test_a_config_that_asks_for_more_is_refused_until_overridden():
     assert lm.generate([[3]], no_repeat_ngram_size=None, do_sample=False, eos_token_id=None).shape == (1, 8)
 
 
+@pytest.mark.slow
 def test_an_overflow_is_an_error_and_spoils_no_later_call():
     model = small("llama")
     model.model.embed_tokens.weight.data[50] = torch.nan

@@ -103,6 +103,7 @@ def test_long_rows_are_read_once_too(name, shape, dim):
     assert [sum(source.type.numel >= x.numel() for source in node.reads) for node in nodes] == [1, 0]
 
 
+@pytest.mark.slow
 def test_long_rows_in_a_saved_program_with_a_dynamic_batch():
     def model(x):
         return (

@@ -49,6 +49,7 @@ def assert_like_eager(program, model, make):
 
 @pytest.mark.parametrize("model", DEPENDENT)
 @pytest.mark.parametrize("example", LAYOUTS)
+@pytest.mark.slow
 def test_the_examples_layout_is_right_and_any_other_is_refused(model, example):
     program = pickle.loads(pickle.dumps(pumice.compile(model, (LAYOUTS[example](5),))))
     assert_like_eager(program, model, lambda: LAYOUTS[example](5))

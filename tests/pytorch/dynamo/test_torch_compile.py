@@ -155,6 +155,7 @@ def convolutional():
 @pytest.mark.parametrize(
     ("build", "x"), [(Attending, torch.arange(12).view(2, 6) % 5), (convolutional, torch.randn(2, 4, 9, 9))]
 )
+@pytest.mark.slow
 def test_training_follows_eager(uploads, build, x):
     ours = build()
     theirs, compiled = copy.deepcopy(ours), fast(ours)
