@@ -15,7 +15,6 @@ import numpy as np
 import torch
 import workloads
 from measuring import median_ms, relative_error, simulate_quantization
-from peers import with_llama_cpp
 
 import pumice
 
@@ -86,6 +85,12 @@ def measure(quantize: Any, ready: Any, turn: Any) -> dict[str, float]:
         }
 
 
+def llama_cpp(folder: Path) -> Any:
+    from peers import with_llama_cpp  # only now, since it needs the `gguf` package
+
+    return with_llama_cpp.Peer(folder, list(FORMATS))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -96,7 +101,7 @@ def main() -> None:
         ready, turn = manager.Barrier(len(FORMATS) + 1), manager.Lock()
         futures = [pool.submit(measure, quantize, ready, turn) for quantize in FORMATS.values()]
         try:
-            peer = options.llama_cpp and with_llama_cpp.Peer(options.llama_cpp, list(FORMATS))
+            peer = options.llama_cpp and llama_cpp(options.llama_cpp)
         finally:
             ready.wait()
         ours = [future.result() for future in futures]

@@ -142,6 +142,9 @@ def main() -> None:
     driver = None
     if testing and command[:1] == ["--driver"] and len(command) > 1:
         _, driver, *command = command
+    if command == ["--help"]:
+        print(__doc__)
+        return
     if not command:
         sys.exit(__doc__)
     environment = {} if not testing and has_driver(testing) else from_conda_forge()
