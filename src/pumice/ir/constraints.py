@@ -1,11 +1,23 @@
 """Constraints on a graph's sizes. They are checked with a call's numbers, never by symbolic proof."""
 
-from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
 
-from pumice.ir.indexing import Index, Shape
+from pumice.ir.indexing import Index, Shape, affine_strides
 from pumice.ir.ops import Window
-from pumice.ir.symbolic import Atom, IndexVariable, Minimum, Quotient, Size, Sizes, Symbol, evaluate, terms
+from pumice.ir.symbolic import (
+    Atom,
+    IndexVariable,
+    Minimum,
+    Quotient,
+    Size,
+    Sizes,
+    Symbol,
+    evaluate,
+    maximum,
+    minimum,
+    terms,
+)
 
 _WORD = 2**32
 
@@ -68,6 +80,29 @@ def stays_inside(sizes: Sizes, index: Index, shape: Shape, source: Shape) -> boo
     return all(
         low >= 0 and high < size for (low, high), size in zip(spans, _numbers(sizes, source), strict=True)
     )
+
+
+def as_guards(found: ShapeConstraint) -> Iterator[Size]:
+    """Expressions that must not be negative. A view is left out where its index divides."""
+    arguments: Any = found.arguments
+    if found.test is is_shape:
+        yield from arguments[0]
+    elif found.test in (same, broadcasts):
+        for a, b in zip(reversed(arguments[0]), reversed(arguments[1]), strict=False):
+            yield from () if found.test is broadcasts and a == 1 else (a - b, b - a)
+    elif found.test is fits:
+        yield from (x for part, whole in zip(*arguments, strict=True) for x in (part, whole - part))
+    elif found.test is divides:
+        yield -(arguments[1] % maximum(arguments[0], 1))
+    elif found.test is slides:
+        yield from (size - 1 for size in arguments[1])
+    else:
+        index, shape, source = arguments
+        for position, size in zip(index, source, strict=True):
+            if (linear := affine_strides(position, shape)) is not None:
+                steps = [stride * (count - 1) for stride, count in zip(linear[1], shape, strict=True)]
+                yield linear[0] + sum(minimum(step, 0) for step in steps)
+                yield size - 1 - linear[0] - sum(maximum(step, 0) for step in steps)
 
 
 def _numbers(sizes: Sizes, shape: Shape) -> list[int]:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pumice.ir.indexing import Index, Shape
 from pumice.ir.scalar import Scalar, arity
-from pumice.ir.symbolic import Size
+from pumice.ir.symbolic import Size, symbol
 from pumice.ir.types import DType, Number
 from pumice.ir.weight import Weight as Weight
 
@@ -21,6 +21,19 @@ class Op:
 @dataclass(frozen=True)
 class Input(Op):
     name: str
+
+
+@dataclass(frozen=True)
+class Argument(Op):
+    """A scalar of 32 or 64 bits that a launch passes by value. Only "vk" has any, so no file does."""
+
+    first_word: int
+    """Its place among the launch's 32-bit words."""
+
+    @staticmethod
+    def word(place: int) -> Size:
+        """How a kernel's parameters name a word."""
+        return symbol(f"word{place}")
 
 
 @dataclass(frozen=True)

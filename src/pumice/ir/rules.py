@@ -38,7 +38,7 @@ def rules(value: Value) -> Rules:
 
 def _operand_counts(op: ops.Op) -> range:
     match op:
-        case ops.Input() | ops.Constant() | ops.State() | ops.Fill() | ops.Iota():
+        case ops.Input() | ops.Argument() | ops.Constant() | ops.State() | ops.Fill() | ops.Iota():
             least = most = 0
         case ops.Elementwise(function):
             least = most = arity(function)

@@ -107,7 +107,7 @@ class Minimum(Operation):
     def apply(self, left: Any, right: Any) -> Any:
         if isinstance(left, np.ndarray) or isinstance(right, np.ndarray):
             return np.minimum(left, right)
-        return minimum(left, right)
+        return min(left, right) if isinstance(left, int) and isinstance(right, int) else minimum(left, right)
 
     def __repr__(self) -> str:
         return f"min({self.left}, {self.right})"
@@ -282,7 +282,17 @@ def substitute(size: Size, values: Mapping[str, Any]) -> Any:
 
 
 def evaluate(size: Size, values: Mapping[str, int]) -> int:
-    return int(substitute(size, values))
+    if isinstance(size, int):
+        return size
+    total = 0
+    for atoms, term in size.terms.items():
+        for atom in atoms:
+            if isinstance(atom, Operation):
+                term *= atom.apply(evaluate(atom.left, values), evaluate(atom.right, values))
+            else:
+                term *= values[atom.name]
+        total += term
+    return int(total)
 
 
 def hint(size: Size) -> int:

@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 from pumice.ir import ops
-from pumice.ir.constraints import ShapeConstraint, stays_inside
+from pumice.ir.constraints import ShapeConstraint, as_guards, stays_inside
 from pumice.ir.graph import Graph
 from pumice.ir.rules import rules
-from pumice.ir.symbolic import Sizes, Symbol, leaves
+from pumice.ir.symbolic import Size, Sizes, Symbol, hint, leaves
 from pumice.ir.value import Value
 
 
@@ -87,3 +87,9 @@ def _broken(value: Value, rule: str) -> InvalidGraphError:
     operands = ", ".join(str(x.type) for x in value.operands)
     place = f", in {value.origin.module or value.origin.operator}" if value.origin else ""
     return InvalidGraphError(f"{rule}: {value.type} = {value.op} of ({operands}){place}")
+
+
+def guards_of(graph: Graph) -> Iterator[Size]:
+    """What `verify_values` checks at the example's sizes, as expressions that no sizes may make negative."""
+    for found in dict.fromkeys(found for found, _, _ in _constraints(graph.values)):
+        yield from (guard for guard in as_guards(found) if hint(guard) >= 0)

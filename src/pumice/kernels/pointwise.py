@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from pumice.ir import Index, Size
 from pumice.ir.indexing import unflatten
-from pumice.ir.symbolic import ceil_div, hint
+from pumice.ir.size_classes import likely_at_most
+from pumice.ir.symbolic import ceil_div
 from pumice.kernels.operands import Loader, Result, Storer
 from pumice.kernels.tensor_kernel import TensorKernel
 from pumice.kernels.vectors import element, widest_vector
@@ -35,7 +36,9 @@ class _SectionEmitter:
         self.width = widest_vector(self.layout.type.numel, min(x.store.itemsize for x in results))
         self.vectors, self.threads = self.layout.type.numel // self.width, min(_THREADS, device.max_threads)
         # One access a thread would leave too few in flight to keep the memory busy.
-        is_large = hint(self.vectors) >= _LARGE_GROUPS * device.cores * self.threads and not device.software
+        is_large = not device.software and likely_at_most(
+            _LARGE_GROUPS * device.cores * self.threads, self.vectors
+        )
         self.per_thread = max(_VECTORS_WHEN_LARGE // len(results), 1) if is_large else 1
         self.groups = ceil_div(self.vectors, self.threads * self.per_thread)
 

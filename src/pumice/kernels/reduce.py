@@ -6,6 +6,7 @@ from functools import partial, reduce
 from pumice.ir import Index, Scalar, Size, Value, build, ops
 from pumice.ir.indexing import unflatten
 from pumice.ir.scalar import identity
+from pumice.ir.size_classes import likely_at_most, typical
 from pumice.ir.symbolic import ceil_div, hint, product
 from pumice.kernels.loop_limits import short_chunks
 from pumice.kernels.math import scalar
@@ -18,6 +19,8 @@ from pumice.spirv import Capabilities, all_reduce
 _UNROLLED_STEPS = 8
 """A row that each thread covers in this many vectors stays in registers between the reductions."""
 _STEPS_WHEN_BUSY = 4
+_WIDTHS, _WIDTHS_ON_A_CPU = (16, 128, 2048, 8192), (32,)
+"""The size classes of a row, in vectors."""
 _LONG_ROW, _CHUNK = 1 << 16, 1 << 12
 
 
@@ -63,11 +66,11 @@ class _Rows:
         rows = product(self.shape[axis] for axis in kept) // self.rows_per_vector
         self.width = product(self.shape[axis] for axis in self.reduced) // self.columns_per_vector
 
-        is_wide = along_rows and hint(self.width) > 256 * _UNROLLED_STEPS
-        most = k.device.reduction_threads(1024 if is_wide else 256)
-        busy = hint(rows) * hint(self.width) >= k.device.cores * most * _STEPS_WHEN_BUSY or along_rows
-        wanted = power_of_two(ceil_div(hint(self.width), _STEPS_WHEN_BUSY if busy else 1))
-        per_row = min(wanted, most if along_rows else most // min(8, power_of_two(hint(rows))))
+        width = typical(self.width, _WIDTHS_ON_A_CPU if k.device.software else _WIDTHS)
+        most = k.device.reduction_threads(1024 if along_rows and width > 256 * _UNROLLED_STEPS else 256)
+        busy = along_rows or likely_at_most(k.device.cores * most * _STEPS_WHEN_BUSY, rows * self.width)
+        wanted = power_of_two(ceil_div(width, _STEPS_WHEN_BUSY if busy else 1))
+        per_row = min(wanted, most if along_rows else most // min(8, power_of_two(typical(rows, [8]))))
         threads = max(per_row, most // 2) if along_rows else most
         self.threads_per_row, per_group = per_row, threads // per_row
         group, thread = k.launch(ceil_div(rows, per_group), threads, subgroups=per_row > 1)
@@ -111,7 +114,7 @@ def power_of_two(at_least: Size) -> int:
 @expands(ops.Reduce, Stage.SPLIT)
 def _split_long_rows(value: Value, device: Capabilities) -> Value:
     """A few very long rows would each occupy one workgroup, so chunks of them are reduced first."""
-    if hint(_width(value)) < _LONG_ROW or hint(value.numel) >= device.cores:
+    if likely_at_most(_width(value), _LONG_ROW - 1) or likely_at_most(device.cores, value.numel):
         return value
     return _in_two_passes(value, ceil_div(_width(value), _CHUNK), _CHUNK)
 

@@ -6,7 +6,8 @@ from functools import partial
 from pumice.ir import Index, Size, Value, build, elementwise, ops
 from pumice.ir.indexing import unflatten
 from pumice.ir.scalar import identity
-from pumice.ir.symbolic import ceil_div, hint, product
+from pumice.ir.size_classes import likely_at_most, typical
+from pumice.ir.symbolic import ceil_div, product
 from pumice.kernels.loop_limits import short_chunks
 from pumice.kernels.math import scalar
 from pumice.kernels.reduce import power_of_two
@@ -31,8 +32,10 @@ class ReduceThenScan(FixedAlgorithm[ops.Scan]):
         kept = [other for other in load.order if other != axis]
         rows, width = product(shape[other] for other in kept), shape[axis]
         threads = k.device.reduction_threads(256)
-        busy = hint(rows) >= k.device.cores * threads
-        per_row = 1 if busy else min(power_of_two(ceil_div(hint(width), _LEAST_PER_THREAD)), threads)
+        busy = likely_at_most(k.device.cores * threads, rows)
+        per_row = (
+            1 if busy else min(power_of_two(ceil_div(typical(width, [2048]), _LEAST_PER_THREAD)), threads)
+        )
         group, thread = k.launch(ceil_div(rows, threads // per_row), threads, subgroups=per_row > 1)
         has_row, row = k.guard(group * (threads // per_row) + thread // per_row, rows)
         start, chunk = unflatten(row, shape, kept), ceil_div(width, per_row)
@@ -60,7 +63,7 @@ def _split_long_rows(value: Value, device: Capabilities) -> Value:
     """Scans a few very long rows in chunks, since each row would otherwise have one workgroup."""
     assert isinstance(value.op, ops.Scan)
     width = value.shape[value.op.axis]
-    if hint(width) < _LONG_ROW or hint(value.numel) >= hint(width) * device.cores:
+    if likely_at_most(width, _LONG_ROW - 1) or likely_at_most(width * device.cores, value.numel):
         return value
     return _scan_then_propagate(value, value.op, ceil_div(width, _CHUNK), _CHUNK)
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 from pumice.ir import DType, Index, Value, build
 from pumice.ir.indexing import row_major
 from pumice.ir.ops import Sort
-from pumice.ir.symbolic import bounds, ceil_div, minimum
+from pumice.ir.size_classes import surely_at_most
+from pumice.ir.symbolic import ceil_div, minimum
 from pumice.kernels.math import scalar
 from pumice.kernels.operands import Loader, Storer
 from pumice.kernels.pointwise import own_vector
@@ -21,7 +22,7 @@ def _in_rounds(value: Value, _device: Capabilities) -> Value:
     (keys,), op = value.operands, value.op
     assert isinstance(op, Sort)
     order, run = build.broadcast(build.iota(keys.shape, op.axis), keys.shape), 1
-    while run < min(bounds(keys.shape[op.axis])[1], 2**31):
+    while run < 2**31 and not surely_at_most(keys.shape[op.axis], run):
         ways = _FIRST_MERGE if run == 1 else min(_LATER_MERGES, 2**31 // run)
         order = Value(replace(op, run=run, ways=ways), [keys, order], DType.INT32, keys.shape)
         run *= ways

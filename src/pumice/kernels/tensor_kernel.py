@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import reduce
 from typing import cast
 
+from pumice.ir.size_classes import typical
 from pumice.ir.symbolic import (
     Atom,
     IndexVariable,
@@ -17,7 +18,6 @@ from pumice.ir.symbolic import (
     bounds,
     ceil_div,
     has_variables,
-    hint,
     minimum,
     polynomial,
     product,
@@ -87,7 +87,10 @@ class TensorKernel(Kernel):
             yield from range(extent)
             return
         longest = self.device.longest_loop
-        copies = 1 if longest is None else min(hint(extent) // longest + 1, _MOST_COPIES)
+        copies = 1
+        if longest is not None:
+            length = typical(extent, [longest * most - 1 for most in (1, 16, _MOST_COPIES)])
+            copies = min(length // longest + 1, _MOST_COPIES)
         with self.over(ceil_div(extent, copies)) as iteration:
             for copy in range(copies):
                 inside, index = (

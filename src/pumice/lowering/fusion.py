@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from pumice.ir import Graph, Index, Value, ops
 from pumice.ir.graph import behind_views
 from pumice.ir.indexing import axes, broadcast_index, invert
+from pumice.ir.size_classes import is_guarded
 from pumice.ir.symbolic import hint
 from pumice.kernels.registry import Algorithm, supporting
 from pumice.spirv import Capabilities
@@ -58,12 +59,15 @@ def fuse(graph: Graph, device: Capabilities) -> dict[Value, Group]:
     owners = _grow_heavy_groups(graph, heavy, needed)
     readings: dict[Value, set[_Reading]] = {value: set() for value in graph.values}
     depths = dict.fromkeys(graph.values, 0)
-    groups = {}
+    groups, uniform = {}, _uniform(graph)
     for value in reversed(graph.values):
         if isinstance(value.op, ops.Input | ops.Persistent):
             continue
         group = owners.get(value)
-        if group is None and (value in needed or not _can_inline(value, readings[value], depths[value])):
+        is_cheap = is_free(value) or value in uniform
+        if group is None and (
+            value in needed or not _can_inline(value, readings[value], depths[value], is_cheap)
+        ):
             group = Group((), (value,))
         if group is not None:
             readings[value], depths[value] = {_Reading(group, 0, False)}, 0
@@ -86,7 +90,7 @@ def is_free(value: Value) -> bool:
     if isinstance(value.op, ops.Cast):
         source = value.operands[0].dtype
         return source.is_float and value.dtype.is_float and source.itemsize < value.dtype.itemsize
-    return isinstance(value.op, ops.View | ops.Fill | ops.Iota | ops.Dequantize)
+    return isinstance(value.op, ops.View | ops.Argument | ops.Fill | ops.Iota | ops.Dequantize)
 
 
 def inverse_of(view: Value) -> Index | None:
@@ -94,7 +98,7 @@ def inverse_of(view: Value) -> Index | None:
     return invert(view.op.index, view.shape, view.operands[0].shape)
 
 
-def _can_inline(value: Value, readings: set[_Reading], depth: int) -> bool:
+def _can_inline(value: Value, readings: set[_Reading], depth: int, is_cheap: bool) -> bool:
     if (
         isinstance(value.op, ops.Copy)
         or (depth > _DEEPEST and value.operands)
@@ -102,7 +106,7 @@ def _can_inline(value: Value, readings: set[_Reading], depth: int) -> bool:
     ):
         return False
     once = len({reading.group for reading in readings}) == 1 and len(readings) <= _MOST_PATHS
-    return is_free(value) or (once and not any(reading.repeated for reading in readings))
+    return is_cheap or (once and not any(reading.repeated for reading in readings))
 
 
 def _through(reading: _Reading, value: Value, position: int, rereads: bool) -> _Reading:
@@ -115,8 +119,19 @@ def _through(reading: _Reading, value: Value, position: int, rereads: bool) -> _
     moves = isinstance(op, ops.View | ops.Pad | ops.Concat) or (isinstance(op, ops.Gather) and position == 0)
     path = hash((reading.path, value.serial, position)) if moves else reading.path
     widens = not isinstance(op, ops.Pad | ops.Concat) and hint(value.numel) > hint(operand.numel)
-    # Where little is computed in all, another dispatch would cost more than doing it twice.
-    return _Reading(reading.group, path, reading.repeated or (widens and hint(value.numel) > 1 << 14))
+    # Where little is computed in all, as in one eager operator, redoing it beats another dispatch.
+    is_costly = hint(value.numel) > 1 << 14 and not is_guarded()
+    return _Reading(reading.group, path, reading.repeated or (widens and is_costly))
+
+
+def _uniform(graph: Graph) -> set[Value]:
+    """Scalars, and a seed's two words, that follow from sizes and arguments. No memory is read for them."""
+    found: set[Value] = set()
+    for value in graph.values:
+        reads_memory = isinstance(value.op, ops.Input | ops.Persistent | ops.Copy)
+        if value.numel in (1, 2) and not reads_memory and found.issuperset(value.operands):
+            found.add(value)
+    return found
 
 
 def _grow_heavy_groups(

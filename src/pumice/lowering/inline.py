@@ -22,7 +22,7 @@ from pumice.kernels.vectors import (
     vector_width,
 )
 from pumice.lowering.fusion import inverse_of
-from pumice.spirv import I32, Buffer
+from pumice.spirv import I32, Buffer, composite
 from pumice.spirv.formats import rounded
 
 _CONTRACTIBLE = (Scalar.ADD, Scalar.SUB, Scalar.MUL)
@@ -108,6 +108,9 @@ class Inliner:
         match value.op:
             case ops.Fill(number):
                 return [scalar.literal(k, number, value.dtype)]
+            case ops.Argument(first):
+                words = [k.integer(ops.Argument.word(first + at)) for at in range(value.dtype.itemsize // 4)]
+                return [composite(words).bitcast(format_of(value.dtype).type)]
             case ops.Iota(expression):
                 (position,) = compose((expression,), index)
                 numbers = [k.integer(at_element(position, at)) for at in range(vector_width([position]))]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 from pumice import cache
 from pumice.archive.sizes import SizeReader, SizeWriter
 from pumice.ir import Size
+from pumice.ir.size_classes import is_guarded
 from pumice.ir.symbolic import Symbol
 from pumice.spirv import Binary, Parameter, Source
 
@@ -21,7 +22,7 @@ class BuiltKernel(NamedTuple):
 
 
 def cached(key: Hashable, build: Callable[[], BuiltKernel]) -> BuiltKernel:
-    if cache.folder() is None:
+    if cache.folder() is None or is_guarded():  # guards are found by building, and are kept with their plan
         return build()
     key = (cache.source_version(), key)
     if (known := cache.load("kernels", key, _decode)) is not None:
@@ -31,41 +32,58 @@ def cached(key: Hashable, build: Callable[[], BuiltKernel]) -> BuiltKernel:
 
 
 def _encode(built: BuiltKernel) -> bytes:
-    binary, writer = built.binary, SizeWriter()
+    writer = SizeWriter()
+    header = {
+        "binary": describe_binary(built.binary, writer),
+        "sizes": writer.sizes((built.groups, built.instructions)),
+        "candidates": built.candidates,
+        "symbols": writer.symbols,
+    }
+    return json.dumps(header).encode() + b"\n" + built.binary.code
+
+
+def _decode(data: bytes) -> BuiltKernel:
+    line, _, code = data.partition(b"\n")
+    header = json.loads(line)
+    reader = reader_of(header["symbols"])
+    groups, instructions = reader.sizes(header["sizes"])
+    return BuiltKernel(
+        restore_binary(header["binary"], code, reader), groups, instructions, header["candidates"]
+    )
+
+
+def reader_of(symbols: dict[str, Any]) -> SizeReader:
+    """A saved file may name its symbols in only one way, but a kernel's may have any name."""
+    reader = SizeReader({})
+    reader.symbols = {
+        name: Symbol(name, x["low"], float("inf") if x["high"] is None else x["high"], x["typical"])
+        for name, x in symbols.items()
+    }
+    return reader
+
+
+def describe_binary(binary: Binary, writer: SizeWriter) -> dict[str, Any]:
+    """All but its code, as JSON."""
 
     def parameters(listed: tuple[Parameter, ...]) -> list[Any]:
         return [(x.source.name, None if x.key is None else writer.size(cast(Size, x.key))) for x in listed]
 
-    header = {
+    return {
         "name": binary.name,
         "subgroup_size": binary.subgroup_size,
         "pushed": parameters(binary.pushed),
         "overflow": parameters(binary.overflow),
         "reads": sorted(binary.reads),
         "writes": sorted(binary.writes),
-        "sizes": writer.sizes((built.groups, built.instructions)),
-        "candidates": built.candidates,
-        "symbols": writer.symbols,
-    }
-    return json.dumps(header).encode() + b"\n" + binary.code
-
-
-def _decode(data: bytes) -> BuiltKernel:
-    line, _, code = data.partition(b"\n")
-    header, reader = json.loads(line), SizeReader({})
-    # A saved file may name its symbols in only one way, but a kernel's may have any name.
-    reader.symbols = {
-        name: Symbol(name, x["low"], float("inf") if x["high"] is None else x["high"], x["typical"])
-        for name, x in header["symbols"].items()
     }
 
+
+def restore_binary(entry: dict[str, Any], code: bytes, reader: SizeReader) -> Binary:
     def parameters(listed: list[Any]) -> tuple[Parameter, ...]:
         return tuple(
             Parameter(Source[name], None if key is None else reader.size(key)) for name, key in listed
         )
 
-    pushed, overflow = parameters(header["pushed"]), parameters(header["overflow"])
-    reads, writes = frozenset(header["reads"]), frozenset(header["writes"])
-    binary = Binary(header["name"], code, header["subgroup_size"], pushed, overflow, reads, writes)
-    groups, instructions = reader.sizes(header["sizes"])
-    return BuiltKernel(binary, groups, instructions, header["candidates"])
+    pushed, overflow = parameters(entry["pushed"]), parameters(entry["overflow"])
+    reads, writes = frozenset(entry["reads"]), frozenset(entry["writes"])
+    return Binary(entry["name"], code, entry["subgroup_size"], pushed, overflow, reads, writes)

@@ -33,17 +33,11 @@ def lower(
     progress: Progress = lambda *_: None,
     residents: dict[ops.Weight, Resident] | None = None,
     tune: bool = False,
-    direct: bool = False,
-    merges: bool = True,
 ) -> ComputeGraph:
-    """Graphs that are given the same `residents` share their weights and state, each held once.
-
-    With `direct`, even the caller's addresses are kernel arguments, for a graph that is encoded on each call.
-    A caller that gives an output the memory of an input turns `merges` off, since merging reorders the work.
-    """
+    """Graphs that are given the same `residents` share their weights and state, each held once."""
     residents = {} if residents is None else residents
     orders = {weight: resident.order for weight, resident in residents.items()}
-    return Lowering(graph, device, progress, orders, tune, direct, merges).load(residents, progress)
+    return Lowering(graph, device, progress, orders, tune).load(residents, progress)
 
 
 def grouped(graph: Graph, device: Capabilities) -> tuple[Graph, dict[Value, Group]]:
@@ -71,7 +65,11 @@ class Lowering:
         direct: bool = False,
         merges: bool = True,
     ) -> None:
-        """Weights whose order is in `packed` are shared with other graphs, and keep it."""
+        """Weights whose order is in `packed` are shared with other graphs, and keep it.
+
+        With `direct`, even the caller's addresses are kernel arguments, for a graph that is streamed.
+        A caller that gives an output the memory of an input turns `merges` off: merging reorders the work.
+        """
         graph, self.groups = grouped(graph, device.capabilities)
         self.graph, self._merges = graph, merges
         persistent = {x: x.op.weight for x in graph.values if isinstance(x.op, ops.Persistent)}

@@ -17,9 +17,9 @@ def sizes_for(graph: Graph, inputs: Sequence[Value]) -> dict[str, Size]:
     return {atom.name: size for own, size in pairs if isinstance(atom := as_atom(own), Symbol)}
 
 
-def specialize(graph: Graph, inputs: Sequence[Value]) -> list[Value]:
-    """What the graph's outputs are, if its inputs are those values."""
-    sizes = sizes_for(graph, inputs)
+def specialize(graph: Graph, inputs: Sequence[Value], sizes: Mapping[str, Size] | None = None) -> list[Value]:
+    """What the graph's outputs are for those inputs. Without `sizes`, the inputs settle the symbols."""
+    sizes = sizes_for(graph, inputs) if sizes is None else sizes
     made = dict(zip(graph.inputs, inputs, strict=True))
     for value in graph.values:
         if value not in made:

@@ -1,68 +1,92 @@
 """A small compute graph that is streamed on each call, with that call's addresses."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
+from pumice.ir import Size, TensorType, ops
+from pumice.ir.symbolic import Sizes
 from pumice.runtime.faults import FaultsPool
 from pumice.runtime.launch_plan import LaunchPlan, Location, bases_for
-from pumice.runtime.memory_plan import plan_memory
-from pumice.runtime.nodes import GraphValue, NodeGraph
+from pumice.runtime.memory_plan import plan_memory, share_memory
+from pumice.runtime.nodes import ExecuteNode, GraphValue, NodeGraph
 from pumice.runtime.taint import log_of
 from pumice.runtime.transfer import addressable_bytes, check_counts
-from pumice.vulkan import Allocation, Update
-from pumice.vulkan.block import aligned
+from pumice.vulkan import Allocation, Device, Pipeline
 
-_INLINED_BYTES = 16
+
+@dataclass(frozen=True)
+class DirectGraph:
+    """Kernels for any sizes that get every address as an argument. No two of its values share memory."""
+
+    nodes: list[ExecuteNode]
+    given: list[GraphValue]
+    """The values that each call brings."""
+    words: int
+    """How many 32-bit words a call passes by value."""
+    counts: list[tuple[Size, TensorType]]
+    constants: dict[GraphValue, Allocation] = field(default_factory=dict)
+    pipelines: dict[ExecuteNode, Pipeline] = field(default_factory=dict)
+    """Built at the first use."""
+
+    @staticmethod
+    def of(graph: NodeGraph, given: list[GraphValue], words: int) -> "DirectGraph":
+        """Drops the copies that sharing memory makes needless. The graph must be lowered with `direct`."""
+        brought = [value for value in given if value in graph.inputs or value in graph.outputs]
+        owners, needed = share_memory(graph.execute_nodes, graph.values, (), brought)
+        nodes = [
+            replace(x, arguments=tuple(owners[value] for value in x.arguments), verbatim=False, overwrites=())
+            for x in needed
+        ]
+        return DirectGraph(nodes, given, words, graph.counts)
 
 
 class Immediate:
-    """The graph must be static, and lowered with `direct`. `given` are the values that each call brings.
+    """A direct graph at given sizes. A call brings scratch memory: activations, then the parameter block."""
 
-    A call also brings scratch memory: for the activations, then the inlined inputs, then the parameter block.
-    """
-
-    def __init__(self, graph: NodeGraph, given: Sequence[GraphValue], inlined: Sequence[GraphValue]) -> None:
-        """The `inlined` inputs are a few bytes each, and travel among the commands."""
-        self._device, self._log, self._faults_pool = graph.device, log_of(graph.device), FaultsPool()
-        self._graph = graph  # which holds the weights
-        check_counts(graph.counts, {})
-        nbytes = {value: addressable_bytes(value.type) for value in graph.values}
-        brought = [value for value in (*given, *inlined) if value not in graph.weights]
-        memory = plan_memory(graph.execute_nodes, nbytes, (), brought)
-        self._inlined_at = memory.arena_bytes
-        self._block_at = self._inlined_at + (aligned(_INLINED_BYTES * len(inlined)) if inlined else 0)
-        offsets = memory.offsets | {x: self._inlined_at + _INLINED_BYTES * at for at, x in enumerate(inlined)}
-        owned = {x: Location.of(held.span()) for x, held in graph.weights.items()}
-        owned |= {x: Location(len(given), offset, nbytes[x]) for x, offset in offsets.items()}
-        owned |= {x: Location(base, 0, nbytes[x]) for base, x in enumerate(given)}
-        locations = {x: owned[owner] for x, owner in memory.owners.items() if owner in owned}
-        self._plan = LaunchPlan(graph.device, [(x, graph.pipelines[x]) for x in memory.nodes], locations, {})
+    def __init__(self, device: Device, graph: DirectGraph, sizes: Sizes) -> None:
+        self._device, self._log, self._faults_pool = device, log_of(device), FaultsPool()
+        self._graph = graph  # which holds the constants
+        check_counts(graph.counts, sizes)
+        values = dict.fromkeys([*graph.given, *(value for node in graph.nodes for value in node.arguments)])
+        nbytes = {value: addressable_bytes(value.type, sizes) for value in values}
+        locations = {x: Location.of(held.span()) for x, held in graph.constants.items()}
+        locations |= {x: Location(base, 0, nbytes[x]) for base, x in enumerate(graph.given)}
+        scratch, self._block_at = len(graph.given) + graph.words, 0
+        if not values.keys() <= locations.keys():
+            memory = plan_memory(graph.nodes, nbytes, (), graph.given)
+            locations |= {x: Location(scratch, offset, nbytes[x]) for x, offset in memory.offsets.items()}
+            self._block_at = memory.arena_bytes
+        for node in graph.nodes:
+            if node not in graph.pipelines:
+                graph.pipelines[node] = device.pipelines.get(node.kernel)
+        words = {ops.Argument.word(at): len(graph.given) + at for at in range(graph.words)}
+        self._plan = LaunchPlan(
+            device, [(x, graph.pipelines[x]) for x in graph.nodes], locations, sizes, words
+        )
         self.scratch_bytes = self._block_at + self._plan.parameter_bytes
 
     def __call__(
         self,
-        addresses: list[int],
+        arguments: list[int],
         scratch: Allocation | None,
-        inlined: bytes,
         memories: Sequence[Allocation],
         made: int,
         changed: Sequence[int],
     ) -> None:
-        """`inlined` has 16 bytes for each such input. `memories` hold what is at `addresses`.
+        """`arguments` are the addresses of the given values, which `memories` hold, and then the words.
 
-        The last `made` of them are new results, and those at the positions in `changed` are written in place.
+        The last `made` memories are new results, and those at the places in `changed` are written in place.
         """
         plan, stream = self._plan, self._device.stream
         stream.require()
         words = self._faults_pool.take(self._device) if plan.may_fault else None
-        addresses.append(start := scratch.address if scratch else 0)
-        bases = bases_for(addresses, start + self._block_at, words.address if words else 0)
+        arguments.append(start := scratch.address if scratch else 0)
+        bases = bases_for(arguments, start + self._block_at, words.address if words else 0)
         block = (
             scratch.span(self._block_at, plan.parameter_bytes) if scratch and plan.parameter_bytes else None
         )
         with stream.lock:
-            if inlined and scratch:
-                stream.add(Update(inlined, scratch.span(self._inlined_at, len(inlined))))
             ticket = plan.stream(bases, block, (self, memories, scratch))
             collect = partial(self._faults_pool.collect, words) if words else None
             self._log.add(ticket, memories, made, changed, collect)

@@ -70,18 +70,25 @@ class _Launch:
 
     def __init__(self, kernel: _Kernel, part: Part) -> None:
         self.place, self._grid = part.place, part.grid
-        self._pipeline, self._label, self._reads = kernel.pipeline, kernel.label, len(kernel.reads)
+        self._pipeline, self._label = kernel.pipeline, kernel.label
         layout = _layout(kernel.pushed)
         self._pack = struct.Struct(f"{layout}{PARAMETER_BYTES - struct.calcsize(layout)}xI").pack
         self._terms = [*((x.base, x.number) for x in kernel.pushed), (_ZERO, part.first_group)]
-        self._ranges = [(x.base, x.offset, x.offset + x.size) for x in (*kernel.reads, *kernel.writes)]
+        self._reads, self._writes = (
+            [(x.base, x.offset, x.offset + x.size) for x in touched]
+            for touched in (kernel.reads, kernel.writes)
+        )
 
     def dispatch(self, bases: Sequence[int]) -> Dispatch:
-        pushed = self._pack(*[bases[base] + number for base, number in self._terms])
-        ranges = [(bases[base] + start, bases[base] + stop) for base, start, stop in self._ranges]
-        return Dispatch(
-            self._pipeline, pushed, self._grid, ranges[: self._reads], ranges[self._reads :], self._label
-        )
+        """Every "vk" operator runs this, and plain loops are quicker than comprehensions."""
+        pushed, reads, writes = [], [], []
+        for base, number in self._terms:
+            pushed.append(bases[base] + number)
+        for base, start, stop in self._reads:
+            reads.append((bases[base] + start, bases[base] + stop))
+        for base, start, stop in self._writes:
+            writes.append((bases[base] + start, bases[base] + stop))
+        return Dispatch._make((self._pipeline, self._pack(*pushed), self._grid, reads, writes, self._label))
 
 
 class LaunchPlan:
@@ -93,8 +100,10 @@ class LaunchPlan:
         work: Sequence[tuple[ExecuteNode, Pipeline]],
         locations: Mapping[GraphValue, Location],
         sizes: Sizes,
+        words: Mapping[Size, int] | None = None,
     ) -> None:
-        self._device, self._locations, self._sizes = device, locations, sizes
+        """`words` are the integer parameters that are not sizes, each with its place among the bases."""
+        self._device, self._locations, self._sizes, self._words = device, locations, sizes, words or {}
         work = [(node, pipeline) for node, pipeline in work if evaluate(node.groups, sizes) > 0]
         self.nodes = [node for node, _ in work]
         self.may_fault = any(node.kernel.may_fault for node in self.nodes)
@@ -156,6 +165,8 @@ class LaunchPlan:
         )
 
     def _argument(self, node: ExecuteNode, parameter: Parameter) -> _Argument:
+        if parameter.source is Source.INTEGER and parameter.key in self._words:
+            return _Argument(4, self._words[cast(Size, parameter.key)], 0)
         if parameter.source is Source.INTEGER:
             return _Argument(4, _ZERO, evaluate(cast(Size, parameter.key), self._sizes) % 2**32)
         if parameter.source is Source.FAULTS:

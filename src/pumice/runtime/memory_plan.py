@@ -34,7 +34,7 @@ def plan_memory(
 
     The arena may be made of pieces of `page` bytes, so no value lies across a multiple of that.
     """
-    owners, remaining = _share_memory(nodes, list(sizes), on_host, from_caller, near)
+    owners, remaining = share_memory(nodes, list(sizes), on_host, from_caller, near)
     lifetimes: dict[GraphValue, range] = {}
     for step, node in enumerate(remaining):
         for value in node.arguments:
@@ -53,7 +53,7 @@ def plan_memory(
     return MemoryPlan(remaining, owners, offsets, end)
 
 
-def _share_memory(
+def share_memory(
     nodes: Sequence[ExecuteNode],
     values: Sequence[GraphValue],
     on_host: Collection[GraphValue],

@@ -1,5 +1,6 @@
 """Work outside any recording: moving a tensor to or from the host, and running one node once."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -12,13 +13,14 @@ from pumice.runtime.launch_plan import LaunchPlan, Location, bases_for
 from pumice.runtime.nodes import ExecuteNode, GraphValue
 from pumice.runtime.taint import log_of
 from pumice.vulkan import Allocation, Device, Span, Transfer
+from pumice.vulkan.stream import ENOUGH_WORK
 
 
-def addressable_bytes(type: TensorType) -> int:
+def addressable_bytes(type: TensorType, sizes: Sizes | None = None) -> int:
     """The size of a tensor, which must be one that kernels can reach: drivers compute offsets in 32 bits."""
-    numel, nbytes = evaluate(type.numel, {}), evaluate(type.nbytes, {})
-    if numel >= 2**31 or nbytes > 2**32:
-        raise _too_large(type)
+    numel = math.prod([evaluate(size, sizes or {}) for size in type.shape])
+    if numel >= 2**31 or (nbytes := numel * type.dtype.itemsize) > 2**32:
+        raise _too_large(concrete(type, sizes or {}))
     return nbytes
 
 
@@ -71,7 +73,11 @@ def download(device: Device, source: Allocation, type: TensorType) -> Array:
 def read_into(device: Device, source: Span, contents: Array) -> None:
     """Wait for some bytes, and raise what earlier kernels found."""
     staging = device.allocate(source.size, on_host=True).span()
-    faults.wait(device, device.run([Transfer(source, staging)] if source.size else []), [source.allocation])
+    with device.stream.lock:  # in the same submit as the work before it
+        if source.size:
+            device.stream.add(Transfer(source, staging))
+        ticket = device.stream.added(ENOUGH_WORK, (source, staging))
+    faults.wait(device, ticket, [source.allocation])
     staging.invalidate()
     contents[:] = staging.mapped
 

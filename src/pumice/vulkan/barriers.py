@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable
 
-from pumice.vulkan.commands import AddressRange, Barrier, Command, Dispatch, Update
+from pumice.vulkan.commands import AddressRange, Barrier, Command, Dispatch, Transfer, Update
 
 
 class Hazards:
     """The memory touched since the last barrier. Its loops are plain, since every "vk" operator runs them."""
 
     def __init__(self) -> None:
-        self._read: list[AddressRange] = []
+        self._touched: list[AddressRange] = []
         self._written: list[AddressRange] = []
 
-    def admit(self, command: Dispatch | Update) -> bool:
+    def admit(self, command: Dispatch | Transfer | Update) -> bool:
         """Notes the command and returns True, unless it needs a barrier before it."""
         reads, writes = command.reads, command.writes
         for start, stop in reads:
@@ -20,16 +20,17 @@ class Hazards:
                 if start < end and begin < stop:
                     return False
         for start, stop in writes:
-            for begin, end in self._written + self._read:
+            for begin, end in self._touched:
                 if start < end and begin < stop:
                     return False
-        self._read += reads
+        self._touched += reads
+        self._touched += writes
         self._written += writes
         return True
 
-    def restart_with(self, command: Dispatch | Update) -> None:
+    def restart_with(self, command: Dispatch | Transfer | Update) -> None:
         """The first command after a barrier."""
-        self._read, self._written = [*command.reads], [*command.writes]
+        self._touched, self._written = [*command.reads, *command.writes], [*command.writes]
 
 
 def with_barriers(commands: Iterable[Dispatch | Update]) -> list[Command]:

@@ -34,6 +34,14 @@ class Transfer(NamedTuple):
     source: Span
     target: Span
 
+    @property
+    def reads(self) -> Sequence[AddressRange]:
+        return [(start := self.source.address, start + self.source.size)]
+
+    @property
+    def writes(self) -> Sequence[AddressRange]:
+        return [(start := self.target.address, start + self.source.size)]
+
 
 class Update(NamedTuple):
     """Write a few bytes, a multiple of four, in queue order."""

@@ -1,7 +1,7 @@
 """An open command buffer, so that many small dispatches share one submit."""
 
 from pumice.vulkan.barriers import Hazards
-from pumice.vulkan.commands import CommandBuffer, Dispatch, Recorder, Update, encode
+from pumice.vulkan.commands import CommandBuffer, Dispatch, Recorder, Transfer, Update, encode
 from pumice.vulkan.context import Context
 from pumice.vulkan.queue import Queue
 
@@ -20,7 +20,7 @@ class Stream:
         self._hazards, self._work = Hazards(), 0.0
         queue.before_submit = self.flush
 
-    def add(self, command: Dispatch | Update) -> None:
+    def add(self, command: Dispatch | Transfer | Update) -> None:
         """The caller keeps what it uses alive, through `added`."""
         if self._open is None:
             self._open = self._recorder.begin(())

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import pumice.eager  # noqa: F401
-from pumice.pytorch.device import on_cpu
+from pumice.pytorch.device import on_cpu, operators
 
 
 @pytest.fixture(autouse=True)
@@ -26,3 +26,11 @@ def waits(device, monkeypatch):
     seen, wait = [], faults.wait
     monkeypatch.setattr(faults, "wait", lambda *args: seen.append(args) or wait(*args))
     return seen
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """Grows with each plan that is made."""
+    made, make = [], operators.make_plan
+    monkeypatch.setattr(operators, "make_plan", lambda *args: made.append(make(*args)) or made[-1])
+    return made

@@ -10,7 +10,6 @@ from support.files import python_without
 from support.oracle import assert_same
 from torch import nn
 
-from pumice.pytorch.device import operators
 from pumice.runtime import watchdog
 
 
@@ -85,17 +84,15 @@ def test_memory_is_counted_reused_and_given_back(device):
         torch.empty(1 << 50, device="vk")
 
 
-def test_a_signature_is_compiled_once_whatever_its_floats(monkeypatch):
-    made, make = [], operators.make_plan
-    monkeypatch.setattr(operators, "make_plan", lambda *args: made.append(args) or make(*args))
+def test_a_signature_is_compiled_once_whatever_its_floats(plans):
     x = torch.randn(3, 5, 4)
     ours = x.to("vk")
     for step in range(1, 4):
         for y in x, ours:
             y[step - 1].addcdiv_(y[0] * 0.3 / (step / 7), y[1].exp() + step / 3, value=-1 / step)
         if step == 2:
-            made.clear()
-    assert not made
+            plans.clear()
+    assert not plans
     assert_same(ours.cpu(), x)
 
 

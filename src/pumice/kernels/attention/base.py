@@ -2,7 +2,7 @@
 
 from pumice.ir import Value, ops
 from pumice.ir.indexing import row_major
-from pumice.ir.symbolic import bounds, hint
+from pumice.ir.size_classes import likely_at_most, surely_at_most
 from pumice.kernels.registry import Algorithm, Config, Layouts
 from pumice.spirv import Capabilities
 
@@ -21,7 +21,7 @@ class AttentionAlgorithm(Algorithm[ops.Attention, Config]):
         query, key, *_, start = value.op.split(value.operands)
         keys, has_few_scores = key.shape[-2], isinstance(query.shape[-2], int) and start is None
         most = device.loop_iterations * _LEAST_KEYS_PER_ITERATION // 2
-        return (bounds(keys)[1] if has_few_scores else hint(keys)) <= most
+        return (surely_at_most if has_few_scores else likely_at_most)(keys, most)
 
     def layouts(self, value: Value) -> Layouts:
         """Heads lie side by side, as the output projection reads them."""

@@ -11,6 +11,7 @@ from functools import reduce
 from pumice.ir import DType, Index, Size, Value
 from pumice.ir.indexing import broadcast_index, unflatten
 from pumice.ir.ops import Attention
+from pumice.ir.size_classes import likely_at_most
 from pumice.ir.symbolic import ceil_div, hint, product
 from pumice.kernels.attention.base import AttentionAlgorithm
 from pumice.kernels.attention.scores import first_query, max_of, score_of, score_operands
@@ -57,7 +58,7 @@ class _Workgroup:
         self.threads_per_key = (
             1 if k.device.software else min(power_of_two(width // self.count), _MOST_THREADS_PER_KEY)
         )
-        is_busy = hint(product(rows)) >= 4 * k.device.cores
+        is_busy = k.device.software or likely_at_most(4 * k.device.cores, product(rows))
         threads = 8 if k.device.software else k.device.reduction_threads(128 if is_busy else 512)
         self.keys_per_step = threads // self.threads_per_key
         group, thread = k.launch(product(rows), threads, subgroups=True)

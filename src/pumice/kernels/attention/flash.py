@@ -11,7 +11,8 @@ from functools import reduce
 from pumice.ir import DType, Index, Shape, Size, Value
 from pumice.ir.indexing import broadcast_index, unflatten
 from pumice.ir.ops import Attention
-from pumice.ir.symbolic import ceil_div, content, hint, product
+from pumice.ir.size_classes import likely_at_most
+from pumice.ir.symbolic import ceil_div, content, product
 from pumice.kernels.attention.base import AttentionAlgorithm
 from pumice.kernels.attention.config import AttentionConfig
 from pumice.kernels.attention.scores import first_query, max_of, score_of, score_operands
@@ -74,7 +75,7 @@ def _configs(attention: Value, device: Capabilities) -> list[AttentionConfig]:
 
     # Subgroups, and fragments of keys in a block.
     shapes = [(4, 2), (1, 1)] if device.software else [(4, 2), (2, 2), (4, 4), (8, 2), (2, 4), (1, 2), (1, 1)]
-    if hint(query.numel // key_width) < 128 * device.cores and not device.software:
+    if not (device.software or likely_at_most(128 * device.cores, query.numel // key_width)):
         shapes[:2] = shapes[1::-1]  # few queries: smaller workgroups reach more cores
     every = [
         AttentionConfig(x, subgroups, keys * math.lcm(x.n, x.k))

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from pumice.ir import Index, Scalar, Value, ops
 from pumice.ir.indexing import channels_last, unflatten
-from pumice.ir.symbolic import hint, product
+from pumice.ir.size_classes import likely_at_most
+from pumice.ir.symbolic import product
 from pumice.kernels.registry import FixedAlgorithm, Layouts, Problem, algorithm
 from pumice.kernels.tensor_kernel import Condition, TensorKernel
 from pumice.kernels.vectors import Vector
@@ -14,7 +15,7 @@ from pumice.kernels.window import UNROLLED_TAPS, accumulate_taps, tap_place
 def has_narrow_groups(conv: Value) -> bool:
     """Whether each group has so few channels that a GEMM's tile would be mostly empty."""
     assert isinstance(conv.op, ops.Conv)
-    return conv.op.groups > 1 and hint(conv.shape[1]) // conv.op.groups < 8
+    return conv.op.groups > 1 and likely_at_most(conv.shape[1], 8 * conv.op.groups - 1)
 
 
 @algorithm(ops.Conv)

@@ -1,9 +1,8 @@
 """Matmuls that become other primitives: split-K across workgroups; reductions for vectors and integers."""
 
-import math
-
 from pumice.ir import DType, Scalar, Size, Value, build, ops
-from pumice.ir.symbolic import hint, product
+from pumice.ir.size_classes import likely_at_most
+from pumice.ir.symbolic import ceil_div, hint, product
 from pumice.kernels.loop_limits import short_chunks
 from pumice.kernels.matmul.gemv import is_weight_gemv
 from pumice.kernels.registry import Stage, expands
@@ -36,10 +35,12 @@ def _split_a_dynamic_k(matmul: Value, device: Capabilities) -> Value:
 
 def _split_k_if_few_tiles(matmul: Value, device: Capabilities) -> Value:
     """It costs a second dispatch, so it is only for tiles that would fill under a quarter of the cores."""
-    k, tiles = matmul.operands[0].shape[-1], math.ceil(hint(matmul.numel) / _SMALL_TILE)
-    most = min(device.cores // tiles, hint(k) // _LEAST_K_PER_SPLIT)
-    if most < 4 or not isinstance(k, int):
+    k, tiles = matmul.operands[0].shape[-1], ceil_div(matmul.numel, _SMALL_TILE)
+    if not (likely_at_most(4 * _LEAST_K_PER_SPLIT, k) and likely_at_most(4 * tiles, device.cores)):
         return matmul
+    if not isinstance(k, int):
+        return _split_k(matmul, ceil_div(k, _LEAST_K_PER_SPLIT), _LEAST_K_PER_SPLIT)
+    most = min(device.cores // max(hint(tiles), 1), k // _LEAST_K_PER_SPLIT)
     splits = next((n for n in range(most, most // 2, -1) if k % (8 * n) == 0), most)
     return _split_k(matmul, splits, -(-k // (8 * splits)) * 8)
 

@@ -7,7 +7,8 @@ from functools import reduce
 from pumice.ir import DType, Index, Size, Value, ops
 from pumice.ir.graph import behind_views
 from pumice.ir.indexing import unflatten
-from pumice.ir.symbolic import ceil_div, content, hint, product
+from pumice.ir.size_classes import surely_at_most, typical
+from pumice.ir.symbolic import ceil_div, content, product
 from pumice.kernels.matmul.gemm import matmul_layouts
 from pumice.kernels.operands import Indexed, Quantized
 from pumice.kernels.reduce import power_of_two
@@ -39,7 +40,12 @@ class GemvConfig:
 def has_few_rows(matmul: Value) -> bool:
     a, b = matmul.operands
     m = product(a.shape[:-1])
-    return b.rank == 2 and a.dtype.arithmetic is DType.FLOAT32 and isinstance(m, int) and m <= _MOST_ROWS
+    return b.rank == 2 and a.dtype.arithmetic is DType.FLOAT32 and surely_at_most(m, _MOST_ROWS)
+
+
+def _most_rows(m: Size) -> int:
+    """The rows that a kernel computes. Where M is symbolic, those past it repeat the last."""
+    return m if isinstance(m, int) else _MOST_ROWS
 
 
 def is_weight_gemv(matmul: Value) -> bool:
@@ -71,12 +77,12 @@ class Gemv(Algorithm[ops.Matmul, GemvConfig]):
         a, b = problem.operands
         if len(problem.core) == 1 and not b.is_faster(-2, than=-1):
             return []
-        m = hint(product(a.shape[:-1]))
+        m = _most_rows(product(a.shape[:-1]))
         bits = b.source.format.bits if isinstance(b.source, Quantized) else 8 * b.type.dtype.itemsize
         width = min(8 * ACCESS_BYTES // bits, 32 if m <= 2 else 16)
         if device.software:
             return [GemvConfig(1, 1, width, 1, 32), GemvConfig(8, 2, width, 2, 32)]
-        vectors, threads = -(-hint(b.shape[0]) // width), device.reduction_threads(_THREADS)
+        vectors, threads = -(-typical(b.shape[0], [2048]) // width), device.reduction_threads(_THREADS)
 
         def config(columns: int, in_flight: int) -> GemvConfig:
             per_column = max(power_of_two(vectors // in_flight + 1) // 2, min(power_of_two(vectors), 8))
@@ -86,13 +92,14 @@ class Gemv(Algorithm[ops.Matmul, GemvConfig]):
         columns = 2 if bits < 16 or m > 1 else 1
         threads_wanted = device.cores * (_THREADS_PER_CORE if bits < 16 else 8 * _THREADS_PER_CORE)
         least, most = (2, 4) if bits >= 16 else (1, bits // 2)
-        loads = power_of_two(vectors * hint(b.shape[1]) // (columns * threads_wanted) + 1) // 2
+        loads = power_of_two(vectors * typical(b.shape[1], [4096]) // (columns * threads_wanted) + 1) // 2
         return [config(*x) for x in dict.fromkeys([(columns, min(max(loads, least), most)), *_OTHER_SHAPES])]
 
     def emit(self, k: TensorKernel, problem: Problem[ops.Matmul], config: GemvConfig) -> None:
         a, matrices = problem.operands[0], [problem.loader(x.operands[1]) for x in problem.core]
         length, n = matrices[0].shape
-        rows = [unflatten(row, a.shape[:-1]) for row in range(hint(product(a.shape[:-1])))]
+        m = product(a.shape[:-1])
+        rows = [unflatten(k.clamp(row, m), a.shape[:-1]) for row in range(_most_rows(m))]
         count, per_column = math.gcd(config.vector_width, content(length)), config.threads_per_column
         block_n = math.gcd(max(config.columns // len(matrices), 1), content(n))
         vectors, blocks, blocks_per_group = length // count, n // block_n, config.threads // per_column
@@ -131,6 +138,7 @@ class Gemv(Algorithm[ops.Matmul, GemvConfig]):
                         total.set(total.get() + (dot if inside is None else inside.select(dot, 0)))
         reduced = [all_reduce(k, [x.get() for x in row_acc], Register.__add__, per_column) for row_acc in acc]
         with k.when(all_of(k.guard(block, blocks)[0], k.guard(rank, 1)[0])):
-            for index, vector in zip(results, reduced, strict=True):
-                problem.pin(problem.value, vector[:block_n])  # of a pair, the storer takes the second
-                problem.store(index, vector[-block_n:])
+            for number, (index, vector) in enumerate(zip(results, reduced, strict=True)):
+                with k.when(k.guard(number, m)[0]):
+                    problem.pin(problem.value, vector[:block_n])  # of a pair, the storer takes the second
+                    problem.store(index, vector[-block_n:])

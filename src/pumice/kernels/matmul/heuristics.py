@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pumice.ir import DType
-from pumice.ir.symbolic import hint
+from pumice.ir.size_classes import is_guarded, likely_at_most
+from pumice.ir.symbolic import hint, minimum
 from pumice.kernels.matmul.config import GemmConfig
 from pumice.kernels.matmul.problem import Gemm
 from pumice.spirv import Capabilities, MatrixShape
@@ -94,10 +95,22 @@ def _cooperative(shape: MatrixShape) -> Iterator[GemmConfig]:
         yield GemmConfig(m, n, k, workers, shape, max(prefetch, 1), buffers, overlapped=prefetch == 0)
 
 
+def _typical_sizes(gemm: Gemm, device: Capabilities) -> list[int]:
+    """Batch, M, N and K. Its size class is the largest square tile that nearly fills the cores."""
+    sizes = gemm.batch, gemm.m, gemm.n, gemm.k
+    if not is_guarded() or all(isinstance(size, int) for size in sizes):
+        return [max(hint(size), 1) for size in sizes]
+    for side in 128, 64:
+        spare_area = 4 * gemm.batch * gemm.m * gemm.n - 3 * device.cores * side * side
+        if likely_at_most(0, minimum(spare_area, 4 * minimum(gemm.m, gemm.n) - 3 * side)):
+            return [2 * device.cores, side, side, 1024]
+    return [device.cores, 32, 32, 1024]
+
+
 def estimate(config: GemmConfig, gemm: Gemm, device: Capabilities) -> float:
     """Nanoseconds, less what every configuration takes. The coefficients were fitted on an H200."""
-    m, n, k = (max(hint(size), 1) for size in (gemm.m, gemm.n, gemm.k))
-    groups = hint(gemm.batch) * math.ceil(m / config.block_m) * math.ceil(n / config.block_n)
+    batch, m, n, k = _typical_sizes(gemm, device)
+    groups = batch * math.ceil(m / config.block_m) * math.ceil(n / config.block_n)
     per_core, steps = math.ceil(groups / device.cores), math.ceil(k / config.block_k)
     along_m, along_n, along_k = config.workers
     area, edge = config.block_m * config.block_n, config.block_m + config.block_n

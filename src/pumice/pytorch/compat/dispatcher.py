@@ -22,6 +22,14 @@ def schema_of(operator: Any) -> Any:
     return operator._schema
 
 
+def takes_symbolic_ints(formal: Any) -> bool:
+    """Whether an argument of a schema is a SymInt, or an optional or a list of them."""
+    type = formal.real_type
+    while type.containedTypes():
+        (type,) = type.containedTypes()
+    return bool(type.kind() == "SymIntType")
+
+
 def overload_name(operator: Any) -> str:
     return str(operator._overloadname)
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeVar
 
 import torch
@@ -53,7 +53,7 @@ def tensor_over(
 
 def on_metadata(operator: Any) -> Callable[..., Any]:
     """The CPU's kernel, for an operator that touches no elements."""
-    return lambda *args, **kwargs: operator.redispatch(_CPU, *args, **kwargs)
+    return partial(operator._handle.redispatch_boxed, _CPU)
 
 
 def implement(operator: Any, function: Callable[..., Any], key: str = "PrivateUse1") -> None:
@@ -66,6 +66,8 @@ def implement_the_rest(function: Callable[..., Any]) -> None:
 
 def _hidden(function: Any) -> Any:
     """Hides it from Dynamo, which would compile it at a graph break. `compiler.disable` is slower."""
+    if isinstance(function, partial):  # from `on_metadata`, which has no Python frame
+        return function
     frames, code = _C._dynamo.eval_frame, getattr(function, "__code__", None) or function.__call__.__code__
     frames.set_code_exec_strategy(
         code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)

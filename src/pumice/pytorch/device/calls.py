@@ -1,58 +1,76 @@
-"""One call's arguments: its signature, its addresses, and how its tensors overlap."""
+"""One call's arguments: its key, its addresses, and how its tensors overlap."""
 
-import struct
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pumice.pytorch.device import memory
+from pumice.pytorch.device.numbers import WORDS, Passing, carrier_of
 from pumice.vulkan import Allocation
-
-_FLOAT = struct.Struct("<f12x")
 
 
 class Call:
-    """One call's arguments, sorted into its signature and what differs from call to call."""
+    """One call's arguments, sorted into a key and what differs between calls with that key."""
 
-    __slots__ = ("addresses", "key", "memories", "numbers", "takes_floats", "tensors")
+    __slots__ = ("_numbers_seen", "_passings", "addresses", "key", "memories", "passed", "tensors", "words")
 
-    def __init__(self, takes_floats: bool) -> None:
-        self.key: list[Any] = []
+    def __init__(self, passings: dict[torch.dtype, Passing]) -> None:
+        self.key: list[Any] = [torch.get_default_dtype()]
         self.tensors: list[Tensor] = []
         self.memories: list[Allocation] = []
         self.addresses: list[int] = []
-        self.numbers, self.takes_floats = b"", takes_floats
+        self.words: tuple[int, ...] = ()
+        self.passed: dict[int, torch.dtype] = {}
+        """The types of Python's numbers that are among the words, by their places among all, from 1."""
+        self._passings, self._numbers_seen = passings, 0
 
-    def scan(self, items: Sequence[Any]) -> None:
+    def scan(self, items: Iterable[Any]) -> None:
         key = self.key
         for item in items:
+            kind = type(item)
             if isinstance(item, Tensor):
                 if item.is_cpu:
                     self._scan_from_host(item)
                     continue
-                address, dtype = item.data_ptr(), item.dtype
-                key.append((item.shape, item.stride(), dtype, address & 15))
+                address = item.data_ptr()
+                key += item.shape, item.stride(), item.dtype, address & 15
                 self.tensors.append(item)
                 self.memories.append(memory.memory_of(item))
                 self.addresses.append(address & -16)
-                self.takes_floats &= dtype is torch.float32
-            elif type(item) is float:
-                is_passed = self.takes_floats and self.tensors and abs(item) < 3e38
-                key.append(float if is_passed else item.hex())
-                self.numbers += _FLOAT.pack(item) if is_passed else b""
-            elif isinstance(item, list | tuple):
+            elif kind is float or kind is int:
+                self._scan_number(item)
+            elif kind is list or isinstance(item, tuple):
                 key.append((list, len(item)))
                 self.scan(item)
             else:
-                key.append((type(item), item))
+                key.append((kind, item))
+
+    def _scan_number(self, number: float) -> None:
+        self._numbers_seen += 1
+        if self._passings and self.tensors:
+            dtype = self.tensors[0].dtype
+            passing = self._passings.get(dtype)
+            if (
+                passing is not None
+                and type(number) in passing.kinds
+                and passing.least <= number <= passing.greatest
+                and all([x.dtype is dtype or x.dtype is torch.bool for x in self.tensors])  # noqa: C419 (faster)
+            ):
+                self.key.append(float)
+                self.passed[self._numbers_seen] = passing.dtype
+                self.words += WORDS[carrier_of(passing.dtype)](number)
+                return
+        self.key.append(number.hex() if type(number) is float else number)
 
     def _scan_from_host(self, tensor: Tensor) -> None:
         if tensor.dim():
             raise MixedDevicesError
-        self.key.append(tensor.dtype)
-        self.numbers += tensor.detach().reshape(1).view(torch.uint8).numpy().tobytes().ljust(16, b"\0")
+        self.key.append((Tensor, tensor.dtype))
+        self._passings = {}  # its type may take part in promotion
+        if not tensor.is_complex():  # which the CPU computes
+            self.words += WORDS[carrier_of(tensor.dtype)](tensor.item())
 
 
 class MixedDevicesError(Exception):

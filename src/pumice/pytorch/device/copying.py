@@ -15,7 +15,7 @@ from pumice.pytorch.device.operators import Operator
 from pumice.pytorch.tensors import TORCH_DTYPES
 from pumice.pytorch.translate.registry import aten
 
-_copy, _clone = Operator(aten.copy_.default), Operator(aten.clone.default)
+_copy, _clone, _convert = map(Operator, (aten.copy_.default, aten.clone.default, aten._to_copy.default))
 
 
 def copy_(target: Tensor, source: Tensor, _non_blocking: bool = False) -> Tensor:
@@ -43,6 +43,13 @@ def copy_(target: Tensor, source: Tensor, _non_blocking: bool = False) -> Tensor
 
 def to_copy(source: Tensor, *, non_blocking: bool = False, pin_memory: Any = None, **settings: Any) -> Tensor:
     """PyTorch's own would pin the result of a copy to the host that is `non_blocking`."""
+    dtype, memory_format = settings.get("dtype") or source.dtype, settings.get("memory_format")
+    stays = settings.get("device") in (None, source.device) and settings.get("layout") in (
+        None,
+        torch.strided,
+    )
+    if stays and _is_plain(source) and dtype in _kernel_types():
+        return _convert(source, dtype=dtype, memory_format=memory_format)  # type: ignore[no-any-return]
     target = torch.empty_like(source, **{name: x for name, x in settings.items() if x is not None})
     copy_(target, source)
     if source.device.type == target.device.type == hooks.NAME:  # a new result, though it was written in place
@@ -55,7 +62,10 @@ def clone(source: Tensor, **settings: Any) -> Tensor:
 
 
 def item(tensor: Tensor) -> Any:
-    return _on_host(tensor).item()
+    if not _is_plain(tensor):
+        return _on_host(tensor).item()
+    transfers.to_host(tensor, number := torch.empty((), dtype=tensor.dtype, device="cpu"))
+    return number.item()
 
 
 def _on_host(source: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -89,8 +89,14 @@ def new_storage(nbytes: int) -> torch.UntypedStorage:
 
 
 def empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    nbytes = _checked_extent(tuple(shape), tuple(strides)) * dtype.itemsize
+    return hooks.tensor_over(new_storage(nbytes), 0, shape, strides, dtype)
+
+
+@lru_cache(maxsize=1024)
+def _checked_extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     torch.empty_strided(shape, strides, device="meta")  # which raises PyTorch's own errors
-    return hooks.tensor_over(new_storage(extent(shape, strides) * dtype.itemsize), 0, shape, strides, dtype)
+    return extent(shape, strides)
 
 
 def memory_of(tensor: Tensor) -> Allocation:

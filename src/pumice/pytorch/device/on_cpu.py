@@ -12,8 +12,7 @@ from pumice.pytorch.compat import hooks
 from pumice.pytorch.compat.dispatcher import schema_of, tree_leaves, tree_map
 from pumice.pytorch.compat.tensor_internals import negated_view
 from pumice.pytorch.device import memory, seeds, transfers
-from pumice.pytorch.translate.decompose import is_random
-from pumice.pytorch.translate.registry import written_arguments
+from pumice.pytorch.translate.registry import is_random, written_arguments
 
 _announced: set[Any] = set()
 

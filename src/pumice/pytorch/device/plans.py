@@ -1,156 +1,106 @@
-"""An operator compiled for one signature: how it reads strided tensors, and where its results go."""
+"""An operator compiled for one signature and size class, and what makes it ready for one call's sizes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
+from torch import Tensor
 
 from pumice.errors import UnsupportedError
-from pumice.ir import DType, Graph, Size, Value, build, ops
-from pumice.ir.indexing import axes
-from pumice.ir.weight import Weight, zeros
-from pumice.lowering import Resident, lower
-from pumice.lowering.dtypes import supported_dtypes
-from pumice.passes import optimize
-from pumice.passes.specialize import specialize
-from pumice.pytorch.compat.dispatcher import TreeSpec
-from pumice.pytorch.device import memory
-from pumice.pytorch.device.tracing import TensorLayout, TracedCall, trace_call
-from pumice.pytorch.tensors import dtype_of
-from pumice.runtime.immediate import Immediate
+from pumice.ir import Shape, Size
+from pumice.ir.symbolic import Sizes, evaluate
+from pumice.pytorch.compat import hooks
+from pumice.pytorch.device import memory, seeds
+from pumice.pytorch.device.calls import Call
+from pumice.pytorch.device.elementwise import Iteration
+from pumice.pytorch.device.layouts import dense_strides
+from pumice.runtime.immediate import DirectGraph, Immediate
+
+Structure: TypeAlias = "bool | list[Structure]"
+"""How results are returned: True stands for the next tensor, and False for None."""
 
 
-class DeviceTensor(NamedTuple):
-    """A tensor on the device. Kernels get the aligned address `skew` elements before its first."""
+class RefusedCallError(UnsupportedError):
+    """PyTorch raised while tracing. The fault may lie with this call's sizes, and not with its form."""
 
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+
+class Result(NamedTuple):
     dtype: torch.dtype
-    skew: int
-
-    @property
-    def length(self) -> int:
-        return self.skew + memory.extent(self.shape, self.strides)
-
-    @property
-    def position(self) -> Size:
-        return self.skew + sum(at * stride for at, stride in zip(axes(self.shape), self.strides, strict=True))
-
-
-class Fresh(NamedTuple):
-    """A result in memory of its own."""
-
-    size_class: int
-    nbytes: int
-    layout: TensorLayout
+    shape: Shape
+    order: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`run` takes the addresses of the operands, of those that are written, and of the fresh results."""
+    """Its graph is given the operands, then those that are written, and then the new results."""
 
-    run: Immediate
-    scratch_class: int
-    written: list[int]
-    fresh: list[Fresh]
-    structure: TreeSpec | None
-    """Of the results, which are None where `gaps` says. None for a single tensor."""
-    gaps: list[bool]
+    width: int
+    """Of a vector, in elements."""
+    vectorized: dict[str, bool]
+    """For each variable along the vectors, whether it is a multiple of `width`. Then it counts vectors."""
+    guards: list[Size]
+    """None may be negative."""
+    graph: DirectGraph | None
+    """None if the `out=` tensors must first get the shapes of the `results`."""
+    results: list[Result]
+    structure: Structure
     seeded: bool
 
+    def sizes_for(self, variables: Sizes) -> Sizes | None:
+        """None unless it is the plan for a call with these variables."""
+        sizes = dict(variables)
+        for name, is_multiple in self.vectorized.items():
+            if is_multiple != (sizes[name] % self.width == 0):
+                return None
+            sizes[name] //= self.width if is_multiple else 1
+        return sizes if hold(self.guards, sizes) else None
 
-class ResizeNeededError(Exception):
-    """The `out=` tensors must first get these shapes."""
-
-    def __init__(self, shapes: list[tuple[int, ...]]) -> None:
-        self.shapes = shapes
-
-
-def make_plan(
-    function: Callable[..., Any],
-    operands: Sequence[DeviceTensor],
-    numbers: Sequence[torch.dtype],
-    written: list[int],
-    writes_directly: bool,
-) -> Plan:
-    """`function` takes the operands, then the numbers. It gives what is `written`, and its results.
-
-    Unless it `writes_directly`, those are complete before any operand is overwritten.
-    """
-    device = memory.device()
-    device.require()
-    layouts = [*(x[:3] for x in operands), *(((), (), dtype) for dtype in numbers)]
-    traced = trace_call(function, layouts, supported_dtypes(device))
-    if any(dtype_of(x.dtype) not in supported_dtypes(device) for x in operands):
-        raise UnsupportedError("this device cannot compute with its type")
-    changed, made = [x for x in traced.results[: len(written)] if x], traced.results[len(written) :]
-    if [layout[0] for _, layout in changed] != [operands[at].shape for at in written]:
-        raise ResizeNeededError([layout[0] for _, layout in changed])
-    inputs = [Value(ops.Input(str(at)), [], dtype_of(x.dtype), [x.length]) for at, x in enumerate(operands)]
-    inlined = [Value(x.op, [], x.dtype, x.shape) for x in traced.graph.inputs[len(operands) :]]
-    views = [build.view(flat, x.shape, (x.position,)) for flat, x in zip(inputs, operands, strict=True)]
-    values = _applied(traced, [*views, *inlined])
-    stores = [_stored(next(values), operands[at], writes_directly) for at in written]
-    fresh = [_fresh(layout) for _, layout in filter(None, made)]
-    outputs = [*stores, *(_in_memory_order(next(values), x.layout) for x in fresh)]
-    checks = list(values)
-    graph = optimize(Graph((*inputs, *inlined), (*outputs, *checks)), half=False)
-    states = {x.op.weight: Resident(device.allocate(0), (0,)) for x in stores if isinstance(x.op, ops.Assign)}
-    compute = lower(
-        graph, device, residents=dict(states), direct=True, merges=not (written and writes_directly)
-    )
-    by_memory, staged = {held: value for value, held in compute.weights.items()}, iter(compute.outputs)
-    targets = [
-        by_memory[states[x.op.weight].memory] if isinstance(x.op, ops.Assign) else next(staged)
-        for x in outputs
-    ]
-    run = Immediate(compute, [*compute.inputs[: len(inputs)], *targets], compute.inputs[len(inputs) :])
-    structure = traced.structure.children()[1]
-    scratch = memory.size_class(run.scratch_bytes) if run.scratch_bytes else 0
-    is_single = structure.is_leaf() and len(fresh) == 1
-    return Plan(
-        run,
-        scratch,
-        written,
-        fresh,
-        None if is_single else structure,
-        [x is None for x in made],
-        traced.seeded,
-    )
+    def shapes(self, sizes: Sizes) -> list[tuple[int, ...]]:
+        return [tuple([evaluate(size, sizes) for size in result.shape]) for result in self.results]
 
 
-def _applied(traced: TracedCall, inputs: Sequence[Value]) -> Any:
-    results = [x[0] for x in traced.results if x]
-    graph = Graph(traced.graph.inputs, (*results, *traced.graph.outputs))
-    values = specialize(graph, inputs)
-    # Tracing's decompositions may end in another type than the operator does.
-    typed = [
-        value.to(dtype_of(x[1][2])) for value, x in zip(values, filter(None, traced.results), strict=False)
-    ]
-    return iter([*typed, *values[len(typed) :]])
+def hold(guards: list[Size], sizes: Sizes) -> bool:
+    try:
+        return all(evaluate(guard, sizes) >= 0 for guard in guards)
+    except ZeroDivisionError:
+        return False
 
 
-def _fresh(layout: TensorLayout) -> Fresh:
-    shape, strides, dtype = layout
-    if memory.dense_order(shape, strides) is None:
-        strides = torch.empty(shape, device="meta").stride()
-    nbytes = memory.extent(shape, strides) * dtype.itemsize
-    return Fresh(memory.size_class(nbytes), nbytes, (shape, strides, dtype))
+class BoundPlan:
+    """A plan at one call's sizes. Later calls with the same shapes and strides only queue it."""
+
+    def __init__(
+        self, plan: Plan, sizes: Sizes, written: tuple[int, ...], iteration: Iteration | None
+    ) -> None:
+        assert plan.graph is not None
+        self._run = run = Immediate(memory.device(), plan.graph, sizes)
+        self._scratch_class = memory.size_class(run.scratch_bytes) if run.scratch_bytes else 0
+        self._written, self._structure, self._seeded = written, plan.structure, plan.seeded
+        self._fresh = []
+        for result, shape in zip(plan.results, plan.shapes(sizes), strict=True):
+            shape, strides = iteration[:2] if iteration else (shape, dense_strides(shape, result.order))
+            nbytes = memory.extent(shape, strides) * result.dtype.itemsize
+            self._fresh.append((memory.size_class(nbytes), nbytes, shape, strides, result.dtype))
+
+    def queue(self, call: Call) -> Any:
+        arguments, memories, results = call.addresses, call.memories, []
+        for at in self._written:
+            arguments.append(arguments[at])
+        for size_class, nbytes, shape, strides, dtype in self._fresh:
+            buffer = memory.take(size_class)
+            arguments.append(buffer.memory.address)
+            memories.append(buffer.memory)
+            results.append(hooks.tensor_over(hooks.storage_over(buffer, nbytes), 0, shape, strides, dtype))
+        arguments += call.words
+        if self._seeded:
+            arguments += seeds.next_words()
+        scratch = memory.take(self._scratch_class) if self._scratch_class else None
+        self._run(arguments, scratch.memory if scratch else None, memories, len(results), self._written)
+        return results[0] if self._structure is True else _arranged(self._structure, iter(results))
 
 
-def _in_memory_order(value: Value, layout: TensorLayout) -> Value:
-    order = memory.dense_order(*layout[:2])
-    assert order is not None
-    return build.permute(value, order)
-
-
-def _stored(value: Value, target: DeviceTensor, directly: bool) -> Value:
-    is_dense = target.skew == 0 and memory.dense_order(target.shape, target.strides) is not None
-    if (directly and is_dense) or 0 in target.shape:
-        return _in_memory_order(value, target[:3])
-    weight = Weight("target", zeros(value.dtype.numpy, (target.length,)))
-    state = Value(ops.State(weight), [], value.dtype, [target.length])
-    positions = Value(ops.Iota(target.position), [], DType.INT32, target.shape)
-    new = build.scatter(state, [positions], value if directly else build.copy(value), distinct=True)
-    return Value(ops.Assign(weight), [new], new.dtype, new.shape)
+def _arranged(structure: Structure, results: Iterator[Tensor]) -> Any:
+    if isinstance(structure, list):
+        return tuple(_arranged(part, results) for part in structure)
+    return next(results) if structure else None

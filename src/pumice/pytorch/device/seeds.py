@@ -36,6 +36,10 @@ def next_seed() -> bytes:
         return hashlib.blake2b(state(), digest_size=8).digest()
 
 
+def next_words() -> tuple[int, ...]:
+    return struct.unpack("<II", next_seed())
+
+
 @contextmanager
 def on_cpu() -> Iterator[None]:
     """The CPU's generator follows this one for the block, and is then put back."""

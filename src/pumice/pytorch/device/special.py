@@ -1,6 +1,7 @@
 """Operators that need more than compiling: factories, storages, attention and batch norm."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -32,19 +33,19 @@ def empty_strided(
 
 
 def empty(shape: Sequence[int], memory_format: Any = None, **settings: Any) -> Tensor:
-    return empty_strided(
-        shape, torch.empty(shape, device="meta", memory_format=memory_format).stride(), **settings
-    )
+    return empty_strided(shape, _strides_for(tuple(shape), memory_format), **settings)
+
+
+@lru_cache(maxsize=1024)
+def _strides_for(shape: tuple[int, ...], memory_format: Any) -> tuple[int, ...]:
+    return torch.empty(shape, device="meta", memory_format=memory_format).stride()
 
 
 def resize_(tensor: Tensor, shape: Sequence[int], memory_format: Any = None) -> Tensor:
     """A storage cannot grow, so the tensor may move to a new one, and leave its views behind."""
     if tuple(shape) == tensor.shape and memory_format is None:
         return tensor
-    strides, storage = (
-        torch.empty(shape, device="meta", memory_format=memory_format).stride(),
-        tensor.untyped_storage(),
-    )
+    strides, storage = _strides_for(tuple(shape), memory_format), tensor.untyped_storage()
     needed = (int(tensor.storage_offset()) + memory.extent(shape, strides)) * tensor.itemsize
     if needed > storage.nbytes() and 0 not in shape:
         old, storage = transfers.whole(storage), memory.new_storage(needed)

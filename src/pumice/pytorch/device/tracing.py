@@ -1,73 +1,139 @@
-"""One call of one operator as a graph, for the "vk" device."""
+"""One form of call to one operator as a graph, with a symbol for each of its variables."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from pumice.errors import UnsupportedError
-from pumice.ir import DType, Graph, Value, ops
+from pumice.ir import DType, Graph, Size, ops
 from pumice.ir.signature import OutputLeaf
-from pumice.pytorch.compat.dispatcher import TreeSpec, is_mutating, pytree
-from pumice.pytorch.compat.fake_tracing import FakeTensorMode, ShapeEnv, enable_python_dispatcher, make_fx
+from pumice.ir.size_classes import guarded
+from pumice.ir.symbolic import Sizes, at_most, hint, symbol
+from pumice.ir.verify import guards_of
+from pumice.pytorch.compat.dispatcher import is_mutating, schema_of, tree_leaves
+from pumice.pytorch.compat.fake_tracing import (
+    FakeTensorMode,
+    ShapeEnv,
+    enable_python_dispatcher,
+    make_fx,
+    symbolic_int,
+)
 from pumice.pytorch.compat.workarounds import mended_tracing, tracing_lock
+from pumice.pytorch.device.layouts import Extent, order_of
+from pumice.pytorch.device.numbers import taking_tensors
+from pumice.pytorch.device.on_cpu import taking_numbers
+from pumice.pytorch.device.plans import RefusedCallError, Result, Structure
+from pumice.pytorch.device.signatures import Fixed, Form, Number, Operand
 from pumice.pytorch.translate.boundary import Boundary
 from pumice.pytorch.translate.decompose import cached_core_decompositions
 from pumice.pytorch.translate.sizes import Symbols
 
+LARGEST_SIZE = 2**31 - 1
 _tracer = ThreadPoolExecutor(1, "pumice-trace")
 """It must last: in a CUDA build without a GPU, fake mode keeps a pointer into the thread that enters it."""
-TensorLayout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
-"""A tensor's shape, strides and type."""
 
 
 @dataclass(frozen=True)
-class TracedCall:
+class Trace:
     graph: Graph
-    """Its inputs are the tensors, and then a seed if it is `seeded`. Its outputs are only its checks."""
-    results: list[tuple[Value, TensorLayout] | None]
-    structure: TreeSpec
+    """It takes the operands, the numbers, and a seed if `seeded`. It gives the `results`, then checks."""
+    results: list[Result]
+    """The new contents of what is written, and then the new tensors."""
+    structure: Structure
     seeded: bool
+    variables: dict[str, Size]
+    """Tracing may have found a variable to be equal to another, or to a number."""
+    guards: list[Size]
 
 
-def trace_call(
-    function: Callable[..., Any], layouts: Sequence[TensorLayout], dtypes: Collection[DType]
-) -> TracedCall:
-    """Raises UnsupportedError, with the reason, unless all of `function` can run on the GPU."""
+def trace_call(operator: Any, form: Form, variables: Sizes, dtypes: Collection[DType]) -> Trace:
+    """Raises UnsupportedError, with the reason, unless all of the call can run on the GPU."""
     # Within a kernel, the calling thread's dispatch keys and modes are set in ways that mislead tracing.
     with tracing_lock:  # taken here, as this thread may hold it already
-        return _tracer.submit(_trace, function, layouts, dtypes).result()
+        return _tracer.submit(_trace, operator, form, variables, dtypes).result()
+
+
+def leaves_of(form: Form, kind: type) -> list[Any]:
+    return [
+        x for x in _flattened((form.arguments, tuple(x for _, x in form.keywords))) if isinstance(x, kind)
+    ]
+
+
+def _flattened(argument: Any) -> Iterator[Any]:
+    if isinstance(argument, tuple):
+        for part in argument:
+            yield from _flattened(part)
+    else:
+        yield argument
 
 
 @mended_tracing()
-def _trace(
-    function: Callable[..., Any], layouts: Sequence[TensorLayout], dtypes: Collection[DType]
-) -> TracedCall:
-    found: list[TreeSpec] = []
+def _trace(operator: Any, form: Form, variables: Sizes, dtypes: Collection[DType]) -> Trace:
+    environment, symbols, numbers = ShapeEnv(), Symbols({}), dict[str, torch.SymInt]()
 
-    def flat(*tensors: torch.Tensor) -> list[Any]:
-        leaves, structure = pytree.tree_flatten(function(*tensors))
-        found.append(structure)
-        return leaves
+    def value_of(extent: Extent) -> Any:
+        if isinstance(extent, str) and extent not in numbers:
+            numbers[extent] = symbolic_int(environment, extent, variables[extent])
+            symbols.define(numbers[extent], symbol(extent, 2, LARGEST_SIZE, variables[extent]))
+        return numbers[extent] if isinstance(extent, str) else extent
+
+    layouts = [(*x.layout.resolved(value_of), x.layout.dtype) for x in leaves_of(form, Operand)]
+    layouts += [((), (), x.dtype) for x in leaves_of(form, Number)]
+    sizes = [value_of(name) for name in leaves_of(form, str)]
+
+    def flat(*inputs: Any) -> list[Tensor]:
+        return [x for x in tree_leaves(_call(operator, form, inputs)) if x is not None]
 
     try:
-        with (
-            FakeTensorMode(shape_env=ShapeEnv()),
-            enable_python_dispatcher(),
-            torch.no_grad(),
-        ):
-            examples = [torch.empty_strided(*layout[:2], dtype=layout[2], device="cpu") for layout in layouts]
-            eagers = flat(*examples)
+        with FakeTensorMode(shape_env=environment), enable_python_dispatcher(), torch.no_grad():
+            examples = [*(torch.empty_strided(*x[:2], dtype=x[2], device="cpu") for x in layouts), *sizes]
+            changed, returned = _call(operator, form, examples)
             module = make_fx(torch.func.functionalize(flat), cached_core_decompositions())(*examples)
-            if _writes(module):  # a decomposition did
+            if any(is_mutating(node.target) for node in module.graph.nodes):  # a decomposition wrote
                 module = make_fx(torch.func.functionalize(module), cached_core_decompositions())(*examples)
     except Exception as error:
         if any(word in type(error).__name__ for word in ("Unbacked", "DynamicOutputShape", "DataDependent")):
             raise UnsupportedError("a size depends on the data") from error
-        raise UnsupportedError(f"PyTorch cannot trace it: {repr(error)[:200]}") from error
-    boundary = Boundary(module, Symbols({}), dtypes)
+        raise RefusedCallError(f"PyTorch cannot trace it: {repr(error)[:200]}") from error
+    with guarded() as choices:
+        graph, seeded = _translated(Boundary(module, symbols, dtypes))
+    results = [_result(x, symbols) for x in tree_leaves((changed, returned)) if x is not None]
+    found = {name: symbols.size(number) for name, number in numbers.items()}
+    # PyTorch's fake kernels check less than its real ones, so the graph's own rules are guards too.
+    every = dict.fromkeys([*symbols.exact_guards(), *choices, *guards_of(graph)])
+    guards = [x for x in every if not at_most(0, x)]
+    return Trace(graph, results, _structure(returned), seeded, found, guards)
+
+
+def _call(operator: Any, form: Form, inputs: Sequence[Any]) -> tuple[list[Tensor], Any]:
+    """As a pure function of the operands, the numbers and the sizes. Gives what is written, and results."""
+    operands, first_size = leaves_of(form, Operand), len(inputs) - len(leaves_of(form, str))
+    tensors = list(inputs[: len(operands)])
+    for at, operand in enumerate(operands):
+        if operand.same_as is not None:
+            tensors[at] = tensors[operand.same_as]
+        elif any(at in (place, operands[place].same_as) for place in form.written):
+            tensors[at] = tensors[at].clone()
+    pending = {Operand: iter(tensors), Number: iter(inputs[len(operands) :]), str: iter(inputs[first_size:])}
+
+    def filled(argument: Any) -> Any:
+        if isinstance(argument, tuple):
+            return [filled(part) for part in argument]
+        return argument.value if isinstance(argument, Fixed) else next(pending[type(argument)])
+
+    args, kwargs = filled(form.arguments), {name: filled(x) for name, x in form.keywords}
+    result = (taking_tensors(operator) if form.takes_numbers else taking_numbers(operator, args))(
+        *args, **kwargs
+    )
+    returns_arguments = form.written and any(x.alias_info is not None for x in schema_of(operator).returns)
+    return [tensors[at] for at in form.written], None if returns_arguments else result
+
+
+def _translated(boundary: Boundary) -> tuple[Graph, bool]:
     for node in boundary.placeholders:
         boundary.add_argument(node)
     seeded = boundary.add_seed(anywhere=True)
@@ -76,18 +142,19 @@ def _trace(
     graph = boundary.graph()
     if calls := [x.op for x in graph.values if isinstance(x.op, ops.HostCall)]:
         raise UnsupportedError(next((call.reason for call in calls if call.reason), "it needs the CPU"))
-    if any(
-        not isinstance(leaf, OutputLeaf) and x is not None for leaf, x in zip(leaves, eagers, strict=True)
-    ):
+    results = [graph.outputs[leaf.position] for leaf in leaves if isinstance(leaf, OutputLeaf)]
+    if len(results) < len(leaves):
         raise UnsupportedError("it gives something else than tensors")
-    results = [
-        (graph.outputs[leaf.position], (tuple(x.shape), x.stride(), x.dtype))
-        if isinstance(leaf, OutputLeaf) and x is not None
-        else None
-        for leaf, x in zip(leaves, eagers, strict=True)
-    ]
-    return TracedCall(Graph(graph.inputs, tuple(boundary.translator.effects)), results, found[0], seeded)
+    return Graph(graph.inputs, (*results, *boundary.translator.effects)), seeded
 
 
-def _writes(module: torch.fx.GraphModule) -> bool:
-    return any(is_mutating(node.target) for node in module.graph.nodes)
+def _result(example: Tensor, symbols: Symbols) -> Result:
+    shape = tuple(map(symbols.size, example.shape))
+    sizes, strides = list(map(hint, shape)), [hint(symbols.size(x)) for x in example.stride()]
+    is_broadcast = any(stride == 0 and size > 1 for size, stride in zip(sizes, strides, strict=True))
+    order = tuple(range(len(shape))) if is_broadcast or 0 in sizes else order_of(sizes, strides)
+    return Result(example.dtype, shape, order)
+
+
+def _structure(returned: Any) -> Structure:
+    return [_structure(x) for x in returned] if isinstance(returned, tuple | list) else returned is not None

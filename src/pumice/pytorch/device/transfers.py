@@ -1,8 +1,12 @@
 """Bytes between a "vk" tensor's memory and a CPU tensor's, where both are laid out alike."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import torch
 from torch import Tensor
 
+from pumice.ir import Array
 from pumice.pytorch.device import memory
 from pumice.runtime.chunked_transfer import fetch, put
 from pumice.vulkan import Span
@@ -11,30 +15,31 @@ from pumice.vulkan import Span
 def to_device(source: Tensor, target: Tensor) -> None:
     """It does not wait, and `source` may be changed at once."""
     span = _span(target)
-    put(memory.device(), _bytes_of(source).numpy(), span)
+    put(memory.device(), _bytes_of(source, span.size), span)
     if span.size == target.untyped_storage().nbytes():
         memory.taint_log().overwritten(span.allocation)
 
 
 def to_host(source: Tensor, target: Tensor) -> None:
-    fetch(memory.device(), _span(source), _bytes_of(target).numpy())
+    span = _span(source)
+    fetch(memory.device(), span, _bytes_of(target, span.size))
 
 
 def whole(storage: torch.UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def _range(tensor: Tensor) -> tuple[int, int]:
-    return tensor.storage_offset() * tensor.itemsize, memory.extent(
-        tensor.shape, tensor.stride()
-    ) * tensor.itemsize  # type: ignore[return-value]
-
-
 def _span(tensor: Tensor) -> Span:
-    return memory.memory_of(tensor).span(*_range(tensor))
+    elements = tensor.numel() if tensor.is_contiguous() else memory.extent(tensor.shape, tensor.stride())
+    return memory.memory_of(tensor).span(
+        int(tensor.storage_offset()) * tensor.itemsize, elements * tensor.itemsize
+    )
 
 
-def _bytes_of(tensor: Tensor) -> Tensor:
-    start, size = _range(tensor)
-    # NumPy's view of a tensor would keep its storage from ever being resized, so it gets a stand-in.
-    return whole(tensor.untyped_storage()[start : start + size])
+def _bytes_of(tensor: Tensor, size: int) -> Array:
+    """By address: NumPy's view of a tensor would keep its storage from ever being resized."""
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    if size and (not tensor.data_ptr() or start + size > tensor.untyped_storage().nbytes()):
+        raise RuntimeError("the CPU tensor's storage does not hold its elements")
+    interface = {"data": (tensor.data_ptr(), False), "shape": (size,), "typestr": "|u1", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface)) if size else np.empty(0, np.uint8)

@@ -16,7 +16,8 @@ from pumice.pytorch.dynamo.input_aliases import InputAliases
 from pumice.pytorch.dynamo.output_views import split_off_views
 from pumice.pytorch.dynamo.partition import partition
 from pumice.pytorch.translate.boundary import Boundary, is_on_vk
-from pumice.pytorch.translate.decompose import core_decompositions, is_random
+from pumice.pytorch.translate.decompose import core_decompositions
+from pumice.pytorch.translate.registry import is_random
 from pumice.pytorch.translate.sizes import Symbols
 
 SEED = "(seed)"

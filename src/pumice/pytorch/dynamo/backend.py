@@ -25,7 +25,7 @@ from pumice.pytorch.device import interop, seeds
 from pumice.pytorch.dynamo.aot import SEED, Traced, compile_graph
 from pumice.pytorch.fallback.host_calls import function_named
 from pumice.pytorch.tensors import to_array
-from pumice.pytorch.translate.decompose import is_random
+from pumice.pytorch.translate.registry import is_random
 from pumice.pytorch.weights import changes
 from pumice.pytorch.weights.changes import Stamp
 from pumice.pytorch.weights.storages import Watched

@@ -9,8 +9,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from pumice.errors import UnsupportedError
 from pumice.pytorch.compat.aot import min_cut_rematerialization_partition
 from pumice.pytorch.compat.dispatcher import schema_of
-from pumice.pytorch.translate.decompose import is_random
-from pumice.pytorch.translate.registry import aten
+from pumice.pytorch.translate.registry import aten, is_random
 
 
 def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:

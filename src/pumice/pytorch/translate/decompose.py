@@ -18,7 +18,7 @@ from pumice.pytorch.compat.fake_tracing import (
     make_fx,
 )
 from pumice.pytorch.translate.clones import drop_clones
-from pumice.pytorch.translate.registry import TRANSLATIONS, aten
+from pumice.pytorch.translate.registry import TRANSLATIONS, aten, is_random
 
 Table = dict[Any, Callable[..., Any]]
 _FIXED_POINT = (
@@ -28,6 +28,7 @@ _FIXED_POINT = (
     aten.upsample_bicubic2d.vec,
 )
 """On integers, these round otherwise than their decompositions do."""
+_MOST_COMPARED = 64
 _CHECKED = (
     aten.linalg_inv.default,
     aten.linalg_solve.default,
@@ -37,13 +38,10 @@ _CHECKED = (
 """Decomposed, these lose their error for a singular matrix in some PyTorch versions."""
 
 
-def is_random(operator: Any) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
-
-
 def core_decompositions() -> Table:
     table = dict(torch.export.default_decompositions().materialize())
     table |= {operator: partial(_if_float, table[operator]) for operator in _FIXED_POINT if operator in table}
+    table[aten.isin.Tensor_Tensor] = _isin
     return _worthwhile(table | {aten.grid_sampler_2d.default: _grid_sample_in_float32})
 
 
@@ -55,6 +53,14 @@ def cached_core_decompositions() -> Table:
 
 def _if_float(rule: Callable[..., Any], x: torch.Tensor, *settings: Any, **named: Any) -> Any:
     return rule(x, *settings, **named) if x.is_floating_point() else NotImplemented
+
+
+def _isin(elements: torch.Tensor, tests: torch.Tensor, **settings: Any) -> Any:
+    """PyTorch compares or sorts by a fractional power of the size, which no guard holds."""
+    if tests.numel() > _MOST_COMPARED:
+        return decomposition_table[aten.isin.Tensor_Tensor](elements, tests, **settings)
+    found = (elements[..., None] == tests.reshape(-1)).any(-1)
+    return ~found if settings.get("invert") else found
 
 
 def _grid_sample_in_float32(x: torch.Tensor, grid: torch.Tensor, *settings: Any) -> Any:

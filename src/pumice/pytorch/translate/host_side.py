@@ -15,9 +15,8 @@ from pumice.pytorch.compat.dispatcher import OperatorBase, without_dispatch_mode
 from pumice.pytorch.fallback.host_calls import encode_call, for_any_strides, name_of
 from pumice.pytorch.tensors import to_array
 from pumice.pytorch.translate.clones import storage_of
-from pumice.pytorch.translate.decompose import is_random
 from pumice.pytorch.translate.origin import origin_of
-from pumice.pytorch.translate.registry import aten
+from pumice.pytorch.translate.registry import aten, is_random
 from pumice.pytorch.translate.strided import STRIDED
 
 ON_HOST_ONLY = object()

@@ -63,6 +63,10 @@ def axis_of(x: Value | int, dim: int) -> int:
     return dim % max(x.rank if isinstance(x, Value) else x, 1)
 
 
+def is_random(operator: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
+
+
 def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """The arguments that a call changes in place."""
     formals = schema_of(operator).arguments if isinstance(operator, OpOverload) else []

@@ -33,6 +33,25 @@ class Symbols:
                 for name in size.node.expr.free_symbols - self._known.keys():
                     self._known[name] = self._symbol(name, is_tensor)
 
+    def define(self, number: torch.SymInt, size: Size) -> None:
+        """Give a symbol its meaning, before tracing has had the chance to replace it by others."""
+        self._environment, self._known[number.node.expr] = number.node.shape_env, size
+
+    def exact_guards(self) -> list[Size]:
+        """All that tracing assumed of the defined symbols, as expressions that must not be negative."""
+        environment = self._environment
+        if environment is None:
+            return []
+        guards = [self._slack(x) for x in (*(guard.expr for guard in environment.guards), *self._assumed)]
+        for name, size in self._known.items():
+            allowed, difference = (
+                environment.var_to_range[name],
+                self._integer(environment.replace(name)) - size,
+            )
+            guards += [difference, -difference, size - int(allowed.lower)]
+            guards += [int(allowed.upper) - size] if isinstance(allowed.upper, sympy.Integer) else []
+        return guards
+
     def is_known(self, number: Any) -> bool:
         """Whether a symbolic number follows from the inputs' sizes, rather than from data."""
         return bool(number.node.expr.free_symbols <= self._known.keys())

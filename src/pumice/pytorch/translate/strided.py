@@ -8,8 +8,9 @@ from torch.fx.node import map_arg
 
 from pumice.errors import UnsupportedError
 from pumice.ir import DType, Order, Size, Value, build, ops
-from pumice.ir.indexing import axes, flatten
-from pumice.ir.symbolic import hint
+from pumice.ir.indexing import axes
+from pumice.ir.size_classes import likely_at_most
+from pumice.ir.symbolic import hint, product
 from pumice.pytorch.translate.clones import storage_of
 from pumice.pytorch.translate.registry import aten
 from pumice.pytorch.translate.sizes import Symbols
@@ -33,7 +34,7 @@ def translate_strided(node: Node, known: Mapping[Node, Any], symbols: Symbols) -
     whole, order = known[base], _dense_order(base.meta["val"], symbols)
     address: Size = start + sum(at * stride for at, stride in zip(axes(tuple(shape)), strides, strict=True))
     last = start + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    if hint(start) < 0 or hint(last) >= hint(whole.numel):
+    if not (likely_at_most(0, start) and likely_at_most(last, whole.numel - 1)):
         raise StridesLostError("as_strided reaches outside the tensor that it is given")
     in_order = build.permute(whole, order)
     memory = build.reshape(in_order, [whole.numel])
@@ -47,9 +48,9 @@ def translate_strided(node: Node, known: Mapping[Node, Any], symbols: Symbols) -
 def _dense_order(example: Any, symbols: Symbols) -> Order:
     shape, strides = tuple(map(symbols.size, example.shape)), list(map(symbols.size, example.stride()))
     order = tuple(sorted(range(len(shape)), key=lambda axis: -hint(strides[axis])))
-    ones = tuple(min(hint(size) - 1, 1) for size in shape)
-    for axis, step in enumerate(ones):
-        unit = tuple(step * (other == axis) for other in range(len(shape)))
-        if hint(flatten(unit, shape, order)) != step * hint(strides[axis]):
+    for axis, size in enumerate(shape):
+        dense = product(shape[faster] for faster in order[order.index(axis) + 1 :])
+        is_dense = likely_at_most(dense, strides[axis]) and likely_at_most(strides[axis], dense)
+        if not (is_dense or likely_at_most(size, 1)):
             raise StridesLostError("the memory that as_strided addresses has gaps or overlaps")
     return order

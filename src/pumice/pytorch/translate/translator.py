@@ -21,11 +21,11 @@ from pumice.pytorch.compat.dispatcher import tree_leaves, without_dispatch_modes
 from pumice.pytorch.compat.workarounds import bounds_a_masked_select
 from pumice.pytorch.fallback.host_calls import attribute_of
 from pumice.pytorch.tensors import to_array
-from pumice.pytorch.translate.decompose import can_decompose, decompose_node, is_random
+from pumice.pytorch.translate.decompose import can_decompose, decompose_node
 from pumice.pytorch.translate.host_side import ON_HOST_ONLY, HostSide
 from pumice.pytorch.translate.operators.random import DRAWS, Draw
 from pumice.pytorch.translate.origin import origin_of
-from pumice.pytorch.translate.registry import TRANSLATIONS, aten
+from pumice.pytorch.translate.registry import TRANSLATIONS, aten, is_random
 from pumice.pytorch.translate.sizes import Symbols
 from pumice.pytorch.translate.strided import STRIDED, StridesLostError, translate_strided
 from pumice.pytorch.weights.changes import unexposed

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pumice.errors import UnsupportedError
 from pumice.ir import DType, Operand, Scalar, Size, TensorType, Value, as_value, build, fill, where
 from pumice.ir.scalar import identity
-from pumice.ir.symbolic import hint
+from pumice.ir.size_classes import likely_at_most
 from pumice.pytorch.translate.operators.arithmetic import divide
 from pumice.pytorch.translate.operators.indexing import advanced_sources, at_least_1d
 from pumice.pytorch.translate.operators.views import slice_bound
@@ -32,7 +32,7 @@ def slice_scatter(
     first, length = slice_bound(start or 0, x.shape[axis]), part.shape[axis]
     if length == x.shape[axis] or length == 0:
         return x if length == 0 else part
-    if step == 1 and hint(x.numel - part.numel) < _IN_PLACE_FROM:
+    if step == 1 and likely_at_most(x.numel - part.numel, _IN_PLACE_FROM - 1):
         after = build.narrow(x, axis, first + length, x.shape[axis] - first - length)
         return build.concat([build.narrow(x, axis, 0, first), part, after], axis)
     positions = build.iota(part.shape, axis) * step + first

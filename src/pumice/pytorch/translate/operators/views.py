@@ -5,7 +5,8 @@ from itertools import accumulate
 
 from pumice.ir import Operand, Size, TensorType, Value, build
 from pumice.ir.indexing import axes
-from pumice.ir.symbolic import hint, maximum, minimum
+from pumice.ir.size_classes import likely_at_most
+from pumice.ir.symbolic import maximum, minimum
 from pumice.pytorch.translate.registry import aten, axis_of, translates
 
 
@@ -44,14 +45,14 @@ def slice_(
 
 
 def slice_bound(bound: Size, size: Size) -> Size:
-    return maximum(bound + size, 0) if hint(bound) < 0 else minimum(bound, size)
+    return maximum(bound + size, 0) if likely_at_most(bound, -1) else minimum(bound, size)
 
 
 @translates(aten.select.int)
 def select(x: Value, dim: int, index: Size) -> Value:
     axis = axis_of(x, dim)
     return build.squeeze(
-        build.narrow(x, axis, index + x.shape[axis] if hint(index) < 0 else index, 1), [axis]
+        build.narrow(x, axis, index + x.shape[axis] if likely_at_most(index, -1) else index, 1), [axis]
     )
 
 
