@@ -48,7 +48,6 @@ conformance: $(INSTALLED)
 	$(VULKAN) $(BIN)/python tests/conformance/report.py $(ARGS)
 
 models: $(INSTALLED)
-	$(BIN)/python -m pip install --quiet --group models
 	$(VULKAN) $(BIN)/python tools/models.py $(ARGS)
 
 soak: $(INSTALLED)

@@ -2,6 +2,7 @@
 
 import warnings
 
+from pumice.environment import allows_fallback
 from pumice.errors import UnsupportedError
 from pumice.ir import Graph, ops
 
@@ -14,7 +15,8 @@ def announce_host_calls(graph: Graph, allowed: bool, stacklevel: int = 4) -> Non
             place = f"\n    at {value.origin.line}" if value.origin and value.origin.line else ""
             lines.setdefault(call.operator, {})[f"  {call.operator}: {call.reason}{place}"] = None
     listing = "\n".join(line for uses in lines.values() for line in list(uses)[:3])
-    if lines and not allowed:
-        raise UnsupportedError(f"These operators cannot run on the GPU, and fallback=False:\n{listing}")
+    if lines and not (allowed and allows_fallback()):
+        setting = "PUMICE_FALLBACK=0" if allowed else "fallback=False"
+        raise UnsupportedError(f"These operators cannot run on the GPU, and {setting}:\n{listing}")
     if lines:
         warnings.warn(f"Pumice runs these operators in PyTorch on the CPU:\n{listing}", stacklevel=stacklevel)

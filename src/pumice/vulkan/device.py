@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import TypeVar
 
 from pumice.errors import OutOfMemoryError
@@ -30,7 +31,7 @@ class Device:
         self.local_heap = Heap(context, on_host=False, spare_bytes=info.memory_bytes // 8)
         self.host_heap = Heap(context, on_host=True, spare_bytes=256 << 20)
         self.stream = Stream(context, self.recorder, self.queue)
-        self.host_pages = HostPages(context)
+        self.host_pages, self.pinned_pages = HostPages(context), HostPages(context, is_limited=False)
 
     @property
     def has_failed(self) -> bool:
@@ -63,6 +64,7 @@ class Device:
     def release_spare_memory(self) -> None:
         self.queue.drain()
         self.host_pages.start_afresh()
+        self.pinned_pages.start_afresh()
         self.trim()
 
     def trim(self, waits: bool = True) -> None:
@@ -82,6 +84,7 @@ class Device:
             return False
         self.stream.discard()
         self.host_pages.start_afresh()
+        self.pinned_pages.start_afresh()
         self.trim()
         return True
 
@@ -102,14 +105,29 @@ class Device:
         self, commands: Sequence[Command], before: Sequence[CommandBuffer] = (), keep: object = None
     ) -> list[float]:
         """Run what comes `before`, then `commands`, and return the seconds that each of those took."""
+        ticks = self.timed(commands, before, keep)[1]()
+        return [(later - earlier) * self.tick_seconds for earlier, later in pairwise(ticks)]
+
+    @property
+    def tick_seconds(self) -> float:
+        return float(self._context.physical.properties.limits.timestampPeriod) * 1e-9
+
+    def timed(
+        self, commands: Sequence[Command], before: Sequence[CommandBuffer] = (), keep: object = None
+    ) -> tuple[int, Callable[[], list[int]]]:
+        """Queue them. Returns the ticket, and what reads the device's clock before them and after each."""
         handle, count = self._context.handle, len(commands) + 1
         info = vk.VkQueryPoolCreateInfo(queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=count)
         self.require()
         ticks = vk.ffi.new("uint64_t[]", count)  # the pool's owner, which the queue keeps
         pool = self._context.create(ticks, "QueryPool", info)
-        self.queue.wait(self.queue.submit([*before, self.recorder.record(commands, pool)], (ticks, keep)))
-        flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
-        result = vk.lib.vkGetQueryPoolResults(handle, pool, 0, count, 8 * count, ticks, 8, flags)
-        self._context.check(result, "read timestamps")
-        period = self._context.physical.properties.limits.timestampPeriod * 1e-9
-        return [(ticks[at + 1] - ticks[at]) * period for at in range(len(commands))]
+        ticket = self.queue.submit([*before, self.recorder.record(commands, pool)], (ticks, keep))
+
+        def read() -> list[int]:
+            self.queue.wait(ticket)
+            flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
+            result = vk.lib.vkGetQueryPoolResults(handle, pool, 0, count, 8 * count, ticks, 8, flags)
+            self._context.check(result, "read timestamps")
+            return list(ticks)
+
+        return ticket, read

@@ -25,8 +25,13 @@ class _Pages(NamedTuple):
 class HostPages:
     """Each method gives None where the driver cannot import memory, and the caller then copies."""
 
-    def __init__(self, context: Context) -> None:
-        self._context, self._alignment = context, context.physical.import_alignment
+    def __init__(self, context: Context, is_limited: bool = True) -> None:
+        """Unless it `is_limited`, the limit only bounds the free pages that are kept."""
+        self._context, self._alignment, self._is_limited = (
+            context,
+            context.physical.import_alignment,
+            is_limited,
+        )
         self.start_afresh()
 
     def borrow(self, array: npt.NDArray[Any]) -> Allocation | None:
@@ -65,7 +70,7 @@ class HostPages:
     def _new_pages(self, size: int) -> _Pages | None:
         while self._free and self._bytes + size > _MOST_BYTES:
             self._bytes -= len(self._free.pop(0).mapping)
-        if not self._alignment or self._bytes + size > _MOST_BYTES:
+        if not self._alignment or (self._is_limited and self._bytes + size > _MOST_BYTES):
             return None
         try:
             mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)

@@ -83,6 +83,10 @@ class Queue:
                 self._in_flight.popleft()
             self.finished = max(self.finished, ticket)
 
+    def has_finished(self, ticket: int) -> bool:
+        self._context.require()
+        return ticket <= self.finished or ticket <= self._checked(*self._position())
+
     def drain(self) -> None:
         self._context.require()
         self.before_submit()

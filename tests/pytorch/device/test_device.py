@@ -100,10 +100,13 @@ def test_what_has_no_lowering_runs_on_the_cpu_with_one_warning():
     x = torch.randn(3, 3)
     with pytest.warns(UserWarning) as caught:
         for _ in range(2):
-            got = torch.linalg.det(x.to("vk")), x.to("vk")[x.to("vk") > 0]
+            got = torch.linalg.det(x.to("vk")), x.to("vk").unique()
     assert [y.device.type for y in got] == ["vk", "vk"]
-    assert_same([y.cpu() for y in got], [x.det(), x[x > 0]])
-    assert [str(x.message).split()[2] for x in caught] == ["aten._linalg_det.default", "aten.index.Tensor"]
+    assert_same([y.cpu() for y in got], [x.det(), x.unique()])
+    assert [str(x.message).split()[2] for x in caught] == [
+        "aten._linalg_det.default",
+        "aten._unique2.default",
+    ]
 
 
 def test_numbers_in_the_place_of_tensors():
@@ -167,8 +170,6 @@ def test_being_the_current_accelerator():
     loader = torch.utils.data.DataLoader(torch.arange(4), batch_size=2, pin_memory=True)
     assert [batch.to("vk", non_blocking=True).sum().item() for batch in loader] == [1, 5]
     torch.accelerator.synchronize()
-    with pytest.raises(RuntimeError):
-        torch.Generator("vk")
 
 
 def test_threads_and_backward_in_each():

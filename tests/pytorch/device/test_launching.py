@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support.oracle import assert_same
 
 from pumice.vulkan import Barrier
@@ -34,6 +35,25 @@ def test_each_kind_of_conflict_has_one(launched):
     assert launched(lambda: [x.sin(), x.neg_()]) == ordered
     assert launched(lambda: [x.zero_(), x[32:].zero_()]) == ordered
     assert launched(lambda: [x.sin().shape, x.cos()]) == ordered  # the second takes the first one's memory
+
+
+def test_copies_and_fills_are_one_dispatch(launched):
+    x, y = (torch.randn(8, 8).to("vk") for _ in range(2))
+    for work in (
+        lambda: x.fill_(2),
+        lambda: x.T.contiguous(),
+        lambda: x.copy_(y.T),
+        x.half,
+        lambda: x[:, :3].fill_(1),
+    ):
+        assert len(launched(work)) == 1
+
+
+def test_attention_leaves_heads_ready_to_merge(launched):
+    x = torch.randn(2, 9, 3, 16).half().to("vk").transpose(1, 2)
+    assert launched(lambda: F.scaled_dot_product_attention(x, x, x).transpose(1, 2).contiguous()) == [
+        "attention"
+    ]
 
 
 @pytest.mark.parametrize("reduction", [torch.var_mean, torch.max])

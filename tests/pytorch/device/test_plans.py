@@ -51,7 +51,7 @@ def test_a_repeated_call_makes_no_plan(plans):
 
 
 @pytest.mark.slow
-def test_a_thousand_new_shapes_cost_no_plan_no_pipeline_and_no_memory(device, plans, monkeypatch):
+def test_a_thousand_new_shapes_cost_no_plan_no_pipeline_and_no_memory(device, plans, streamed, monkeypatch):
     def layer(x, weight):
         y = F.layer_norm(F.linear(x, weight) * 0.5 + 1, weight.shape[:1]).softmax(-1)
         return torch.cat([y, y[:, 1:].neg()], 1).mean(1) + torch.arange(len(weight), device=x.device)
@@ -59,6 +59,8 @@ def test_a_thousand_new_shapes_cost_no_plan_no_pipeline_and_no_memory(device, pl
     def run(shapes):
         for batch, length, inner, outer in shapes:
             agrees(layer, torch.randn(batch, length, inner), torch.randn(outer, inner))
+        torch.vk.synchronize()
+        streamed.clear()
         gc.collect()
         return len(plans), device.pipelines.built, len(gc.get_objects())
 
@@ -218,7 +220,7 @@ def test_kernels_for_any_size_use_wide_accesses_and_matrices(device, plans, rest
     assert [access_bytes(plan) == {16} for plan in plans] == [True, True, False]
     operators.Operator(aten.mm.default)(on_vk(x), on_vk(x).T)
     assert access_bytes(plans[-1]) == {16}
-    assert any(code == Opcode.CooperativeMatrixMulAdd for code, _ in opcodes(plans[-1])) == bool(
+    assert any(code == Opcode.CooperativeMatrixMulAddKHR for code, _ in opcodes(plans[-1])) == bool(
         device.capabilities.matrix_shapes
     )
 

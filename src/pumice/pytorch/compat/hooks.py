@@ -2,20 +2,23 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial, wraps
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils import backend_registration, checkpoint
+from torch.utils import _pytree, backend_registration, checkpoint
 
 from pumice.errors import DeviceError
+from pumice.pytorch.compat.patching import wrap
+from pumice.pytorch.compat.tensor_internals import LazyTensor
 
 NAME = "vk"
 _F = TypeVar("_F", bound=Callable[..., Any])
 _ONE_ACCELERATOR = 'PyTorch has one accelerator, now "vk": train on another in a process without pumice.eager'
 _C: Any = torch._C
 _CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)
+_AUTOCAST = _C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1)
 _set = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
 _libraries: list[torch.library.Library] = []
 _place: list[torch.device] = []
@@ -60,18 +63,27 @@ def implement(operator: Any, function: Callable[..., Any], key: str = "PrivateUs
     _libraries[0].impl(operator, _hidden(function), key)
 
 
+def implement_autocast(operator: Any, rule: Callable[..., Any]) -> None:
+    """`rule` takes the operator and its arguments. What it calls is not cast again."""
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        with _C._ExcludeDispatchKeyGuard(_AUTOCAST):
+            return rule(operator, *args, **kwargs)
+
+    implement(operator, kernel, "AutocastPrivateUse1")
+
+
 def implement_the_rest(function: Callable[..., Any]) -> None:
     _libraries[1].fallback(_hidden(function), "PrivateUse1")
+    _libraries[1].fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 
 
 def _hidden(function: Any) -> Any:
     """Hides it from Dynamo, which would compile it at a graph break. `compiler.disable` is slower."""
-    if isinstance(function, partial):  # from `on_metadata`, which has no Python frame
-        return function
-    frames, code = _C._dynamo.eval_frame, getattr(function, "__code__", None) or function.__call__.__code__
-    frames.set_code_exec_strategy(
-        code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    )
+    frames, called = _C._dynamo.eval_frame, function.func if isinstance(function, partial) else function
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    if code := getattr(called if inspect.isroutine(called) else type(called).__call__, "__code__", None):
+        frames.set_code_exec_strategy(code, skip)
     return function
 
 
@@ -92,7 +104,7 @@ def computing_operators() -> Iterator[Any]:
             yield getattr(getattr(torch.ops.aten, packet), overload or "default")
 
 
-def mend(new_storage: Callable[[int], torch.UntypedStorage], synchronize: Callable[[], None]) -> None:
+def mend(new_storage: Callable[[int], torch.UntypedStorage]) -> None:
     """Patches what would crash or raise, because PyTorch expects a device to have a C++ allocator."""
     make = torch.UntypedStorage.__new__
 
@@ -121,16 +133,27 @@ def mend(new_storage: Callable[[int], torch.UntypedStorage], synchronize: Callab
                 raise
 
     torch.UntypedStorage.__new__ = staticmethod(storage)  # type: ignore[assignment,method-assign]
-    _wrap(torch.UntypedStorage, "new", renew)
-    _wrap(torch._tensor_str, "_tensor_str", print_from_host)
-    _wrap(torch.autograd, "_engine_run_backward", run_in_this_thread)
-    _wrap(torch.accelerator, "synchronize", lambda *_, **__: synchronize())
+    wrap(torch.UntypedStorage, "new", renew)
+    wrap(torch._tensor_str, "_tensor_str", print_from_host)
+    wrap(torch.autograd, "_engine_run_backward", run_in_this_thread)
     # Else `Module.to` would replace parameters, and so untie them.
     for key in "PrivateUse1", "AutogradPrivateUse1":
         implement("_has_compatible_shallow_copy_type", _are_plain, key)
-    # Pinning is asked of the current accelerator, which is now this. Its copies need none.
-    implement("_pin_memory", lambda tensor, _device=None: tensor.clone(), "CPU")
-    implement("is_pinned", lambda *_: False, "CPU")
+    LazyTensor._allowed_methods.append(getattr(Tensor, NAME))
+
+
+def compile_by_default(backend_name: str) -> None:
+    """Plain `torch.compile` hands the graphs that touch this device to that back end, and not to Inductor."""
+
+    def choose(original: Callable[..., Any], inductor: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        examples = _pytree.tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+        if not any(isinstance(x, Tensor) and x.device.type == NAME for x in examples):
+            return original(inductor, module, *args, **kwargs)
+        mode = "max-autotune" if inductor.config.get("max_autotune") else None
+        backend: Any = torch._dynamo.lookup_backend(backend_name)
+        return backend(module, args[0], mode=mode)
+
+    wrap(torch._TorchCompileInductorWrapper, "__call__", choose)
 
 
 def include_generator(get_state: Callable[[], Tensor], set_state: Callable[[Tensor], None]) -> None:
@@ -153,25 +176,17 @@ def include_generator(get_state: Callable[[], Tensor], set_state: Callable[[Tens
 
         return original(from_the_same_state, *settings, **kwargs)
 
-    _wrap(torch._functorch.vmap, "_chunked_vmap", in_chunks)
+    wrap(torch._functorch.vmap, "_chunked_vmap", in_chunks)
     checkpoint.DefaultDeviceType.set_device_type(NAME)
-    _wrap(checkpoint, "get_device_states", device_states)
+    wrap(checkpoint, "get_device_states", device_states)
     # Older versions default to CUDA, and newer ones to the current accelerator.
     fork = inspect.unwrap(torch.random.fork_rng)
     fork.__defaults__ = tuple(NAME if x == "cuda" else x for x in fork.__defaults__)
 
 
 def _are_plain(*tensors: Tensor) -> bool:
-    return all(
-        x.layout == torch.strided and x.device.type in ("cpu", NAME) and not x.is_quantized for x in tensors
-    )
-
-
-def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
-
-    @wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
-
-    setattr(owner, name, wrapped)
+    with _C.DisableTorchFunctionSubclass():  # a lazy module's parameters refuse to be looked at
+        return all(
+            x.layout == torch.strided and x.device.type in ("cpu", NAME) and not x.is_quantized
+            for x in tensors
+        )

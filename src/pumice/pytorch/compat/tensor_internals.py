@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 _C: Any = torch._C
+LazyTensor: Any = vars(torch.nn.parameter)["UninitializedTensorMixin"]
+"""The base of a lazy module's parameters and buffers, until it has run."""
 negated_view = torch._neg_view
 is_functional = torch._is_functional_tensor
 has_storage = _C._has_storage
@@ -15,8 +17,8 @@ storage_references = _C._storage_Use_Count
 """Takes a storage's identity."""
 
 
-def identity(held: Tensor | torch.UntypedStorage) -> int:
-    """The address of the C++ object."""
+def identity(held: Any) -> int:
+    """The address of the C++ object behind a tensor, a storage or a generator."""
     return int(held._cdata)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pumice.lowering.dtypes import supported_dtypes
 from pumice.pytorch.compat import hooks
-from pumice.pytorch.compat.tensor_internals import negated_view
+from pumice.pytorch.compat.tensor_internals import LazyTensor, negated_view
 from pumice.pytorch.device import memory, transfers
 from pumice.pytorch.device.on_cpu import run_on_cpu
 from pumice.pytorch.device.operators import Operator
@@ -18,14 +18,14 @@ from pumice.pytorch.translate.registry import aten
 _copy, _clone, _convert = map(Operator, (aten.copy_.default, aten.clone.default, aten._to_copy.default))
 
 
-def copy_(target: Tensor, source: Tensor, _non_blocking: bool = False) -> Tensor:
+def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     from_device, to_device = source.device.type == hooks.NAME, target.device.type == hooks.NAME
     if target.is_meta or (source.is_meta and not source.numel()):
         return target
     if not from_device:
         source = source.cpu()
         if _are_alike(source, target):
-            transfers.to_device(source, target)
+            transfers.to_device(source, target, non_blocking)
             return target
         dense = torch.empty_like(source, dtype=target.dtype).copy_(source)
         return copy_(target, copy_(memory.empty_strided(dense.shape, dense.stride(), dense.dtype), dense))
@@ -43,6 +43,8 @@ def copy_(target: Tensor, source: Tensor, _non_blocking: bool = False) -> Tensor
 
 def to_copy(source: Tensor, *, non_blocking: bool = False, pin_memory: Any = None, **settings: Any) -> Tensor:
     """PyTorch's own would pin the result of a copy to the host that is `non_blocking`."""
+    if isinstance(source, LazyTensor):  # which hides its shape
+        source = source.data
     dtype, memory_format = settings.get("dtype") or source.dtype, settings.get("memory_format")
     stays = settings.get("device") in (None, source.device) and settings.get("layout") in (
         None,
@@ -51,7 +53,7 @@ def to_copy(source: Tensor, *, non_blocking: bool = False, pin_memory: Any = Non
     if stays and _is_plain(source) and dtype in _kernel_types():
         return _convert(source, dtype=dtype, memory_format=memory_format)  # type: ignore[no-any-return]
     target = torch.empty_like(source, **{name: x for name, x in settings.items() if x is not None})
-    copy_(target, source)
+    copy_(target, source, non_blocking)
     if source.device.type == target.device.type == hooks.NAME:  # a new result, though it was written in place
         memory.taint_log().add(0, [memory.memory_of(source), memory.memory_of(target)], made=1)
     return target

@@ -1,33 +1,47 @@
 """The memory behind "vk" tensors. What is freed is reused at once, which the queue's order makes safe."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from pumice.errors import OutOfMemoryError
+from pumice import errors
 from pumice.pytorch.compat import hooks
 from pumice.runtime.taint import TaintLog, log_of
+from pumice.units import readable_bytes
 from pumice.vulkan import Allocation, Device, open_device
 
+T = TypeVar("T")
 _LEAST_BYTES = 512
 _free: defaultdict[int, list[Allocation]] = defaultdict(list)
 
 
-class _Usage:
-    allocated = 0
-    cached = 0
-    most_cached = 0
+class OutOfMemoryError(errors.OutOfMemoryError, torch.OutOfMemoryError):
+    """Code that was written for CUDA catches PyTorch's class, and looks for "out of memory." in the text."""
+
+
+class Usage:
+    """In bytes."""
+
+    allocated = peak_allocated = peak_reserved = 0
+    cached = most_cached = 0
+    limit: int | None = None
 
 
 @cache
 def device() -> Device:
     opened = open_device()
-    _Usage.most_cached = opened.info.memory_bytes // 8
+    Usage.most_cached = opened.info.memory_bytes // 8
     return opened
+
+
+def is_open() -> bool:
+    """Whether anything has used the device. Work on the CPU that only asks about memory must not open it."""
+    return device.cache_info().currsize > 0
 
 
 @cache
@@ -42,9 +56,11 @@ class StorageOwner:
 
     def __init__(self, memory: Allocation) -> None:
         self.memory = memory
-        _Usage.allocated += memory.size
+        Usage.allocated = allocated = Usage.allocated + memory.size
+        if allocated > Usage.peak_allocated:
+            Usage.peak_allocated = allocated
 
-    def __del__(self, usage: type[_Usage] = _Usage, free: Any = _free) -> None:  # globals may be gone at exit
+    def __del__(self, usage: type[Usage] = Usage, free: Any = _free) -> None:  # globals may be gone at exit
         size = self.memory.size
         usage.allocated -= size
         if size in free and usage.cached + size <= usage.most_cached:
@@ -62,23 +78,42 @@ def take(size: int) -> StorageOwner:
     """Memory from the free list, or else from the device. `size` is a size class."""
     try:
         memory = _free[size].pop()
-        _Usage.cached -= size
+        Usage.cached -= size
     except IndexError:
-        try:
-            memory = device().allocate(size)
-        except OutOfMemoryError:
-            empty_cache()
-            memory = device().allocate(size)
+        memory = _allocate(size)
     return StorageOwner(memory)
 
 
-def allocated_bytes() -> int:
-    return _Usage.allocated
+def _allocate(size: int) -> Allocation:
+    if Usage.limit is not None and Usage.allocated + Usage.cached + size > Usage.limit:
+        empty_cache()
+        if Usage.allocated + size > Usage.limit:
+            raise _out_of_memory(f"{size:,} more bytes would pass this process's limit of {Usage.limit:,}")
+    memory = making_room(lambda: device().allocate(size))
+    Usage.peak_reserved = max(Usage.peak_reserved, device().local_heap.reserved_bytes)
+    return memory
+
+
+def making_room(work: Callable[[], T]) -> T:
+    """If `work` runs out of memory, it is tried once more with the cache emptied."""
+    with suppress(errors.OutOfMemoryError):
+        return work()
+    empty_cache()
+    try:
+        return work()
+    except errors.OutOfMemoryError as error:
+        raise (error if isinstance(error, OutOfMemoryError) else _out_of_memory(str(error))) from None
+
+
+def _out_of_memory(cause: str) -> OutOfMemoryError:
+    return OutOfMemoryError(
+        f'"vk" is out of memory. {cause}. Tensors hold {readable_bytes(Usage.allocated)}.'
+    )
 
 
 def empty_cache() -> None:
     _free.clear()
-    _Usage.cached = 0
+    Usage.cached = 0
     device().release_spare_memory()
 
 

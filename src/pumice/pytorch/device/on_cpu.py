@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pumice.environment import allows_fallback
+from pumice.errors import UnsupportedError
 from pumice.pytorch.compat import hooks
 from pumice.pytorch.compat.dispatcher import schema_of, tree_leaves, tree_map
 from pumice.pytorch.compat.tensor_internals import negated_view
@@ -48,6 +50,10 @@ def run_on_cpu(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], re
             stack.enter_context(seeds.on_cpu())
         results = taking_numbers(operator, args)(
             *tree_map(mirror, tuple(args)), **tree_map(mirror, dict(kwargs))
+        )
+    if not allows_fallback():  # only now, so that a wrong call raises PyTorch's own error
+        raise UnsupportedError(
+            f'"vk" would run {operator} on the CPU, and PUMICE_FALLBACK=0: {reason or "no kernel can"}'
         )
     written = [x for x in tree_leaves(written_arguments(operator, args, kwargs)) if id(x) in mirrors]
     for tensor in written:

@@ -18,7 +18,7 @@ from pumice.pytorch.translate.registry import written_arguments
 
 _MOST_BOUND, _MOST_SIGNATURES = 512, 512
 """For each operator."""
-_AS_INDICES = ("index", "index_put", "_index_put_impl", "_unsafe_index", "_unsafe_index_put")
+_AS_INDICES = ("index", "index_put", "_unsafe_index", "_unsafe_index_put")
 _Outcome = BoundPlan | str | list[tuple[int, ...]]
 """What to queue; or why the CPU must run the call, empty if it will only raise; or shapes for `out=`."""
 

@@ -38,8 +38,7 @@ def _complete(key: Hashable) -> Hashable:
 def _describe(plan: Plan) -> dict[str, Any]:
     writer = SizeWriter()
     return {
-        "width": plan.width,
-        "vectorized": plan.vectorized,
+        "units": plan.units,
         "guards": [writer.size(guard) for guard in plan.guards],
         "graph": plan.graph and _describe_graph(plan.graph, writer),
         "results": [(dtype_of(x.dtype).value, writer.sizes(x.shape), x.order) for x in plan.results],
@@ -52,8 +51,7 @@ def _describe(plan: Plan) -> dict[str, Any]:
 def _restore(entry: dict[str, Any]) -> Plan:
     reader = reader_of(entry["symbols"])
     return Plan(
-        entry["width"],
-        entry["vectorized"],
+        entry["units"],
         [reader.size(guard) for guard in entry["guards"]],
         entry["graph"] and _restore_graph(entry["graph"], reader),
         [

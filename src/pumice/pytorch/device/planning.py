@@ -1,15 +1,27 @@
 """Makes a plan: applies a trace to strided memory, and lowers it for one size class."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
 from pumice.errors import DeviceError, UnsupportedError
 from pumice.ir import DType, Graph, Shape, Size, Value, build, ops
-from pumice.ir.indexing import axes
+from pumice.ir.indexing import affine_strides, axes
 from pumice.ir.size_classes import guarded, likely_at_most
-from pumice.ir.symbolic import Sizes, at_most, leaves, product, substitute, symbol
+from pumice.ir.symbolic import (
+    Remainder,
+    Sizes,
+    Symbol,
+    as_atom,
+    at_most,
+    content,
+    leaves,
+    product,
+    substitute,
+    symbol,
+)
 from pumice.ir.weight import LazyWeight, Weight
 from pumice.lowering import Lowering, Resident
 from pumice.lowering.dtypes import supported_dtypes
@@ -71,11 +83,9 @@ def _trace_for(operator: Any, form: Form, variables: Sizes) -> Trace:
 def _lowered(trace: Trace, signature: Signature, variables: Sizes) -> Plan:
     form, layouts = signature.form, signature.layouts
     is_elementwise = form.generality is Generality.ELEMENTWISE
-    width = max((vector_width(x.dtype) for x in layouts or trace.results), default=1)
-    vectorized = {name: variables[name] % width == 0 for name in sorted(_along_vectors(trace, signature))}
+    units, unvectorized = _units(trace, signature, variables)
     sizes = {
-        name: _symbol(name, value, width if vectorized.get(name) else 1, is_elementwise)
-        for name, value in variables.items()
+        name: _symbol(name, value, units.get(name, 1), is_elementwise) for name, value in variables.items()
     }
 
     def size_of(extent: Extent) -> Size:
@@ -89,24 +99,72 @@ def _lowered(trace: Trace, signature: Signature, variables: Sizes) -> Plan:
     if is_elementwise:
         sizes[ELEMENTS] = product(next(x.shape for x in operands if x.shape))
     results = [x._replace(shape=_substituted(x.shape, sizes)) for x in trace.results]
-    guards = list(_substituted(trace.guards, sizes))
+    guards = list(_substituted([*trace.guards, *unvectorized], sizes))
     changed, made = results[: len(form.written)], results[len(form.written) :]
     targets = [operands[at] for at in form.written]
     if not (is_elementwise or all(_is_same(x.shape, y.shape) for x, y in zip(changed, targets, strict=True))):
-        return Plan(width, vectorized, guards, None, changed, False, False)
+        return Plan(units, guards, None, changed, False, False)
     views = [
         build.reshape(x.view, _substituted(traced.shape, sizes))
         for x, traced in zip(operands, trace.graph.inputs, strict=False)
     ]
     numbers, words = _numbers(form, trace.seeded)
-    values = specialize(trace.graph, [*views, *numbers], sizes)
+    values = specialize(
+        _without_copies(trace.graph) if is_elementwise else trace.graph, [*views, *numbers], sizes
+    )
     # Tracing's decompositions may end in another type than the operator does.
-    typed = (value.to(dtype_of(x.dtype)) for value, x in zip(values, results, strict=False))
+    typed: Iterator[Value] = (value.to(dtype_of(x.dtype)) for value, x in zip(values, results, strict=False))
+    typed = map(_computed, typed) if is_elementwise else typed
     outputs = [x.stored(next(typed), signature.writes_directly) for x in targets]
     outputs += [build.permute(next(typed), x.order) for x in made]
     merges = not (targets and signature.writes_directly)
     graph = _direct([x.memory for x in operands], outputs, values[len(results) :], words, merges)
-    return Plan(width, vectorized, guards, graph, made, trace.structure, trace.seeded)
+    return Plan(units, guards, graph, made, trace.structure, trace.seeded)
+
+
+def _with_packed_convolutions(graph: Graph) -> Graph:
+    """Implicit GEMM reads each element many times, in vectors along the channels. So it is repacked."""
+
+    def packed(x: Value) -> Value:
+        is_strided = isinstance(x.op, ops.View) and isinstance(x.operands[0].op, ops.Input)
+        linear = affine_strides(x.op.index[0], x.shape) if isinstance(x.op, ops.View) and is_strided else None
+        return _computed(x) if linear and linear[1][1] != 1 and content(x.shape[1]) % 4 == 0 else x
+
+    def rule(_: Value, value: Value) -> Value:
+        is_gemm = isinstance(value.op, ops.Conv) and value.op.groups == 1
+        return (
+            Value(value.op, list(map(packed, value.operands)), value.dtype, value.shape) if is_gemm else value
+        )
+
+    return graph.rewrite(rule)
+
+
+def _without_copies(graph: Graph) -> Graph:
+    return graph.rewrite(lambda _, value: value.operands[0] if isinstance(value.op, ops.Copy) else value)
+
+
+def _computed(value: Value) -> Value:
+    """The same elements as a kernel's result, which has a layout of its own, as a view does not."""
+    return Value(ops.Cast(), [value], value.dtype, value.shape) if isinstance(value.op, ops.View) else value
+
+
+def _units(trace: Trace, signature: Signature, variables: Sizes) -> tuple[dict[str, int], list[Size]]:
+    """What each variable is a multiple of, where that helps; and guards for those too odd for vectors."""
+    units, guards = {}, []
+    for atom in (as_atom(-guard) for guard in trace.guards):
+        if (
+            isinstance(atom, Remainder)
+            and isinstance(name := as_atom(atom.left), Symbol)
+            and isinstance(atom.right, int)
+        ):
+            units[name.name] = atom.right
+    width = max((vector_width(x.dtype) for x in signature.layouts or trace.results), default=1)
+    for along in _along_vectors(trace, signature):
+        if variables[along] % width:
+            guards.append(symbol(along) % width - 1)
+        else:
+            units[along] = math.lcm(units.get(along, 1), width)
+    return units, guards
 
 
 def _along_vectors(trace: Trace, signature: Signature) -> set[str]:
@@ -196,7 +254,7 @@ def _direct(
 ) -> DirectGraph:
     """Merging reorders the work, so it is off where an output has the memory of an input."""
     device = memory.device()
-    graph = optimize(Graph(tuple(inputs), (*outputs, *checks)), half=False)
+    graph = _with_packed_convolutions(optimize(Graph(tuple(inputs), (*outputs, *checks)), half=False))
     lowering = Lowering(graph, device, lambda *_: None, {}, tune=False, direct=True, merges=merges)
     compute, staged = lowering.compute, iter(lowering.compute.outputs)
     states = {x.op.weight: lowering.held[x.op.weight].target for x in outputs if isinstance(x.op, ops.Assign)}

@@ -35,10 +35,8 @@ class Result(NamedTuple):
 class Plan:
     """Its graph is given the operands, then those that are written, and then the new results."""
 
-    width: int
-    """Of a vector, in elements."""
-    vectorized: dict[str, bool]
-    """For each variable along the vectors, whether it is a multiple of `width`. Then it counts vectors."""
+    units: dict[str, int]
+    """The variables that must be multiples of some number, such as a vector's width. Sizes count in those."""
     guards: list[Size]
     """None may be negative."""
     graph: DirectGraph | None
@@ -50,10 +48,10 @@ class Plan:
     def sizes_for(self, variables: Sizes) -> Sizes | None:
         """None unless it is the plan for a call with these variables."""
         sizes = dict(variables)
-        for name, is_multiple in self.vectorized.items():
-            if is_multiple != (sizes[name] % self.width == 0):
+        for name, unit in self.units.items():
+            sizes[name], rest = divmod(sizes[name], unit)
+            if rest:
                 return None
-            sizes[name] //= self.width if is_multiple else 1
         return sizes if hold(self.guards, sizes) else None
 
     def shapes(self, sizes: Sizes) -> list[tuple[int, ...]]:

@@ -1,14 +1,26 @@
 """Tells PyTorch about the device, and which function runs each operator."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from pumice.pytorch.compat import hooks
-from pumice.pytorch.device import copying, memory, recurrent, special, vk
+from pumice.pytorch.device import (
+    accelerator,
+    autocast,
+    copying,
+    memory,
+    optimizing,
+    recurrent,
+    seeds,
+    selecting,
+    special,
+    vk,
+)
 from pumice.pytorch.device.operators import Operator
-from pumice.pytorch.translate.registry import aten
+from pumice.pytorch.translate.registry import aten, is_random
 
 _ON_METADATA = (
     aten.as_strided.default,
@@ -39,6 +51,7 @@ _ALSO_WHOLE = (
     aten.eye.default,
     aten.eye.m,
     aten.isinf.default,
+    aten.randint.low,
     aten.add.Scalar,
     aten.add_.Scalar,
     aten.sub.Scalar,
@@ -48,10 +61,9 @@ _ALSO_WHOLE = (
     aten.mul_.Scalar,
     aten.div.Scalar,
     aten.div_.Scalar,
-    aten.index_put.default,
-    aten.index_put_.default,
 )
 """PyTorch would build these from several others."""
+_INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
 _SERIALIZATION_PRIORITY = 5
 
 
@@ -72,29 +84,47 @@ def register() -> None:
         aten.clone.default: copying.clone,
         aten._to_copy.default: copying.to_copy,
         aten._local_scalar_dense.default: copying.item,
+        aten.record_stream.default: lambda *_: None,
+        aten.histc.default: special.histc,
+        aten.nonzero.default: selecting.nonzero,
+        aten.masked_select.default: selecting.masked_select,
+        aten.repeat_interleave.Tensor: selecting.repeat_interleave,
+        aten._amp_foreach_non_finite_check_and_unscale_.default: optimizing.unscale_,
+        aten._amp_update_scale_.default: optimizing.update_scale_,
     }
+    own |= {operator: selecting.taking_masks(operator) for operator in _INDEXING}
+    own[aten._index_put_impl_.default] = lambda *args: own[aten.index_put_.default](*args[:4])
+    own[getattr(aten.random_, "from")] = seeds.taking_generators(special.random_)
+    own[aten.random_.to] = seeds.taking_generators(
+        lambda x, high, **named: special.random_(x, 0, high, **named)
+    )
+    for packet, decouples_decay in (aten._fused_adam_, False), (aten._fused_adamw_, True):
+        own |= dict.fromkeys((packet.default, packet.tensor_lr), partial(optimizing.adam_, decouples_decay))
     for operator in dict.fromkeys([*own, *_ALSO_WHOLE, *hooks.computing_operators()]):
-        hooks.implement(operator, own.get(operator) or Operator(operator))
+        hooks.implement(operator, own.get(operator) or _compiled(operator))
     hooks.implement(aten.scaled_dot_product_attention.default, special.attention, "AutogradPrivateUse1")
     for key in "PrivateUse1", "AutogradPrivateUse1":
         hooks.implement(aten._thnn_fused_lstm_cell.default, recurrent.lstm_cell, key)
         hooks.implement(aten._thnn_fused_gru_cell.default, recurrent.gru_cell, key)
-    hooks.implement_the_rest(lambda operator, *args, **kwargs: _other(operator)(*args, **kwargs))
-    hooks.mend(memory.new_storage, vk.synchronize)
+    hooks.implement_the_rest(lambda operator, *args, **kwargs: _compiled(operator)(*args, **kwargs))
+    hooks.mend(memory.new_storage)
+    hooks.compile_by_default("pumice")
+    accelerator.register()
+    autocast.register()
     hooks.include_generator(vk.get_rng_state, vk.set_rng_state)
-    torch.serialization.register_package(_SERIALIZATION_PRIORITY, _location, _restored)
+    torch.serialization.register_package(_SERIALIZATION_PRIORITY, _location, restored)
 
 
 @cache
-def _other(operator: Any) -> Operator:
-    return Operator(operator)
+def _compiled(operator: Any) -> Callable[..., Any]:
+    return seeds.taking_generators(Operator(operator)) if is_random(operator) else Operator(operator)
 
 
 def _location(storage: Any) -> str | None:
     return "vk:0" if storage.device.type == hooks.NAME else None
 
 
-def _restored(storage: Any, location: str) -> Any:
+def restored(storage: Any, location: str) -> Any:
     return (
         memory.new_storage(storage.nbytes()).copy_(storage)
         if location.partition(":")[0] == hooks.NAME

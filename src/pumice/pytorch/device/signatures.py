@@ -36,7 +36,12 @@ _FIXED_AXES = {
 }
 """Windows and the width of a head are built into kernels."""
 _OVERWRITES = ("aten::copy_", "aten::fill_", "aten::zero_")
-_DRAWS_IN_PLACE = ("aten::uniform_", "aten::normal_", "aten::bernoulli_")
+_DRAWS_IN_PLACE = (
+    "aten::uniform_",
+    "aten::normal_",
+    "aten::bernoulli_",
+    "aten::exponential_",
+)
 _ALSO_ELEMENTWISE = ("aten::_to_copy", "aten::masked_fill_", "aten::gelu", "aten::isfinite")
 
 

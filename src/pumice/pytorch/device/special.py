@@ -11,11 +11,14 @@ from pumice.pytorch.compat import hooks
 from pumice.pytorch.compat.dispatcher import suggest_memory_format
 from pumice.pytorch.compat.tensor_internals import is_functional
 from pumice.pytorch.device import memory, transfers
+from pumice.pytorch.device.on_cpu import run_on_cpu
 from pumice.pytorch.device.operators import Operator
+from pumice.pytorch.translate.histogram import integer_histc
 from pumice.pytorch.translate.registry import aten
 
 _set = hooks.on_metadata(aten.set_.source_Storage_storage_offset)
 _attention = Operator(aten.scaled_dot_product_attention.default)
+_histc = Operator(aten.histc.default)
 _batch_norm = Operator(aten._native_batch_norm_legit_no_training.default)
 
 
@@ -61,6 +64,18 @@ def set_to_storage(tensor: Tensor, storage: torch.UntypedStorage) -> Tensor:
 
 def equal(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and bool((a == b).all())
+
+
+def random_(x: Tensor, low: int, high: int | None, *, generator: Any = None) -> Any:
+    """By way of `randint`, since a traced graph cannot name an overload that is called `from`."""
+    if high is None or generator is not None or low >= high or x.is_floating_point():
+        reason = "kernels draw integers in a given range, from the device's own generators"
+        return run_on_cpu(getattr(aten.random_, "from"), (x, low, high), {"generator": generator}, reason)
+    return x.copy_(aten.randint.low(low, high, x.shape, dtype=x.dtype, device=x.device))
+
+
+def histc(x: Tensor, *settings: Any) -> Any:
+    return _histc(x, *settings) if x.is_floating_point() else integer_histc(x, *settings)
 
 
 def batch_norm(

@@ -23,13 +23,14 @@ from pumice.pytorch.compat.fake_tracing import (
     symbolic_int,
 )
 from pumice.pytorch.compat.workarounds import mended_tracing, tracing_lock
-from pumice.pytorch.device.layouts import Extent, order_of
+from pumice.pytorch.device.layouts import Extent, Layout, order_of
 from pumice.pytorch.device.numbers import taking_tensors
 from pumice.pytorch.device.on_cpu import taking_numbers
 from pumice.pytorch.device.plans import RefusedCallError, Result, Structure
 from pumice.pytorch.device.signatures import Fixed, Form, Number, Operand
 from pumice.pytorch.translate.boundary import Boundary
 from pumice.pytorch.translate.decompose import cached_core_decompositions
+from pumice.pytorch.translate.registry import aten
 from pumice.pytorch.translate.sizes import Symbols
 
 LARGEST_SIZE = 2**31 - 1
@@ -102,6 +103,8 @@ def _trace(operator: Any, form: Form, variables: Sizes, dtypes: Collection[DType
     with guarded() as choices:
         graph, seeded = _translated(Boundary(module, symbols, dtypes))
     results = [_result(x, symbols) for x in tree_leaves((changed, returned)) if x is not None]
+    if operator is aten.scaled_dot_product_attention.default:
+        results = [_laid_out_as(leaves_of(form, Operand)[0].layout, *results)]
     found = {name: symbols.size(number) for name, number in numbers.items()}
     # PyTorch's fake kernels check less than its real ones, so the graph's own rules are guards too.
     every = dict.fromkeys([*symbols.exact_guards(), *choices, *guards_of(graph)])
@@ -154,6 +157,15 @@ def _result(example: Tensor, symbols: Symbols) -> Result:
     is_broadcast = any(stride == 0 and size > 1 for size, stride in zip(sizes, strides, strict=True))
     order = tuple(range(len(shape))) if is_broadcast or 0 in sizes else order_of(sizes, strides)
     return Result(example.dtype, shape, order)
+
+
+def _laid_out_as(query: Layout, result: Result) -> Result:
+    """As the fused kernels of the CPU and CUDA have it. Merging the heads afterwards then copies nothing."""
+    return (
+        result._replace(order=query.order)
+        if query.order == (0, 2, 1, 3) and len(result.shape) == 4
+        else result
+    )
 
 
 def _structure(returned: Any) -> Structure:

@@ -7,22 +7,33 @@ import torch
 from torch import Tensor
 
 from pumice.ir import Array
-from pumice.pytorch.device import memory
+from pumice.pytorch.device import memory, pinned
+from pumice.runtime import faults
 from pumice.runtime.chunked_transfer import fetch, put
-from pumice.vulkan import Span
+from pumice.vulkan import Span, Transfer
 
 
-def to_device(source: Tensor, target: Tensor) -> None:
-    """It does not wait, and `source` may be changed at once."""
-    span = _span(target)
-    put(memory.device(), _bytes_of(source, span.size), span)
+def to_device(source: Tensor, target: Tensor, non_blocking: bool = False) -> None:
+    """`source` may be changed as soon as this returns. So a pinned one is waited for, and others staged."""
+    device, span = memory.device(), _span(target)
+    pages = pinned.span_of(source, span.size)
+    if pages and non_blocking:  # which should not wait behind other work
+        device.stream.flush()
+        pages = pages if device.queue.has_finished(device.queue.submitted) else None
+    if pages:
+        device.queue.wait(device.run([Transfer(pages, span)], source))
+    else:
+        memory.making_room(lambda: put(device, _bytes_of(source, span.size), span))
     if span.size == target.untyped_storage().nbytes():
         memory.taint_log().overwritten(span.allocation)
 
 
 def to_host(source: Tensor, target: Tensor) -> None:
-    span = _span(source)
-    fetch(memory.device(), span, _bytes_of(target, span.size))
+    device, span = memory.device(), _span(source)
+    if pages := pinned.span_of(target, span.size):
+        faults.wait(device, device.run([Transfer(span, pages)], target), [span.allocation])
+    else:
+        memory.making_room(lambda: fetch(device, span, _bytes_of(target, span.size)))
 
 
 def whole(storage: torch.UntypedStorage) -> Tensor:

@@ -21,7 +21,7 @@ from pumice.program.options import Options
 from pumice.program.program import Program
 from pumice.program.progress import show_progress
 from pumice.program.tensor import Tensor, tensor
-from pumice.pytorch.device import interop, seeds
+from pumice.pytorch.device import interop, memory, seeds
 from pumice.pytorch.dynamo.aot import SEED, Traced, compile_graph
 from pumice.pytorch.fallback.host_calls import function_named
 from pumice.pytorch.tensors import to_array
@@ -39,19 +39,26 @@ class _Copies(NamedTuple):
     views: dict[Hashable, Tensor]
 
 
+_TUNES: dict[str | None, Any] = {
+    **dict.fromkeys((None, "default", "lite", "reduce-overhead"), False),  # commands are always recorded
+    **dict.fromkeys(("max-autotune", "max-autotune-no-cudagraphs"), True),
+}
+"""For each of Inductor's modes."""
 _uploads: dict[Device, WeakKeyDictionary[Watched, _Copies]] = defaultdict(WeakKeyDictionary)
 
 
 def backend(
-    module: Any, examples: Sequence[Any], options: Mapping[str, Any] | None = None
+    module: Any, examples: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
+    if mode not in _TUNES:
+        raise InputError(f"mode: got {mode!r}, expected any of {', '.join(filter(None, _TUNES))}")
     names = [field.name for field in fields(Options)]
     if unknown := set(options or {}) - set(names):
         hint = "; torch.compile has its own dynamic=" if "dynamic_shapes" in unknown else ""
         raise InputError(
             f"options: got {', '.join(sorted(unknown))}, expected any of {', '.join(names)}{hint}"
         )
-    chosen = Options(**(options or {}))
+    chosen = Options(**{"tune": _TUNES[mode], **(options or {})})
     make_runner = partial(_Runner, chosen, changes.normalizes(module))
     return compile_graph(module, examples, chosen.dtypes(), make_runner)
 
@@ -85,6 +92,9 @@ class _Runner:
     def __call__(self, args: Sequence[Any]) -> list[Any]:
         if SEED in self._traced.signature.parameters:
             args = [*args, interop.next_seed()]
+        return memory.making_room(partial(self._run, args)) if self._traced.on_vk else self._run(args)
+
+    def _run(self, args: Sequence[Any]) -> list[Any]:
         if any(device.has_failed for device in self._devices):  # the model still has its weights
             self._open_devices()
             self._program = self._frozen = None

@@ -18,6 +18,7 @@ from pumice.pytorch.compat.fake_tracing import (
     make_fx,
 )
 from pumice.pytorch.translate.clones import drop_clones
+from pumice.pytorch.translate.histogram import integer_histc
 from pumice.pytorch.translate.registry import TRANSLATIONS, aten, is_random
 
 Table = dict[Any, Callable[..., Any]]
@@ -41,7 +42,7 @@ _CHECKED = (
 def core_decompositions() -> Table:
     table = dict(torch.export.default_decompositions().materialize())
     table |= {operator: partial(_if_float, table[operator]) for operator in _FIXED_POINT if operator in table}
-    table[aten.isin.Tensor_Tensor] = _isin
+    table |= {aten.isin.Tensor_Tensor: _isin, aten.histc.default: _histc}
     return _worthwhile(table | {aten.grid_sampler_2d.default: _grid_sample_in_float32})
 
 
@@ -53,6 +54,10 @@ def cached_core_decompositions() -> Table:
 
 def _if_float(rule: Callable[..., Any], x: torch.Tensor, *settings: Any, **named: Any) -> Any:
     return rule(x, *settings, **named) if x.is_floating_point() else NotImplemented
+
+
+def _histc(x: torch.Tensor, *settings: Any, **named: Any) -> Any:
+    return NotImplemented if x.is_floating_point() else integer_histc(x, *settings, **named)
 
 
 def _isin(elements: torch.Tensor, tests: torch.Tensor, **settings: Any) -> Any:

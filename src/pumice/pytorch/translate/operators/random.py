@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from pumice.errors import UnsupportedError
-from pumice.ir import DType, Scalar, Shape, TensorType, Value, build, elementwise, ops, where
+from pumice.ir import DType, Scalar, Shape, Size, TensorType, Value, build, elementwise, ops, where
 from pumice.ir.indexing import axes, flatten
+from pumice.ir.size_classes import likely_at_most
 from pumice.pytorch.translate.registry import aten
 
 Draw = Callable[[Shape], Value]
@@ -65,7 +66,67 @@ def _normal(draw: Draw, out: TensorType, _like: object, mean: float = 0, std: fl
     ) * std + mean
 
 
+def _exponentials(draw: Draw, shape: Shape) -> Value:
+    """Finite and positive. Small ones win a race among many, so two draws give them more digits."""
+    fraction = draw(shape) + (draw(shape) + 2.0**-25) * 2.0**-24
+    return -elementwise(Scalar.LOG1P, -elementwise(Scalar.MIN, fraction, 1 - 2.0**-24))
+
+
+def _exponential(draw: Draw, out: TensorType, _like: object, rate: float = 1) -> Value:
+    if not out.dtype.is_float or rate <= 0:
+        raise UnsupportedError("its type or rate is not one of floats")
+    least = 2.0**-24 if out.dtype is DType.FLOAT16 else 0  # samplers divide by it
+    return elementwise(Scalar.MAX, _exponentials(draw, out.shape).to(out.dtype.arithmetic) / rate, least)
+
+
+def _integers(draw: Draw, out: TensorType, low: Size, high: Size) -> Value:
+    if not out.dtype.is_integer:
+        raise UnsupportedError("its type is not one of integers")
+    least, greatest = map(int, out.dtype.limits)
+    widest = 2**40 if isinstance(high - low, int) else 2**31 - 1  # 63 bits leave no bias that shows
+    bounds = (least, low), (low + 1, high), (high, greatest + 1), (high - low, widest)
+    if not all(likely_at_most(*pair) for pair in bounds):
+        raise UnsupportedError("its range is empty, or too wide")
+    first, second, third = ((draw(out.shape) * 2.0**count).to(DType.INT64) for count in (15, 24, 24))
+    return elementwise(Scalar.FMOD, (first * 2**24 + second) * 2**24 + third, high - low) + low
+
+
+def _multinomial(draw: Draw, out: TensorType, x: Value, count: Size, replacement: bool = False) -> Value:
+    last = x.rank - 1
+    if x.rank not in (1, 2) or not x.dtype.is_float or not likely_at_most(1, count):
+        raise UnsupportedError("it needs rows of floats, and a positive count")
+    if not (replacement or likely_at_most(count, x.shape[last])):
+        raise UnsupportedError("it has too few categories")
+    weights = x.to(x.dtype.arithmetic)
+    is_bad = build.reduce(Scalar.MAX, ~((weights >= 0) & (weights < math.inf)), [last])
+    greatest = build.reduce(Scalar.MAX, weights, [last])
+    is_valid, weights = elementwise(Scalar.REQUIRE, ~is_bad & (greatest > 0)), weights / greatest
+    if replacement or count == 1:
+        chosen = _by_inverse_distribution(draw, weights, out.shape)
+    else:  # each category runs for an exponential time at its rate, and the first to finish are drawn
+        speeds = weights / _exponentials(draw, x.shape).to(weights.dtype)
+        chosen = build.narrow(build.sort(speeds, last, descending=True), last, 0, count)
+    return where(is_valid, chosen, 0)
+
+
+def _by_inverse_distribution(draw: Draw, weights: Value, shape: Shape) -> Value:
+    """A parallel scan may round upwards across a zero, so categories without weight are masked out."""
+    last, has_weight = weights.rank - 1, weights > 0
+    running = build.scan(Scalar.ADD, weights, last)
+    total = build.reduce(Scalar.MAX, where(has_weight, running, 0), [last])
+    thresholds = build.unsqueeze(build.copy(draw(shape).to(weights.dtype) * total), last + 1)
+    beyond = build.unsqueeze(has_weight, last) & (build.unsqueeze(running, last) > thresholds)
+    places = where(beyond, build.iota(beyond.shape, last + 1), weights.shape[last] - 1)
+    return build.reshape(build.reduce(Scalar.MIN, places, [last + 1]), shape)
+
+
 DRAWS: dict[Any, Callable[..., Any]] = {aten.native_dropout.default: _dropout}
 DRAWS |= dict.fromkeys((aten.bernoulli.default, aten.bernoulli.p, aten.bernoulli.Tensor), _bernoulli)
 DRAWS |= dict.fromkeys((aten.rand.default, aten.rand_like.default, aten.uniform.default), _uniform)
 DRAWS |= dict.fromkeys((aten.randn.default, aten.randn_like.default, aten.normal_functional.default), _normal)
+DRAWS |= {
+    aten.exponential.default: _exponential,
+    aten.multinomial.default: _multinomial,
+    aten.randint.default: lambda draw, out, high, _shape: _integers(draw, out, 0, high),
+    aten.randint.low: lambda draw, out, low, high, _shape: _integers(draw, out, low, high),
+}
