@@ -1,0 +1,276 @@
+"""The libraries as their users call them, with tiny random models. Any trip to the CPU is an error."""
+
+import copy
+
+import accelerate
+import diffusers
+import peft
+import pytest
+import safetensors.torch
+import sentence_transformers
+import tokenizers
+import torch
+import transformers
+from support.files import python_without
+from support.oracle import assert_same
+
+IDS = torch.tensor([[5, 6, 7, 8, 9, 10], [0, 0, 3, 4, 5, 6]])
+DECODER = {
+    "vocab_size": 64,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "eos_token_id": None,
+}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+LOOSE = {"rtol": 1e-3, "atol": 1e-3}
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerate():
+    yield
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def decoder(kind="Llama", **changes):
+    config = getattr(transformers, f"{kind}Config")(**DECODER | changes)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def tokenizer():
+    letters = {letter: at for at, letter in enumerate("_abcdefghijklmnopqrstuvwxyz ")}
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="_", model_max_length=16)
+
+
+def generates_alike(model, inputs, **settings):
+    want = model.generate(**inputs, max_new_tokens=4, **settings)
+    got = model.to("vk").generate(
+        **{name: x.to("vk") for name, x in inputs.items()}, max_new_tokens=4, **settings
+    )
+    assert got.device.type == "vk" and got.tolist() == want.tolist()
+
+
+def test_safetensors(tmp_path):
+    weights = {"b": torch.randn(3, 4), "a": torch.arange(5)}
+    safetensors.torch.save_file({name: x.to("vk") for name, x in weights.items()}, path := tmp_path / "w")
+    for device in "vk", "vk:0", torch.device("vk"), "cpu":
+        loaded = safetensors.torch.load_file(path, device=device)
+        assert {x.device.type for x in loaded.values()} == {torch.device(device).type}
+        assert_same([loaded[name].cpu() for name in weights], list(weights.values()))
+    with safetensors.safe_open(path, "pt", device="vk") as file:
+        part = file.get_slice("b")[1:]
+        assert (
+            part.is_vk
+            and file.get_slice("b").get_shape() == [3, 4]
+            and torch.equal(part.cpu(), weights["b"][1:])
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device_map", ["vk", "auto", {"model": 0, "lm_head": "cpu"}])
+def test_from_pretrained(tmp_path, device_map):
+    (model := decoder()).save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path, device_map=device_map)
+    assert loaded.device.type == "vk"
+    assert_same(loaded(IDS.to("vk")).logits.cpu(), model(IDS).logits, **LOOSE)
+    assert transformers.pipeline("text-generation", loaded, tokenizer=tokenizer()).device.type == "vk"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "changes", "settings"),
+    [
+        ("Llama", {}, {"repetition_penalty": 1.3}),
+        ("Llama", {}, {"num_beams": 2}),
+        ("Llama", {}, {"do_sample": True, "top_k": 1, "top_p": 0.9, "temperature": 0.7}),
+        ("Qwen3Moe", EXPERTS, {}),
+    ],
+)
+def test_generate(kind, changes, settings):
+    generates_alike(
+        decoder(kind, **changes), {"input_ids": IDS, "attention_mask": (IDS > 0).long()}, **settings
+    )
+
+
+@pytest.mark.slow
+def test_a_static_cache_is_compiled_by_pumice(monkeypatch):
+    from pumice.pytorch.dynamo import backend
+
+    runs, run = [], backend._Runner.__call__
+    monkeypatch.setattr(backend._Runner, "__call__", lambda *args: runs.append(args[0]) or run(*args))
+    generates_alike(decoder(), {"input_ids": IDS[:1]}, cache_implementation="static")
+    assert len(runs) == 3 and len(set(runs)) == 1
+
+
+@pytest.mark.slow
+def test_t5():
+    sizes = {"vocab_size": 64, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, decoder_start_token_id=0))
+    generates_alike(model.eval(), {"input_ids": IDS, "attention_mask": (IDS > 0).long()})
+
+
+@pytest.mark.slow
+def test_whisper():
+    sizes = {
+        f"{side}_{name}": 2
+        for side in ("encoder", "decoder")
+        for name in ("attention_heads", "ffn_dim", "layers")
+    }
+    tokens = {f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "decoder_start")}
+    config = transformers.WhisperConfig(
+        vocab_size=64,
+        d_model=16,
+        num_mel_bins=8,
+        max_source_positions=10,
+        begin_suppress_tokens=[1],
+        **sizes | tokens,
+    )
+    generates_alike(
+        transformers.WhisperForConditionalGeneration(config).eval(), {"input_features": torch.randn(2, 8, 20)}
+    )
+
+
+@pytest.mark.slow
+def test_a_pipeline_takes_the_device_unless_told_otherwise():
+    model, settings = decoder(vocab_size=28), {"max_new_tokens": 3, "do_sample": False}
+    on_cpu = transformers.pipeline("text-generation", model, tokenizer=tokenizer(), device="cpu")
+    want = on_cpu("some text", **settings)
+    pipeline = transformers.pipeline("text-generation", model, tokenizer=tokenizer())
+    assert (on_cpu.device.type, model.device.type) == ("cpu", "vk") and pipeline(
+        "some text", **settings
+    ) == want
+
+
+@pytest.mark.slow
+def test_sentence_transformers(tmp_path):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    transformers.BertModel(transformers.BertConfig(vocab_size=28, **sizes)).save_pretrained(tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+    ours, theirs = (sentence_transformers.SentenceTransformer(str(tmp_path), device=x) for x in (None, "cpu"))
+    got, want = (x.encode(["one text", "a longer one"], convert_to_tensor=True) for x in (ours, theirs))
+    assert got.is_vk
+    assert_same([got.cpu(), ours.similarity(got, got).cpu()], [want, theirs.similarity(want, want)], **LOOSE)
+
+
+def image_pipeline(scheduler):
+    sizes = {"block_out_channels": (8, 8), "layers_per_block": 1, "norm_num_groups": 4}
+    unet = diffusers.UNet2DConditionModel(
+        sample_size=8,
+        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+        cross_attention_dim=8,
+        attention_head_dim=2,
+        **sizes,
+    )
+    vae = diffusers.AutoencoderKL(
+        down_block_types=("DownEncoderBlock2D",) * 2, up_block_types=("UpDecoderBlock2D",) * 2, **sizes
+    )
+    text = transformers.CLIPTextConfig(
+        vocab_size=28, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2
+    )
+    parts = (
+        vae.eval(),
+        transformers.CLIPTextModel(text).eval(),
+        tokenizer(),
+        unet.eval(),
+        scheduler(steps_offset=1),
+    )
+    return diffusers.StableDiffusionPipeline(*parts, None, None, requires_safety_checker=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("scheduler", "place"),
+    [
+        ("EulerDiscreteScheduler", lambda pipeline: pipeline.to("vk")),
+        ("DPMSolverMultistepScheduler", lambda pipeline: pipeline.enable_model_cpu_offload()),
+        ("PNDMScheduler", lambda pipeline: pipeline.enable_sequential_cpu_offload()),
+        (
+            "EulerAncestralDiscreteScheduler",
+            lambda pipeline: pipeline.to("vk").unet.compile(mode="reduce-overhead"),
+        ),
+        (
+            "DDIMScheduler",
+            lambda x: x.enable_group_offload(torch.device("vk"), offload_type="leaf_level", use_stream=True),
+        ),
+    ],
+)
+def test_diffusers(streamed, scheduler, place):
+    def image():
+        return pipeline(
+            "a cat", num_inference_steps=4, generator=torch.Generator().manual_seed(1), output_type="pt"
+        )[0]
+
+    pipeline = image_pipeline(getattr(diffusers, scheduler))
+    want = image()
+    place(pipeline)
+    assert_same(image().cpu(), want, **LOOSE)
+    assert len(streamed) > 100
+
+
+@pytest.mark.slow
+def test_peft(tmp_path):
+    base = decoder()
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    (tuned := peft.get_peft_model(copy.deepcopy(base), config)).save_pretrained(tmp_path)
+    for device in "cpu", "vk":
+        loaded = peft.PeftModel.from_pretrained(copy.deepcopy(base).to(device), tmp_path)
+        assert_same(loaded(IDS.to(device)).logits.cpu(), tuned(IDS).logits, **LOOSE)
+        assert_same(loaded.merge_and_unload()(IDS.to(device)).logits.cpu(), tuned(IDS).logits, **LOOSE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["no", "fp16"])
+def test_accelerate(precision):
+    def train(model, optimizer, batches, backward):
+        for batch in batches:
+            optimizer.zero_grad()
+            with torch.enable_grad():
+                backward(model(batch).float().square().mean() / 64)
+            optimizer.step()
+        return model.weight
+
+    def parts(model):
+        return model, torch.optim.SGD(model.parameters(), 1.0), torch.utils.data.DataLoader(rows, 4)
+
+    model, rows, accelerator = (
+        torch.nn.Linear(8, 8),
+        torch.randn(8, 8),
+        accelerate.Accelerator(mixed_precision=precision),
+    )
+    got = train(*accelerator.prepare(*parts(copy.deepcopy(model))), accelerator.backward)
+    assert got.is_vk
+    assert_same(got.cpu(), train(*parts(model), torch.Tensor.backward), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_trainer_takes_the_device_unless_told_otherwise(tmp_path):
+    def train(model, **settings):
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        arguments = transformers.TrainingArguments(
+            tmp_path, max_steps=2, report_to=[], save_strategy="no", **settings
+        )
+        with torch.enable_grad():
+            trainer = transformers.Trainer(
+                model, arguments, train_dataset=[{"input_ids": IDS[0], "labels": IDS[0]}]
+            )
+            return trainer.train().training_loss, model.device.type
+
+    model = decoder(num_hidden_layers=1)
+    (got, ours), (want, theirs) = train(copy.deepcopy(model)), train(model, use_cpu=True)
+    assert (ours, theirs) == ("vk", "cpu") and got == pytest.approx(want, 1e-4)
+
+
+@pytest.mark.slow
+def test_a_library_is_adapted_whichever_is_imported_first(tmp_path):
+    safetensors.torch.save_file({"x": torch.ones(1)}, tmp_path / "w")
+    imports = ["from safetensors.torch import load_file", "import pumice.eager"]
+    for order in imports, imports[::-1]:
+        code = "; ".join([*order, "print(load_file(sys.argv[1], 'vk')['x'].device)"])
+        assert python_without([], code, tmp_path / "w").stdout == "vk:0\n"
