@@ -13,6 +13,7 @@ from pumice.cli.chatting import chat
 from pumice.cli.converting import export, verify
 from pumice.cli.devices import list_devices
 from pumice.cli.doctor import doctor
+from pumice.cli.executing import execute
 from pumice.cli.inspecting import inspect
 from pumice.cli.running import bench, profile, run
 from pumice.cli.terminal import one_line, printable
@@ -25,6 +26,7 @@ for command in export, inspect, run, bench, profile, verify, chat, doctor:
     app.command()(command)
 app.command("devices")(list_devices)
 app.command("cache")(show_cache)
+app.command("exec", context_settings={"allow_interspersed_args": False})(execute)
 
 
 def _print_version(is_wanted: bool) -> None:
