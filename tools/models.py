@@ -4,7 +4,9 @@ Whisper's input is spoken by espeak-ng, which must be installed.
 """
 
 import argparse
+import importlib
 import io
+import os
 import re
 import shutil
 import subprocess
@@ -19,6 +21,7 @@ from typing import Any
 
 import diffusers
 import numpy as np
+import sentence_transformers
 import skimage.data
 import torch
 import transformers
@@ -41,6 +44,13 @@ it matches within 1e-4, or 1e-2 in fp16. Inputs are a photograph, padded sentenc
 espeak-ng. The UNet has random weights and inputs, and DETR's backbone is loaded into transformers' own
 ResNet. Operators are counted in `torch.export`'s graph.
 """
+ON_THE_DEVICE = """
+## On the "vk" device
+
+Each runs through its library as on CUDA, with `PUMICE_FALLBACK=0`. Text must equal the CPU's.
+
+| Model | Through | Status | Result |
+| --- | --- | --- | --- |"""
 
 
 def photograph(height: int, width: int) -> torch.Tensor:
@@ -61,12 +71,15 @@ def t5(name: str) -> Example:
     return model, inputs | {"decoder_input_ids": model._shift_right(inputs["input_ids"][:, :6])}
 
 
-def whisper(name: str) -> Example:
+def speech() -> Any:
     with wave.open(io.BytesIO(subprocess.check_output(["espeak-ng", "--stdout", SENTENCES[0]]))) as sound:
         samples, rate = np.frombuffer(sound.readframes(1 << 20), np.int16) / 32768, sound.getframerate()
-    audio = np.interp(np.arange(0, len(samples), rate / 16000), np.arange(len(samples)), samples)
+    return np.interp(np.arange(0, len(samples), rate / 16000), np.arange(len(samples)), samples)
+
+
+def whisper(name: str) -> Example:
     processor = hf.AutoProcessor.from_pretrained(name)
-    features = processor(audio, sampling_rate=16000, return_tensors="pt").input_features
+    features = processor(speech(), sampling_rate=16000, return_tensors="pt").input_features
     ids = processor.tokenizer(SENTENCES[0], return_tensors="pt").input_ids
     return hf.AutoModelForSpeechSeq2Seq.from_pretrained(name), {
         "input_features": features,
@@ -150,6 +163,49 @@ def rows(name: str) -> list[str]:
     return found
 
 
+def embed(name: str, device: str) -> Any:
+    library: Any = sentence_transformers
+    return library.SentenceTransformer(name, device=device).encode(SENTENCES)
+
+
+def transcribe(name: str, device: str) -> Any:
+    return hf.pipeline("automatic-speech-recognition", name, device=device)(speech())["text"]
+
+
+def translate(name: str, device: str) -> Any:
+    model, tokenizer = (
+        hf.AutoModelForSeq2SeqLM.from_pretrained(name, device_map=device),
+        hf.AutoTokenizer.from_pretrained(name),
+    )
+    prompts = tokenizer(
+        [f"translate English to German: {x}" for x in SENTENCES], padding=True, return_tensors="pt"
+    )
+    return tokenizer.batch_decode(
+        model.generate(**prompts.to(device), max_new_tokens=32), skip_special_tokens=True
+    )
+
+
+THROUGH_LIBRARIES: dict[str, tuple[str, Callable[[str, str], Any]]] = {
+    "openai/whisper-tiny": ("`pipeline`", transcribe),
+    "sentence-transformers/all-MiniLM-L6-v2": ("`SentenceTransformer.encode`", embed),
+    "google-t5/t5-small": ("`from_pretrained(device_map=)`, `generate`", translate),
+}
+
+
+def library_row(name: str) -> str:
+    os.environ["PUMICE_FALLBACK"] = "0"
+    importlib.import_module("pumice.eager")
+    route, run = THROUGH_LIBRARIES[name]
+    got, want = run(name, "vk"), run(name, "cpu")
+    if isinstance(want, np.ndarray):
+        error = np.linalg.norm(got - want) / np.linalg.norm(want)
+        matches, result = error <= TOLERANCES[None], f"error {error:.1e}"
+    else:
+        matches, result = got == want, " ".join(tree_leaves(got)).strip()
+    print(row := f"| {name} | {route} | {'matches' if matches else 'differs'} | {result} |", flush=True)
+    return row
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -163,6 +219,7 @@ def main() -> None:
         sys.exit("Whisper's input is spoken by espeak-ng. Install that first.")
     with ProcessPoolExecutor(2, get_context("spawn")) as pool:
         table = [row for found in pool.map(rows, names) for row in found]
+        on_vk = list(pool.map(library_row, [name for name in names if name in THROUGH_LIBRARIES]))
     lines = [
         INTRODUCTION,
         f"PyTorch {torch.__version__}, transformers {hf.__version__}, {pumice.devices()[0].name}.\n",
@@ -170,8 +227,8 @@ def main() -> None:
         "| --- " * 7 + "|",
     ]
     if len(names) == len(MODELS):
-        PAGE.write_text("\n".join([*lines, *table]) + "\n")
-    sys.exit(not all("| matches |" in row for row in table))
+        PAGE.write_text("\n".join([*lines, *table, ON_THE_DEVICE, *on_vk]) + "\n")
+    sys.exit(not all("| matches |" in row for row in (*table, *on_vk)))
 
 
 if __name__ == "__main__":

@@ -40,6 +40,7 @@ def test_generating(checkout):
         (".venv/bin/python benchmarks/compiling.py", 2),
         (".venv/bin/python benchmarks/scaling.py --jobs 2", 6),
         (".venv/bin/python benchmarks/device.py", 6),
+        (".venv/bin/python benchmarks/everyday.py", 4),
     ],
 )
 def test_a_table(checkout, line, rows):

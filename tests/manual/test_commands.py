@@ -35,6 +35,7 @@ def files(tmp_path_factory):
     torch.export.save(torch.export.export(model, (x,)), folder / "model.pt2")
     pumice.export(model, (x,), folder / "model.pumice")
     np.save(folder / "x.npy", x.numpy())
+    (folder / "train.py").write_text("import torch; torch.ones(1).cuda()")
     save_chat_model(chatty := small("llama"), folder / "chat")
     chatty.name_or_path = str(folder / "chat")
     pumice.CausalLM(chatty, 24).save(folder / "lm.pumice")
@@ -72,8 +73,16 @@ def test_conformance(checkout):
 
 
 def test_models(checkout):
-    assert checkout.run("make models", "ARGS=MiniLM").count("MiniLM-L6-v2 | fp16 | matches |") == 1
+    printed = checkout.run("make models", "ARGS=MiniLM")
+    assert [
+        printed.count(f"MiniLM-L6-v2 | {x} | matches |") for x in ("fp16", "`SentenceTransformer.encode`")
+    ] == [1, 1]
     assert (checkout.folder / "docs/models.md").read_text() == (ROOT / "docs/models.md").read_text()
+
+
+def test_everyday_code_in_small(checkout):
+    printed = checkout.run(".venv/bin/python benchmarks/everyday.py", "embed", "--tiny", "--peer", "cpu")
+    assert re.search(r"^\| embed( \| [\d.]+){5} \| \S+ \|$", printed, re.MULTILINE)
 
 
 def test_a_short_soak(checkout):

@@ -11,7 +11,13 @@ SOURCE = " ".join(word for path in (ROOT / "src").rglob("*.py") for word in path
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(x, marks=[pytest.mark.slow] * (x.stem == "libraries"))
+        for x in PAGES
+        if blocks(x, "python")
+    ],
+    ids=lambda page: page.name,
 )
 def test_the_python(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

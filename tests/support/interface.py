@@ -36,7 +36,8 @@ def describe():
             if (not name.startswith("_") or name in _SPECIAL) and not hasattr(tuple, name):
                 found[f"{owner}.{name}"] = _parameters(getattr(kind, name, None))
     for name, function in vars(torch.vk).items():
-        if not name.startswith("_") and getattr(function, "__module__", None) == torch.vk.__name__:
+        is_own = getattr(function, "__module__", None) == torch.vk.__name__
+        if not name.startswith("_") and (is_own or name in getattr(torch.vk, "__all__", ())):
             found[f"torch.vk.{name}"] = _parameters(function)
     for name in pumice.__all__:
         if isinstance(kind := getattr(pumice, name), type) and issubclass(kind, Exception):

@@ -159,9 +159,10 @@ def test_random_numbers_follow_the_seed_and_their_distributions():
 
 def test_other_random_operators_follow_the_devices_seed():
     state = torch.get_rng_state()
-    with pytest.warns(UserWarning, match="randperm"):
+    with pytest.warns(UserWarning, match="poisson"):
         orders = [
-            (torch.vk.manual_seed(seed), torch.randperm(20, device="vk").tolist())[1] for seed in (1, 1, 2)
+            (torch.vk.manual_seed(seed), torch.poisson(torch.full((20,), 9.0, device="vk")).tolist())[1]
+            for seed in (1, 1, 2)
         ]
     assert orders[0] == orders[1] != orders[2] and torch.equal(torch.get_rng_state(), state)
 

@@ -166,3 +166,11 @@ def test_recurrent_layers_and_their_gradients(kind, bias):
             result.square().sum().backward()
         found.append([part.detach().cpu() for part in (result, *(x.grad for x in own.parameters()))])
     assert_same(found[1], found[0])
+
+
+def test_a_transformer_encoder_with_padding():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
+    x, padding = torch.randn(2, 3, 8), torch.tensor([[False, False, True], [False] * 3])
+    want = encoder(x, src_key_padding_mask=padding)
+    got = encoder.to("vk")(x.to("vk"), src_key_padding_mask=padding.to("vk"))
+    assert_same(got.cpu()[~padding], want[~padding])

@@ -90,3 +90,14 @@ def test_integers_and_waiting_times_follow_their_distributions():
     assert times.min() > 0 and abs(times.mean() - 0.25) < 0.01 and abs(times.std() - 0.25) < 0.015
     with pytest.raises(RuntimeError, match="less than"):
         torch.randint(3, 3, (1,), device="vk")
+
+
+def test_permutations_and_normals_around_tensors():
+    orders = torch.stack([torch.randperm(4, device="vk") for _ in range(800)])
+    assert (
+        orders.sort()[0].tolist() == [[0, 1, 2, 3]] * 800
+        and (frequencies(orders[:, 0], 4) - 0.25).abs().max() < 0.06
+    )
+    means, deviations = torch.tensor([[-5.0], [3.0]]), torch.tensor([[0.5], [2.0]])
+    drawn = torch.normal(means.to("vk").expand(2, 9000), deviations.to("vk")).cpu()
+    assert_same(torch.std_mean(drawn, 1, keepdim=True), (deviations, means), rtol=0.03, atol=0)

@@ -85,7 +85,7 @@ def _write_back(mirror: Tensor, tensor: Tensor) -> None:
 def _sent(item: Any) -> Any:
     if not isinstance(item, Tensor):
         return item
-    if item.layout != torch.strided or item.is_quantized:
+    if item.layout != torch.strided or item.is_quantized or item.is_nested:
         raise NotImplementedError('"vk" has only dense tensors')
     item = item.resolve_conj().resolve_neg()
     transfers.to_device(item, made := memory.empty_strided(item.shape, item.stride(), item.dtype))

@@ -85,7 +85,10 @@ def register() -> None:
         aten._to_copy.default: copying.to_copy,
         aten._local_scalar_dense.default: copying.item,
         aten.record_stream.default: lambda *_: None,
+        # Else TransformerEncoder would make nested tensors.
+        aten._nested_tensor_from_mask_left_aligned.default: lambda *_: False,
         aten.histc.default: special.histc,
+        aten.multilabel_margin_loss_forward.default: special.multilabel_margin_loss,
         aten.nonzero.default: selecting.nonzero,
         aten.masked_select.default: selecting.masked_select,
         aten.repeat_interleave.Tensor: selecting.repeat_interleave,
@@ -98,6 +101,7 @@ def register() -> None:
     own[aten.random_.to] = seeds.taking_generators(
         lambda x, high, **named: special.random_(x, 0, high, **named)
     )
+    own[aten.randperm.generator_out] = seeds.taking_generators(special.randperm)
     for packet, decouples_decay in (aten._fused_adam_, False), (aten._fused_adamw_, True):
         own |= dict.fromkeys((packet.default, packet.tensor_lr), partial(optimizing.adam_, decouples_decay))
     for operator in dict.fromkeys([*own, *_ALSO_WHOLE, *hooks.computing_operators()]):

@@ -19,6 +19,7 @@ from pumice.pytorch.translate.registry import aten
 _set = hooks.on_metadata(aten.set_.source_Storage_storage_offset)
 _attention = Operator(aten.scaled_dot_product_attention.default)
 _histc = Operator(aten.histc.default)
+_multilabel_margin_loss = Operator(aten.multilabel_margin_loss_forward.default)
 _batch_norm = Operator(aten._native_batch_norm_legit_no_training.default)
 
 
@@ -72,6 +73,19 @@ def random_(x: Tensor, low: int, high: int | None, *, generator: Any = None) -> 
         reason = "kernels draw integers in a given range, from the device's own generators"
         return run_on_cpu(getattr(aten.random_, "from"), (x, low, high), {"generator": generator}, reason)
     return x.copy_(aten.randint.low(low, high, x.shape, dtype=x.dtype, device=x.device))
+
+
+def randperm(count: int, *, generator: Any = None, out: Tensor) -> Any:
+    if generator is not None or count < 0 or out.dtype not in (torch.int32, torch.int64):
+        reason = "kernels draw indices, from the device's own generators"
+        return run_on_cpu(aten.randperm.generator_out, (count,), {"generator": generator, "out": out}, reason)
+    return out.resize_(count).copy_(aten.randint.low(0, 2**40, [count], device=out.device).argsort())
+
+
+def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> Any:
+    """Tracing keeps an axis on the loss of a single sample, which the real kernels drop."""
+    loss, is_target = _multilabel_margin_loss(x, target, reduction)
+    return loss if x.dim() > 1 else loss.reshape(()), is_target
 
 
 def histc(x: Tensor, *settings: Any) -> Any:

@@ -93,8 +93,8 @@ def set_device(device: Any) -> None:
         raise RuntimeError(f"there is no vk:{index}: PUMICE_DEVICE chooses the GPU that is vk:0")
 
 
-def device(device: Any) -> AbstractContextManager[None]:
-    set_device(device)
+def device(_which: Any) -> AbstractContextManager[None]:
+    set_device(_which)
     return nullcontext()
 
 

@@ -7,6 +7,7 @@ libraries choose CUDA's own kernels by that.
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -109,6 +110,7 @@ def _replace_the_module() -> None:
         "memory_cached": vk.memory_reserved,
         "max_memory_cached": vk.max_memory_reserved,
         "reset_max_memory_cached": vk.reset_peak_memory_stats,
+        "device_of": lambda _tensor: nullcontext(),
         "ipc_collect": lambda: None,
     }
     for module in torch.cuda, torch.cuda.memory, torch.cuda.random:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pumice.errors import UnsupportedError
-from pumice.ir import DType, Scalar, Shape, Size, TensorType, Value, build, elementwise, ops, where
+from pumice.ir import DType, Scalar, Shape, Size, TensorType, Value, as_value, build, elementwise, ops, where
 from pumice.ir.indexing import axes, flatten
 from pumice.ir.size_classes import likely_at_most
 from pumice.pytorch.translate.registry import aten
@@ -64,6 +64,13 @@ def _normal(draw: Draw, out: TensorType, _like: object, mean: float = 0, std: fl
     return (radius * elementwise(Scalar.COS, draw(out.shape) * math.tau)).to(
         out.dtype.arithmetic
     ) * std + mean
+
+
+def _normal_around(draw: Draw, out: TensorType, mean: Value | float, std: Value | float = 1) -> Value:
+    wide = out.dtype.arithmetic
+    deviation = as_value(std, wide)
+    is_valid = elementwise(Scalar.REQUIRE, deviation >= 0)
+    return where(is_valid, _normal(draw, out, None) * deviation + as_value(mean, wide), 0)
 
 
 def _exponentials(draw: Draw, shape: Shape) -> Value:
@@ -130,3 +137,6 @@ DRAWS |= {
     aten.randint.default: lambda draw, out, high, _shape: _integers(draw, out, 0, high),
     aten.randint.low: lambda draw, out, low, high, _shape: _integers(draw, out, low, high),
 }
+DRAWS |= dict.fromkeys(
+    (aten.normal.Tensor_Tensor, aten.normal.Tensor_float, aten.normal.float_Tensor), _normal_around
+)
