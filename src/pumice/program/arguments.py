@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 from enum import IntEnum, auto
+from functools import cache
 from types import ModuleType
 from typing import Any
 
@@ -100,12 +101,8 @@ class Arguments:
         elif is_vk_tensor(value) and vk_interop().device() is self._device and leaf.dtype in _ON_DEVICE:
             held, owner = vk_interop().memory_of(value)
             self._owners.append(owner)
-            self.kind, shape = max(self.kind, Kind.VK), tuple(value.shape)
-            dtype = (
-                _ON_DEVICE[leaf.dtype].numpy
-                if str(value.dtype) == f"torch.{leaf.dtype}"
-                else np.dtype(object)
-            )
+            self.kind = self.kind if self.kind is Kind.DEVICE else Kind.VK
+            dtype, shape = vk_interop().numpy_type(value.dtype), value.shape
             self.inputs.append(held)
         else:
             try:
@@ -127,7 +124,9 @@ class Arguments:
         )
         if not (same_type and fits):
             raise InputError(f"argument {path}: got {_describe(value)}, expected {leaf}")
-        self._bindings += [SizeBinding(*pair, path, leaf, shape, axis) for axis, pair in enumerate(sizes)]
+        self._bindings += [
+            SizeBinding(*pair, path, leaf, tuple(shape), axis) for axis, pair in enumerate(sizes)
+        ]
 
     def _check_writable(self, position: int) -> None:
         written, path = self.inputs[position], self._paths[position]
@@ -141,6 +140,7 @@ class Arguments:
                 )
 
 
+@cache
 def vk_interop() -> ModuleType:
     """The module that converts "vk" tensors. It is imported late, because it needs PyTorch."""
     from pumice.pytorch.device import interop

@@ -14,6 +14,8 @@ from pumice.runtime.taint import log_of
 from pumice.runtime.transfer import addressable_bytes, check_counts
 from pumice.vulkan import Allocation, Device, Pipeline
 
+_UNUSED_BASES = bases_for([0], 0, 0)
+
 
 @dataclass(frozen=True)
 class DirectGraph:
@@ -65,6 +67,7 @@ class Immediate:
             device, [(x, graph.pipelines[x]) for x in graph.nodes], locations, sizes, words
         )
         self.scratch_bytes = self._block_at + self._plan.parameter_bytes
+        self._only = None if self.scratch_bytes or self._plan.may_fault else self._plan.only_launch
 
     def __call__(
         self,
@@ -80,6 +83,12 @@ class Immediate:
         """
         plan, stream = self._plan, self._device.stream
         stream.require()
+        if self._only is not None:  # as for most operators, whose time is all the host's
+            arguments += _UNUSED_BASES
+            with stream.lock:
+                stream.add(self._only.dispatch(arguments))
+                self._log.add(stream.added(plan.work, (self, memories)), memories, made, changed)
+            return
         words = self._faults_pool.take(self._device) if plan.may_fault else None
         arguments.append(start := scratch.address if scratch else 0)
         bases = bases_for(arguments, start + self._block_at, words.address if words else 0)

@@ -80,7 +80,7 @@ class _Launch:
         )
 
     def dispatch(self, bases: Sequence[int]) -> Dispatch:
-        """Every "vk" operator runs this, and plain loops are quicker than comprehensions."""
+        """Every "vk" operator runs this, and plain loops and `tuple.__new__` are the quickest."""
         pushed, reads, writes = [], [], []
         for base, number in self._terms:
             pushed.append(bases[base] + number)
@@ -88,7 +88,9 @@ class _Launch:
             reads.append((bases[base] + start, bases[base] + stop))
         for base, start, stop in self._writes:
             writes.append((bases[base] + start, bases[base] + stop))
-        return Dispatch._make((self._pipeline, self._pack(*pushed), self._grid, reads, writes, self._label))
+        return tuple.__new__(
+            Dispatch, (self._pipeline, self._pack(*pushed), self._grid, reads, writes, self._label)
+        )
 
 
 class LaunchPlan:
@@ -118,7 +120,11 @@ class LaunchPlan:
         self._pack_block = struct.Struct(_layout(self._block)).pack
         # Several submits' worth is enough work for the stream to end a submit with each.
         nbytes = sum(location.size for location in locations.values())
-        self._work = len(work) + nbytes // _BYTES_OF_A_SMALL_DISPATCH + sum(costs) * ENOUGH_WORK
+        self.work = len(work) + nbytes // _BYTES_OF_A_SMALL_DISPATCH + sum(costs) * ENOUGH_WORK
+
+    @property
+    def only_launch(self) -> _Launch | None:
+        return self._submits[0][0] if list(map(len, self._submits)) == [1] else None
 
     def parameters(self, bases: Sequence[int]) -> bytes:
         """The contents of the parameter block."""
@@ -136,7 +142,7 @@ class LaunchPlan:
         for submit in self._submits:
             for launch in submit:
                 stream.add(launch.dispatch(bases))
-            ticket = stream.added(self._work, (self, block, keep))
+            ticket = stream.added(self.work, (self, block, keep))
         return ticket
 
     def measure(self, bases: Sequence[int], before: Sequence[CommandBuffer], keep: object) -> list[float]:

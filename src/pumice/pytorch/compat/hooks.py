@@ -20,6 +20,7 @@ _C: Any = torch._C
 _CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)
 _AUTOCAST = _C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1)
 _set = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
+_new_storage, _new_tensor = _C._construct_storage_from_data_pointer, _C._acc.create_empty_tensor
 _libraries: list[torch.library.Library] = []
 _place: list[torch.device] = []
 
@@ -36,22 +37,25 @@ def claim(module: object) -> None:
     _libraries.extend((torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")))
 
 
+def place() -> torch.device:
+    """Comparing a tensor's device with it is quicker than reading that device's type."""
+    return _place[0]
+
+
 def storage_over(buffer: Any, nbytes: int) -> torch.UntypedStorage:
-    storage = _C._construct_storage_from_data_pointer(buffer.memory.address, _place[0], nbytes)
+    storage = _new_storage(buffer.memory.address, _place[0], nbytes)
     storage._buffer = buffer
     return storage  # type: ignore[no-any-return]
 
 
 def tensor_over(
-    storage: torch.UntypedStorage,
-    offset: int,
-    shape: Sequence[int],
-    strides: Sequence[int],
-    dtype: torch.dtype,
+    buffer: Any, nbytes: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
 ) -> Tensor:
-    tensor: Tensor = _C._acc.create_empty_tensor((0,), dtype)
-    _set(_CPU, tensor, storage, offset, shape, strides)
-    return tensor
+    """With a new storage. It repeats `storage_over`, since even one call shows in an operator's time."""
+    storage, tensor = _new_storage(buffer.memory.address, _place[0], nbytes), _new_tensor((0,), dtype)
+    storage._buffer = buffer
+    _set(_CPU, tensor, storage, 0, shape, strides)
+    return tensor  # type: ignore[no-any-return]
 
 
 def on_metadata(operator: Any) -> Callable[..., Any]:

@@ -30,7 +30,7 @@ class Call:
         key = self.key
         for item in items:
             kind = type(item)
-            if isinstance(item, Tensor):
+            if kind is Tensor or isinstance(item, Tensor):
                 if item.is_cpu:
                     self._scan_from_host(item)
                     continue

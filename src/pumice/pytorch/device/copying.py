@@ -19,7 +19,7 @@ _copy, _clone, _convert = map(Operator, (aten.copy_.default, aten.clone.default,
 
 
 def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    from_device, to_device = source.device.type == hooks.NAME, target.device.type == hooks.NAME
+    from_device, to_device = source.device == hooks.place(), target.device == hooks.place()
     if target.is_meta or (source.is_meta and not source.numel()):
         return target
     if not from_device:
@@ -46,11 +46,13 @@ def to_copy(source: Tensor, *, non_blocking: bool = False, pin_memory: Any = Non
     if isinstance(source, LazyTensor):  # which hides its shape
         source = source.data
     dtype, memory_format = settings.get("dtype") or source.dtype, settings.get("memory_format")
-    stays = settings.get("device") in (None, source.device) and settings.get("layout") in (
-        None,
-        torch.strided,
-    )
-    if stays and _is_plain(source) and dtype in _kernel_types():
+    stays = source.device == hooks.place() == (settings.get("device") or source.device)
+    if (
+        stays
+        and settings.get("layout") in (None, torch.strided)
+        and _is_plain(source)
+        and dtype in _kernel_types()
+    ):
         return _convert(source, dtype=dtype, memory_format=memory_format)  # type: ignore[no-any-return]
     target = torch.empty_like(source, **{name: x for name, x in settings.items() if x is not None})
     copy_(target, source, non_blocking)

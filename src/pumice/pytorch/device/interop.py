@@ -1,5 +1,9 @@
 """How compiled programs take and return "vk" tensors without a copy."""
 
+from functools import cache
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,17 +21,21 @@ def device() -> Device:
 
 def memory_of(tensor: Tensor) -> tuple[Allocation, object]:
     """The tensor's elements, row-major, and an owner that must live until the work on them is queued."""
-    tensor = tensor.detach().resolve_neg()
-    if not tensor.is_contiguous() or tensor.data_ptr() % 16:
-        tensor = tensor.clone(memory_format=torch.contiguous_format)
+    if tensor.is_neg() or not tensor.is_contiguous() or tensor.data_ptr() % 16:
+        tensor = tensor.detach().resolve_neg().clone(memory_format=torch.contiguous_format)
     start = int(tensor.storage_offset()) * tensor.itemsize
     return memory.memory_of(tensor).part(start, tensor.nbytes), tensor
 
 
+@cache
+def numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
+    """That of Python objects, which no program takes, if the IR has none like it."""
+    return next((ours.numpy for ours, theirs in TORCH_DTYPES.items() if theirs is dtype), np.dtype(object))
+
+
 def tensor_over(held: Allocation, dtype: DType, shape: tuple[int, ...]) -> Tensor:
-    storage = hooks.storage_over(memory.StorageOwner(held), held.size)
     strides = row_major_strides([max(size, 1) for size in shape])
-    return hooks.tensor_over(storage, 0, shape, strides, TORCH_DTYPES[dtype])
+    return hooks.tensor_over(memory.StorageOwner(held), held.size, shape, strides, TORCH_DTYPES[dtype])
 
 
 def next_seed() -> Tensor:

@@ -117,15 +117,19 @@ def empty_cache() -> None:
     device().release_spare_memory()
 
 
-def new_storage(nbytes: int) -> torch.UntypedStorage:
+def _untainted(nbytes: int) -> StorageOwner:
     buffer = take(size_class(nbytes))
     taint_log().overwritten(buffer.memory)  # it may have held a faulty result
-    return hooks.storage_over(buffer, nbytes)
+    return buffer
+
+
+def new_storage(nbytes: int) -> torch.UntypedStorage:
+    return hooks.storage_over(_untainted(nbytes), nbytes)
 
 
 def empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
     nbytes = _checked_extent(tuple(shape), tuple(strides)) * dtype.itemsize
-    return hooks.tensor_over(new_storage(nbytes), 0, shape, strides, dtype)
+    return hooks.tensor_over(_untainted(nbytes), nbytes, shape, strides, dtype)
 
 
 @lru_cache(maxsize=1024)
@@ -136,10 +140,11 @@ def _checked_extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
 
 def memory_of(tensor: Tensor) -> Allocation:
     """The allocation behind the tensor's whole storage."""
-    storage = tensor.untyped_storage()
-    if (buffer := getattr(storage, "_buffer", None)) is not None:
-        return buffer.memory  # type: ignore[no-any-return]
-    # PyTorch makes storages of its own over parts of others, to slice and to pickle them.
+    storage: Any = tensor.untyped_storage()
+    try:
+        return storage._buffer.memory  # type: ignore[no-any-return]
+    except AttributeError:
+        pass  # PyTorch makes storages of its own over parts of others, to slice and to pickle them
     if (found := device().local_heap.find(storage.data_ptr(), storage.nbytes())) is None:
         raise RuntimeError('this "vk" tensor has a storage that Pumice did not allocate')
     return found

@@ -89,7 +89,7 @@ class BoundPlan:
             buffer = memory.take(size_class)
             arguments.append(buffer.memory.address)
             memories.append(buffer.memory)
-            results.append(hooks.tensor_over(hooks.storage_over(buffer, nbytes), 0, shape, strides, dtype))
+            results.append(hooks.tensor_over(buffer, nbytes, shape, strides, dtype))
         arguments += call.words
         if self._seeded:
             arguments += seeds.next_words()

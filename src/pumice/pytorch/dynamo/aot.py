@@ -50,7 +50,10 @@ def compile_graph(
             take_views = split_off_views(functional, _visible_results(stage))
             returned = list(functional.graph.output_node().args[0])  # type: ignore[arg-type]
             graph, signature = _translate(functional, dtypes)
-            orders = list(map(_stride_order, returned))
+            orders, on_vk = (
+                list(map(_stride_order, returned)),
+                [isinstance(x, Node) and is_on_vk(x) for x in returned],
+            )
             run = make_runner(
                 Traced(
                     graph,
@@ -63,9 +66,9 @@ def compile_graph(
             )
 
             def call(args: list[Any]) -> list[Any]:
-                results = zip(run(args), returned, orders, strict=True)
+                results = zip(run(args), on_vk, orders, strict=True)
                 return take_views(
-                    args, [_with_strides(_placed(x, node), order) for x, node, order in results]
+                    args, [_with_strides(x if stays else _off_vk(x), order) for x, stays, order in results]
                 )
 
             return boxed(call)
@@ -125,9 +128,8 @@ def _stride_order(node: Any) -> list[int] | None:
     return None if order == sorted(order) or 0 in strides else order
 
 
-def _placed(result: Any, node: Any) -> Any:
-    is_misplaced = isinstance(result, torch.Tensor) and result.device.type == "vk" and not is_on_vk(node)
-    return result.cpu() if is_misplaced else result
+def _off_vk(result: Any) -> Any:
+    return result.cpu() if isinstance(result, torch.Tensor) and result.device.type == "vk" else result
 
 
 def _with_strides(result: Any, order: list[int] | None) -> Any:

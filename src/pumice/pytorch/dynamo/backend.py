@@ -188,4 +188,5 @@ class _Runner:
 
 def _for_host(argument: Any) -> Any:
     """An argument for the host, not marked as shared with NumPy: it may be a weight of another graph."""
-    return changes.unexposed(argument) if changes.is_watched(argument) else argument
+    is_shared = getattr(argument, "is_cpu", False) and changes.is_watched(argument)
+    return changes.unexposed(argument) if is_shared else argument
