@@ -6,7 +6,7 @@ PARALLEL := -n auto --maxprocesses 8 --dist worksteal
 PYTEST := $(BIN)/python -m pytest $(PARALLEL)
 LOWEST := .cache/lowest
 LOWEST_TESTS := tests/archive tests/cli tests/project/test_ray_example.py tests/pytorch/capture tests/pytorch/dynamo \
-	tests/pytorch/test_threads.py tests/pytorch/device/test_device.py \
+	tests/pytorch/test_threads.py $(patsubst %,tests/pytorch/device/test_%.py,device accelerator plans selecting) \
 	tests/llm/test_chat.py tests/llm/test_generating.py tests/llm/test_settings.py \
 	tests/llm/test_architectures.py::test_rotary_embeddings_that_a_long_call_has_changed
 

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 import time
 
 import pytest
@@ -138,13 +139,12 @@ def test_pinning_keeps_any_layout():
 
 
 def test_autocast_covers_what_cudas_does():
-    def covered(key):
-        return {
-            x for x in torch._C._dispatch_get_registrations_for_dispatch_key(key) if x.startswith("aten::")
-        }
-
-    only_on_cuda = {"cudnn_convolution", "cudnn_convolution_transpose", "_scaled_dot_product_flash_attention"}
-    assert covered("AutocastCUDA") ^ covered("AutocastPrivateUse1") == {f"aten::{x}" for x in only_on_cuda}
+    theirs, ours = (
+        set(torch._C._dispatch_get_registrations_for_dispatch_key(f"Autocast{x}"))
+        for x in ("CUDA", "PrivateUse1")
+    )
+    others = r"cudnn|flash_attention|dimname|Dimname|\.names|^(?!aten::)"  # CUDA's own, and named tensors'
+    assert {name for name in theirs ^ ours if not re.search(others, name)} == set()
 
 
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])

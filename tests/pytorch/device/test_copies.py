@@ -123,3 +123,8 @@ def test_sequences_of_views_copies_and_writes(steps):
                 WRITING[action - len(VIEWING)](x, other)
         results.append([x.cpu() for x in tensors])
     assert_same(*results)
+
+
+def test_a_copy_keeps_every_stride():
+    x = torch.randn(2, 3, 1, 1).as_strided((2, 3, 1, 1), (3, 1, 3, 3))
+    assert x.to("vk").clone().stride() == x.to("vk").half().stride() == x.stride()

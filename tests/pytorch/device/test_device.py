@@ -215,3 +215,12 @@ def test_a_long_operator_is_cut_for_the_watchdog(device, monkeypatch):
     assert_same(product.cpu(), a @ b)
     with pytest.raises(IndexError):
         left.index_select(0, at)[-1].cpu()
+
+
+def test_integers_are_resampled_as_the_cpu_rounds_them():
+    x = torch.randint(255, (2, 3, 4, 4), dtype=torch.uint8)
+    for mode in "bilinear", "bicubic":
+        with pytest.warns(UserWarning, match="fixed point"):
+            assert_same(
+                F.interpolate(x.to("vk"), (3, 3), mode=mode).cpu(), F.interpolate(x, (3, 3), mode=mode)
+            )

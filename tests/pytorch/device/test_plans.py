@@ -188,7 +188,12 @@ def test_numbers_that_the_type_cannot_hold_mean_what_they_do_on_the_cpu():
         (lambda x: x * torch.tensor(2**40), small.long()),
     ):
         agrees(function, x)
-    for refused in lambda x: x.fill_(300), lambda x: x.div_(2), lambda x: x.add_(0.5):
+    for refused in (
+        lambda x: x.fill_(300),
+        lambda x: x.div_(2),
+        lambda x: x.add_(0.5),
+        lambda x: x.mul_(x.float()),
+    ):
         with pytest.raises(RuntimeError):
             refused(small.to("vk"))
 

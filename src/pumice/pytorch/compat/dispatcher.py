@@ -51,6 +51,12 @@ def is_composite(operator: Any) -> bool:
     )
 
 
+def is_autocast_on_cuda(name: str) -> bool:
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        name, "AutocastCUDA"
+    )
+
+
 def custom_op_module(name: str) -> str | None:
     """The module that defines a `torch.library.custom_op`; None for any other operator."""
     return str(OPDEFS[name]._init_fn.__module__) if name in OPDEFS else None

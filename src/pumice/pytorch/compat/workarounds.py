@@ -1,5 +1,6 @@
 """Faults in PyTorch's tracing, mended only while Pumice traces."""
 
+import logging
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -43,6 +44,13 @@ def mended_tracing() -> Iterator[None]:
         # Export replaces the last copy into a buffer by its source, unconverted and not broadcast.
         _replaced(exported_program, "_remove_unnecessary_copy_op_pass", lambda *unchanged: unchanged),
     ):
+        yield
+
+
+@contextmanager
+def without_failure_logs() -> Iterator[None]:
+    """Fake tensors log a traceback before they raise. An eager call then raises the CPU's own error."""
+    with _replaced(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True):
         yield
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pumice.pytorch.compat import hooks
-from pumice.pytorch.compat.dispatcher import schema_of, tree_leaves
+from pumice.pytorch.compat.dispatcher import is_autocast_on_cuda, schema_of, tree_leaves
 from pumice.pytorch.translate.registry import aten
 
 _LOWER_PRECISION = """
@@ -49,7 +49,9 @@ def register() -> None:
 
 def _operators(names: str) -> Iterator[Any]:
     for packet, _, overload in (name.partition(".") for name in names.split()):
-        if hasattr(aten, packet):  # PyTorch removes deprecated ones
+        if is_autocast_on_cuda(
+            f"aten::{packet}.{overload}".rstrip(".")
+        ):  # versions of PyTorch differ a little
             yield getattr(getattr(aten, packet), overload or "default")
 
 

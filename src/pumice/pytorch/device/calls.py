@@ -10,6 +10,8 @@ from pumice.pytorch.device import memory
 from pumice.pytorch.device.numbers import WORDS, Passing, carrier_of
 from pumice.vulkan import Allocation
 
+_GENERATOR = type(torch.default_generator)
+
 
 class Call:
     """One call's arguments, sorted into a key and what differs between calls with that key."""
@@ -45,7 +47,7 @@ class Call:
                 key.append((list, len(item)))
                 self.scan(item)
             else:
-                key.append((kind, item))
+                key.append(kind if kind is _GENERATOR else (kind, item))  # the CPU runs those calls
 
     def _scan_number(self, number: float) -> None:
         self._numbers_seen += 1

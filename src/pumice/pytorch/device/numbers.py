@@ -1,8 +1,7 @@
 """Numbers that change from call to call, as an optimiser's do. Kernels get them by value."""
 
-import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -98,17 +97,6 @@ def passings(operator: Any) -> dict[torch.dtype, Passing]:
     if name in _FOR_ALL and not is_refused_for_integers:
         return _FLOATS | _INTEGERS
     return _FLOATS if name in _FOR_FLOATS | _FOR_ALL else {}
-
-
-def may_overflow(operator: Any, args: Sequence[Any]) -> bool:
-    """Whether it fills a tensor with a number beyond its type. The CPU may raise; tracing never does."""
-    if _base_name(operator) not in ("fill", "masked_fill") or type(number := args[-1]) not in (int, float):
-        return False
-    dtype = args[0].dtype
-    if dtype not in _FLOATS and dtype not in _INTEGERS:
-        return False
-    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
-    return not limits.min <= number <= limits.max and (math.isfinite(number) or dtype in _INTEGERS)
 
 
 def taking_tensors(operator: Any) -> Callable[..., Any]:

@@ -9,11 +9,12 @@ from pumice.ir.symbolic import Sizes
 from pumice.pytorch.compat import hooks
 from pumice.pytorch.compat.dispatcher import schema_of, tree_leaves
 from pumice.pytorch.device import plan_cache
-from pumice.pytorch.device.calls import Call, MixedDevicesError, aliasing, may_be_refused
-from pumice.pytorch.device.numbers import may_overflow, passings
+from pumice.pytorch.device.calls import Call, MixedDevicesError, aliasing
+from pumice.pytorch.device.numbers import passings
 from pumice.pytorch.device.on_cpu import run_on_cpu
 from pumice.pytorch.device.plans import BoundPlan, Plan, RefusedCallError
 from pumice.pytorch.device.signatures import Description, Form, Generality, Signature, descriptions
+from pumice.pytorch.device.untraceable import why_not_traced
 from pumice.pytorch.translate.registry import written_arguments
 
 _MOST_BOUND, _MOST_SIGNATURES = 512, 512
@@ -70,10 +71,8 @@ class Operator:
         targets = self._targets(args, kwargs)
         if any(x.is_cpu for x in targets):
             raise _device_error(self._operator)
-        if any(x.is_conj() or x.is_neg() or may_be_refused(x, call.tensors) for x in targets):
-            return ""
-        if may_overflow(self._operator, args):
-            return ""
+        if (reason := why_not_traced(self._operator, args, kwargs, targets, call.tensors)) is not None:
+            return reason
         try:
             description, plan, sizes = self._find(descriptions(self._operator, call, targets, args, kwargs))
             if plan.graph is None:

@@ -12,6 +12,7 @@ from pumice.pytorch.compat.dispatcher import schema_of, takes_symbolic_ints
 from pumice.pytorch.device.calls import Call, is_same_view
 from pumice.pytorch.device.elementwise import Iteration, iteration_over
 from pumice.pytorch.device.layouts import Extent, Layout, Variables, exact_layout, layout_class
+from pumice.pytorch.device.memory import dense_order
 
 ELEMENTS = "elements"
 """The one variable with which an elementwise operator is traced."""
@@ -42,6 +43,7 @@ _DRAWS_IN_PLACE = (
     "aten::bernoulli_",
     "aten::exponential_",
 )
+_COPIES = ("aten::clone", "aten::_to_copy")
 _ALSO_ELEMENTWISE = ("aten::_to_copy", "aten::masked_fill_", "aten::gelu", "aten::isfinite")
 
 
@@ -127,6 +129,9 @@ def descriptions(
     if is_elementwise and (row_major or memory_format in (None, torch.preserve_format)):
         iteration = iteration_over(call.tensors, targets, row_major)
         if iteration is not None:
+            (first, *_), is_copy = call.tensors, name in _COPIES and not row_major
+            if is_copy and dense_order(first.shape, first.stride()) is not None:
+                iteration = iteration._replace(strides=first.stride())  # even those of axes of size 1
             yield described(Generality.ELEMENTWISE, iteration)
     if "as_strided" not in name and "reshape_alias" not in name:  # their results depend on the gaps too
         general = described(Generality.ANY_SIZES)

@@ -22,7 +22,7 @@ from pumice.pytorch.compat.fake_tracing import (
     make_fx,
     symbolic_int,
 )
-from pumice.pytorch.compat.workarounds import mended_tracing, tracing_lock
+from pumice.pytorch.compat.workarounds import mended_tracing, tracing_lock, without_failure_logs
 from pumice.pytorch.device.layouts import Extent, Layout, order_of
 from pumice.pytorch.device.numbers import taking_tensors
 from pumice.pytorch.device.on_cpu import taking_numbers
@@ -73,6 +73,7 @@ def _flattened(argument: Any) -> Iterator[Any]:
 
 
 @mended_tracing()
+@without_failure_logs()
 def _trace(operator: Any, form: Form, variables: Sizes, dtypes: Collection[DType]) -> Trace:
     environment, symbols, numbers = ShapeEnv(), Symbols({}), dict[str, torch.SymInt]()
 

@@ -1,0 +1,64 @@
+"""Calls that tracing would accept, but give another meaning than PyTorch's real kernels do."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pumice.pytorch.compat.dispatcher import schema_of
+from pumice.pytorch.device.calls import may_be_refused
+
+_ARITHMETIC_IN_PLACE = frozenset(
+    [
+        "add_",
+        "sub_",
+        "mul_",
+        "div_",
+        "addcmul_",
+        "addcdiv_",
+        "pow_",
+        "remainder_",
+        "fmod_",
+        "floor_divide_",
+        "clamp_",
+        "clamp_min_",
+        "clamp_max_",
+    ]
+)
+
+
+def why_not_traced(
+    operator: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    targets: Sequence[Tensor],
+    tensors: list[Tensor],
+) -> str | None:
+    """Why the CPU must run the call, if it must. The reason is empty where the CPU is expected to raise."""
+    name = schema_of(operator).name.removeprefix("aten::")
+    if any(x.is_conj() or x.is_neg() or may_be_refused(x, tensors) for x in targets):
+        return ""
+    if name in ("fill_", "masked_fill_") and _overflows(args[-1], args[0].dtype):
+        return ""
+    if name in _ARITHMETIC_IN_PLACE and _loses_fractions(name, args, kwargs):
+        return ""
+    if name in ("upsample_bilinear2d", "upsample_bicubic2d") and not args[0].is_floating_point():
+        return "PyTorch resamples integers in fixed point"
+    return None
+
+
+def _overflows(number: Any, dtype: torch.dtype) -> bool:
+    if type(number) not in (int, float) or dtype is torch.bool or dtype.is_complex:
+        return False
+    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    return not limits.min <= number <= limits.max and (math.isfinite(number) or not dtype.is_floating_point)
+
+
+def _loses_fractions(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    if args[0].is_floating_point() or args[0].is_complex():
+        return False
+    given = [*args[1:], *(x for key, x in kwargs.items() if key == "alpha")]
+    has_float = any(x.is_floating_point() if isinstance(x, Tensor) else type(x) is float for x in given)
+    return has_float or (name == "div_" and kwargs.get("rounding_mode") is None)
