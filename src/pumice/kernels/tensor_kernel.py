@@ -76,6 +76,8 @@ class TensorKernel(Kernel):
     def over(self, extent: Size) -> Iterator[Size]:
         """A loop in the kernel, with its counter as an index."""
         with self.loop(0, self.integer(extent), trip_count=extent) as counter:
+            if self.device.loads_past_loop_end:
+                counter = counter.call(Glsl.UMin, self.integer(extent - 1))
             yield self.bind(counter, extent)
 
     def each(self, extent: Size, unroll: int) -> Iterator[Size]:

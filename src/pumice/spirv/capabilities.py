@@ -40,6 +40,8 @@ class Capabilities:
     exp_keeps_nan: bool = True
     loop_iterations: int | None = None
     """The iterations that one thread may run in all its loops, on a driver that stops them after that."""
+    loads_past_loop_end: bool = False
+    """A loop's body may load once more, with the counter at its end."""
     software: bool = False
     """The device is a CPU: it rounds division correctly, and takes long to compile unrolled code."""
     check_bounds: bool = False

@@ -22,6 +22,9 @@ QUIRKS = (
     Quirk(_LAVAPIPE, lambda offered: replace(offered, loop_iterations=65_535), absent_from=26),
     # It compares an int32 that was widened to int64 wrongly with a constant: 0 < 2 is false. Seen in 22.3.
     Quirk(_LAVAPIPE, lambda offered: replace(offered, int64=False, atomics64=False), absent_from=26),
+    # After a loop's last iteration it runs the body again with every lane off, but still loads from addresses
+    # that all lanes share. Seen in 26.
+    Quirk(_LAVAPIPE, lambda offered: replace(offered, loads_past_loop_end=True)),
     # Its exp and exp2 of NaN are infinity.
     Quirk(_SWIFTSHADER, lambda offered: replace(offered, exp_keeps_nan=False)),
     # Vulkan lets Fma round its product first, as lavapipe 22 does. This driver does not.

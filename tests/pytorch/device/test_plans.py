@@ -269,3 +269,11 @@ print("pumice.pytorch.device.planning" in sys.modules, "torch._dynamo" in sys.mo
     for entry in (tmp_path / "plans").iterdir():
         entry.write_bytes(entry.read_bytes()[:-9])
     assert python_without([], code.format(9)).stdout == "True True\n"
+
+
+def test_a_loop_that_walks_backwards_loads_nothing_past_its_end(restrict):
+    restrict(check_bounds=False)  # which hides it: lavapipe crashed on the address before the flipped weight
+    x, weight = torch.randn(16, 8, 3).half(), torch.randn(3, 8, 1).half().permute(1, 2, 0)
+    settings = None, [3], [0], [1], True, [0], 8
+    got = operators.Operator(aten.convolution.default)(on_vk(x), on_vk(weight), *settings)
+    assert_same(got.cpu(), aten.convolution(x, weight, *settings))
