@@ -85,7 +85,12 @@ start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 start.record(), end.record(), torch.cuda.synchronize()
 assert start.elapsed_time(end) >= 0 and torch.cuda.max_memory_allocated() > 0
 assert torch.cuda.get_device_properties(0).major == torch.cuda.get_device_capability()[0]
-assert torch.jit.script(nn.Linear(2, 1).cuda())(x).is_cuda
+
+@torch.jit.script
+def scripted(x):
+    return x.to(torch.half) + torch.zeros(2, device=x.device)
+
+assert scripted(x).is_cuda
 
 import torch.utils.cpp_extension
 for refused in (

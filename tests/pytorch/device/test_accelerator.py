@@ -44,6 +44,15 @@ def test_the_cpus_generators_are_as_they_were():
     assert torch.equal(drawn.cpu(), torch.empty(5).normal_(generator=generator))
 
 
+def test_torchscript_still_knows_the_generator():
+    def draw():
+        generator = torch.Generator(device="cpu")
+        generator.manual_seed(1)
+        return torch.randn(2, generator=generator)
+
+    assert torch.equal(torch.jit.script(draw)(), draw())
+
+
 def test_events_and_streams(device):
     x = torch.ones(512, 512, device="vk")
     (x @ x).cpu()

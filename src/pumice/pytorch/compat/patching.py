@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+from torch.jit import _builtins
+
 
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     """`around` takes the original function, and then each call's arguments."""
@@ -13,7 +15,7 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return around(original, *args, **kwargs)
 
-    setattr(owner, name, wrapped)
+    _replace(owner, name, wrapped)
 
 
 def divert(owner: Any, name: str, make: Callable[..., Any]) -> None:
@@ -34,4 +36,12 @@ def divert(owner: Any, name: str, make: Callable[..., Any]) -> None:
             return issubclass(kind, original) if cls is stand_in else bool(super().__subclasscheck__(kind))
 
     stand_in = Diverting(name, (original,), {"__module__": owner.__name__, "__doc__": original.__doc__})
-    setattr(owner, name, stand_in)
+    _replace(owner, name, stand_in)
+
+
+def _replace(owner: Any, name: str, replacement: Any) -> None:
+    if (
+        operator := _builtins._find_builtin(getattr(owner, name))
+    ) is not None:  # TorchScript knows it by identity
+        _builtins._register_builtin(replacement, operator)
+    setattr(owner, name, replacement)

@@ -1,0 +1,102 @@
+"""A plan's graph: strided operands and numbers going in, and kernels with direct addresses coming out."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+from pumice.errors import UnsupportedError
+from pumice.ir import DType, Graph, Size, Value, build, ops
+from pumice.ir.indexing import affine_strides, axes
+from pumice.ir.symbolic import (
+    content,
+)
+from pumice.ir.weight import LazyWeight, Weight
+from pumice.lowering import Lowering, Resident
+from pumice.lowering.dtypes import supported_dtypes
+from pumice.passes import optimize
+from pumice.pytorch.device import memory
+from pumice.pytorch.device.layouts import Extent, Layout
+from pumice.pytorch.device.numbers import carrier_of
+from pumice.pytorch.device.signatures import Form, Number
+from pumice.pytorch.device.tracing import leaves_of
+from pumice.pytorch.tensors import dtype_of
+from pumice.runtime.immediate import DirectGraph
+
+
+class StridedOperand:
+    """A tensor as a view of the memory that begins at its aligned address."""
+
+    def __init__(self, place: int, layout: Layout, size_of: Callable[[Extent], Size]) -> None:
+        (shape, strides), skew, dtype = layout.resolved(size_of), size_of(layout.skew), dtype_of(layout.dtype)
+        if dtype not in supported_dtypes(memory.device()):
+            raise UnsupportedError("this device cannot compute with its type")
+        self._layout, self.shape = layout, tuple(shape)
+        self._position = skew + sum(at * stride for at, stride in zip(axes(self.shape), strides, strict=True))
+        self.memory = Value(ops.Input(str(place)), [], dtype, [skew + memory.extent(shape, strides)])
+        self.view = build.view(self.memory, shape, (self._position,))
+
+    def stored(self, value: Value, directly: bool) -> Value:
+        """The output that writes `value` into this tensor."""
+        value = build.reshape(value, self.shape)
+        if (directly and self._layout.is_dense) or 0 in self.shape:
+            return build.permute(value, self._layout.order)
+        # Each call brings this state's memory, so the weight only names it, and may have a symbolic length.
+        weight = Weight(
+            "target", LazyWeight(value.dtype.numpy, cast(Any, self.memory.shape), lambda: iter(()))
+        )
+        state = Value(ops.State(weight), [], value.dtype, self.memory.shape)
+        positions = Value(ops.Iota(self._position), [], DType.INT32, self.shape)
+        new = build.scatter(state, [positions], value if directly else build.copy(value), distinct=True)
+        return Value(ops.Assign(weight), [new], new.dtype, new.shape)
+
+
+def passed_numbers(form: Form, seeded: bool) -> tuple[list[Value], int]:
+    """The numbers and the seed, and how many words they take."""
+    values, words = [], 0
+    for number in leaves_of(form, Number):
+        carrier = dtype_of(carrier_of(number.dtype))
+        values.append(Value(ops.Argument(words), [], carrier, ()).to(dtype_of(number.dtype)))
+        words += carrier.itemsize // 4
+    if seeded:
+        halves = [Value(ops.Argument(words + at), [], DType.INT32, ()) for at in (0, 1)]
+        values.append(build.concat([build.reshape(x, [1]) for x in halves], 0))
+    return values, words + 2 * seeded
+
+
+def lower_directly(
+    inputs: Sequence[Value], outputs: Sequence[Value], checks: Sequence[Value], words: int, merges: bool
+) -> DirectGraph:
+    """Merging reorders the work, so it is off where an output has the memory of an input."""
+    device = memory.device()
+    graph = _with_packed_convolutions(optimize(Graph(tuple(inputs), (*outputs, *checks)), half=False))
+    lowering = Lowering(graph, device, lambda *_: None, {}, tune=False, direct=True, merges=merges)
+    compute, staged = lowering.compute, iter(lowering.compute.outputs)
+    states = {x.op.weight: lowering.held[x.op.weight].target for x in outputs if isinstance(x.op, ops.Assign)}
+    targets = [states[x.op.weight] if isinstance(x.op, ops.Assign) else next(staged) for x in outputs]
+    direct = DirectGraph.of(compute, [*compute.inputs, *targets], words)
+    if len(lowering.held) > len(states):
+        compute.execute_nodes = direct.nodes
+        lowering.load({weight: Resident(device.allocate(0), (0,)) for weight in states}, lambda *_: None)
+        direct.constants.update({x: held for x, held in compute.weights.items() if x not in targets})
+    return direct
+
+
+def _with_packed_convolutions(graph: Graph) -> Graph:
+    """Implicit GEMM reads each element many times, in vectors along the channels. So it is repacked."""
+
+    def packed(x: Value) -> Value:
+        is_strided = isinstance(x.op, ops.View) and isinstance(x.operands[0].op, ops.Input)
+        linear = affine_strides(x.op.index[0], x.shape) if isinstance(x.op, ops.View) and is_strided else None
+        return computed(x) if linear and linear[1][1] != 1 and content(x.shape[1]) % 4 == 0 else x
+
+    def rule(_: Value, value: Value) -> Value:
+        is_gemm = isinstance(value.op, ops.Conv) and value.op.groups == 1
+        return (
+            Value(value.op, list(map(packed, value.operands)), value.dtype, value.shape) if is_gemm else value
+        )
+
+    return graph.rewrite(rule)
+
+
+def computed(value: Value) -> Value:
+    """The same elements as a kernel's result, which has a layout of its own, as a view does not."""
+    return Value(ops.Cast(), [value], value.dtype, value.shape) if isinstance(value.op, ops.View) else value
