@@ -7,12 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from support.commands import fails, succeeds
 
+import pumice.eager  # noqa: F401
 from pumice import cache, lowering
 from pumice.doctor.case import Case
 from pumice.errors import DeviceError
 from pumice.ir import build
+from pumice.pytorch.device.operators import Operator
 from pumice.vulkan import pipeline
 from pumice.vulkan.context import Context
 
@@ -60,16 +63,20 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
 def test_damaged_entries_are_made_again(folder, run, damage):
-    run()
+    def fill_every_kind():
+        run()
+        assert Operator(torch.ops.aten.neg.default)(torch.tensor([1.0, 2.0]).to("vk")).tolist() == [-1, -2]
+
+    fill_every_kind()
     cache.clear()  # a process builds some kernels only once
-    run()
+    fill_every_kind()
     whole = entries(folder)
     assert {path.parent.name for path in whole} == set(cache.KINDS)
     contents = list(whole.values())
     for (path, content), other in zip(whole.items(), [*contents[1:], contents[0]], strict=True):
         path.write_bytes(damage(path, content, other))
     damaged = entries(folder)
-    run()
+    fill_every_kind()
     assert [path for path, content in entries(folder).items() if content == damaged.get(path)] == []
 
 

@@ -235,7 +235,7 @@ print("right")
 
 @pytest.mark.parametrize(("what", "count"), [("calls", 10_000), ("shapes", 1000), ("loads", 200)])
 @pytest.mark.slow
-def test_memory_stays_flat(driver, saved, what, count):
+def test_memory_stays_flat(driver, saved, streamed, what, count):
     program, ids = pumice.load(saved[0]), np.arange(5000) % 50
     work = {
         "calls": lambda turn: program(ids[:8]) if turn % 4 else program(pumice.tensor(ids[:8])).numpy(),
@@ -246,6 +246,7 @@ def test_memory_stays_flat(driver, saved, what, count):
     def after(turns):
         for turn in turns:
             work(turn)
+        streamed.clear()
         gc.collect()
         sys._clear_type_cache()  # which keeps up to 4,096 names of attributes
         device = open_device()

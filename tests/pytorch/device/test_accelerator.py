@@ -16,6 +16,7 @@ import pumice
 from pumice.pytorch.device import transfers
 
 
+@pytest.mark.slow
 def test_a_generator_decides_the_draws_and_leaves_the_devices_own_alone():
     def draws(generator):
         on = {"device": "vk", "generator": generator}
@@ -53,6 +54,7 @@ def test_torchscript_still_knows_the_generator():
     assert torch.equal(torch.jit.script(draw)(), draw())
 
 
+@pytest.mark.slow
 def test_events_and_streams(device):
     x = torch.ones(512, 512, device="vk")
     (x @ x).cpu()
@@ -157,6 +159,7 @@ def test_autocast_covers_what_cudas_does():
 
 
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+@pytest.mark.slow
 def test_autocast_gives_cudas_types_and_a_gradient(half):
     model, x = nn.Linear(8, 8), torch.randn(4, 8)
     ours, there = copy.deepcopy(model).to("vk"), x.to("vk")
@@ -191,6 +194,7 @@ def test_autocast_gives_cudas_types_and_a_gradient(half):
 
 
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+@pytest.mark.slow
 def test_a_gradient_scaler_with_a_fused_optimiser(kind):
     def train(device):
         weight = torch.linspace(-1, 1, 8).to(device).requires_grad_()
@@ -214,6 +218,7 @@ def test_a_lazy_module():
 
 
 @pytest.mark.parametrize("mode", [None, "reduce-overhead", "max-autotune"])
+@pytest.mark.slow
 def test_plain_torch_compile_is_pumice(streamed, mode):
     compiled, x = torch.compile(lambda x: x.sin().cos() + 1, mode=mode), torch.randn(5)
     there = x.to("vk")

@@ -65,7 +65,7 @@ def test_a_compiled_program_takes_and_gives_vk_tensors(home, no_host_copies):
         program(given.T.half())
 
 
-def test_attention_stays_whole(monkeypatch):
+def test_attention_stays_whole(monkeypatch, streamed):
     nodes, prepare = [], compute_graph.ComputeGraph.prepare
     monkeypatch.setattr(
         compute_graph.ComputeGraph,
@@ -79,7 +79,8 @@ def test_attention_stays_whole(monkeypatch):
 
     for run in attend, torch.compile(attend, backend="pumice"):
         assert_same(run(x.to("vk")).cpu(), attend(x))
-    assert [node.label for node in nodes if node.flops] == ["attention"] * 2
+    assert [node.label for node in nodes if node.flops] == ["attention"]
+    assert {getattr(command, "label", "") for command in streamed} & {"attention", "matmul"} == {"attention"}
 
 
 def convolutional():

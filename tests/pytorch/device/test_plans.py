@@ -109,6 +109,7 @@ def test_a_thousand_new_shapes_cost_no_plan_no_pipeline_and_no_memory(device, pl
         "few_rows",
     ],
 )
+@pytest.mark.slow
 def test_other_sizes_of_a_class_make_no_plan(plans, function):
     agrees(*function(5, 9, 13))
     plans.clear()
@@ -124,6 +125,7 @@ def test_ranks_that_merge_share_a_plan(plans):
     assert len(plans) <= 1
 
 
+@pytest.mark.slow
 def test_sizes_that_do_not_agree_still_raise_after_those_that_did():
     for function, right, wrong in (
         (torch.mm, [(9, 5), (5, 7)], [(9, 5), (7, 7)]),
@@ -162,6 +164,7 @@ def test_elementwise_results_are_laid_out_as_on_the_cpu(data, shape):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float64, torch.int8, torch.int64])
+@pytest.mark.slow
 def test_numbers_are_passed_by_value(plans, dtype):
     def apply(x, n):
         return torch.stack(
@@ -176,6 +179,7 @@ def test_numbers_are_passed_by_value(plans, dtype):
     assert not plans
 
 
+@pytest.mark.slow
 def test_numbers_that_the_type_cannot_hold_mean_what_they_do_on_the_cpu():
     small, half = torch.arange(-6, 6, dtype=torch.int8), torch.linspace(0, 1, 11).half()
     for function, x in (
@@ -217,6 +221,7 @@ def access_bytes(plan):
     return {operands[4] for operands in loads if operands[3:4] == (MemoryAccess.Aligned,)}
 
 
+@pytest.mark.slow
 def test_kernels_for_any_size_use_wide_accesses_and_matrices(device, plans, restrict):
     restrict(check_bounds=False)
     x = torch.randn(24, 40).half()
@@ -271,6 +276,7 @@ print("pumice.pytorch.device.planning" in sys.modules, "torch._dynamo" in sys.mo
     assert python_without([], code.format(9)).stdout == "True True\n"
 
 
+@pytest.mark.slow
 def test_a_loop_that_walks_backwards_loads_nothing_past_its_end(restrict):
     restrict(check_bounds=False)  # which hides it: lavapipe crashed on the address before the flipped weight
     x, weight = torch.randn(16, 8, 3).half(), torch.randn(3, 8, 1).half().permute(1, 2, 0)

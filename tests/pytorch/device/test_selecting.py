@@ -6,6 +6,8 @@ from support.oracle import assert_same
 
 from pumice.pytorch.device import transfers
 
+pytestmark = pytest.mark.slow
+
 
 def assigned(x, index, value):
     (x := x.clone())[index] = value
