@@ -47,7 +47,10 @@ def test_pumice(line, files, monkeypatch):
     monkeypatch.chdir(files)
     monkeypatch.setenv("PUMICE_CACHE", str(files / "cache") if "cache" in line else "off")
     monkeypatch.setattr(sys, "stdin", io.StringIO())
-    succeeds(*shlex.split(line)[1:])
+    if line.startswith("pumice exec"):  # which changes PyTorch for the rest of its process
+        subprocess.run([sys.executable, "-m", *shlex.split(line)], check=True)
+    else:
+        succeeds(*shlex.split(line)[1:])
 
 
 def test_installing(checkout, tmp_path):

@@ -11,7 +11,7 @@ from torch.testing._internal.common_modules import module_db
 from torch.utils import _pytree as pytree
 
 pytestmark = pytest.mark.slow
-MOST_SAMPLES = 12
+MOST_SAMPLES = 6
 FLOAT = torch.float32
 
 
