@@ -15,11 +15,13 @@ import diffusers
 import torch
 import transformers
 import workloads
-from measuring import NO_CACHES, Call, median_ms, relative_error
+from measuring import Call, median_ms, relative_error
 
 import pumice
 
 hf: Any = transformers
+_CACHES = "PUMICE_CACHE", "MESA_SHADER_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH"
+"""Pumice's and the drivers' own. They are empty for the first process, and kept for the second."""
 
 
 def embedding(device: str, tiny: bool) -> Call:
@@ -106,7 +108,7 @@ def main() -> None:
     print("| --- " * 7 + "|")
     for name in options.names or WORK:
         with tempfile.TemporaryDirectory() as folder:
-            variables = NO_CACHES | {"PUMICE_CACHE": folder, "PUMICE_FALLBACK": "0"}
+            variables = dict.fromkeys(_CACHES, folder) | {"PUMICE_FALLBACK": "0"}
             cold, warm = (in_a_new_process(name, "vk", options.tiny, variables) for _ in range(2))
         peer = in_a_new_process(name, options.peer, options.tiny, {})
         error = relative_error(warm.result, peer.result)
