@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 
 from pumice.ir import Size, TensorType, ops
 from pumice.ir.symbolic import Sizes
@@ -42,6 +42,11 @@ class DirectGraph:
         ]
         return DirectGraph(nodes, given, words, graph.counts)
 
+    @cached_property
+    def values(self) -> list[GraphValue]:
+        """The given ones first."""
+        return list(dict.fromkeys([*self.given, *(value for node in self.nodes for value in node.arguments)]))
+
 
 class Immediate:
     """A direct graph at given sizes. A call brings scratch memory: activations, then the parameter block."""
@@ -50,12 +55,11 @@ class Immediate:
         self._device, self._log, self._faults_pool = device, log_of(device), FaultsPool()
         self._graph = graph  # which holds the constants
         check_counts(graph.counts, sizes)
-        values = dict.fromkeys([*graph.given, *(value for node in graph.nodes for value in node.arguments)])
-        nbytes = {value: addressable_bytes(value.type, sizes) for value in values}
+        nbytes = {value: addressable_bytes(value.type, sizes) for value in graph.values}
         locations = {x: Location.of(held.span()) for x, held in graph.constants.items()}
         locations |= {x: Location(base, 0, nbytes[x]) for base, x in enumerate(graph.given)}
         scratch, self._block_at = len(graph.given) + graph.words, 0
-        if not values.keys() <= locations.keys():
+        if not nbytes.keys() <= locations.keys():
             memory = plan_memory(graph.nodes, nbytes, (), graph.given)
             locations |= {x: Location(scratch, offset, nbytes[x]) for x, offset in memory.offsets.items()}
             self._block_at = memory.arena_bytes

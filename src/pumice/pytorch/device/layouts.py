@@ -5,9 +5,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from pumice.kernels.vectors import ACCESS_BYTES
+
 Extent: TypeAlias = int | str
 """A fixed number, or the name of a variable."""
-_WIDEST_VECTOR, _ACCESS_BYTES = 8, 16
+_WIDEST_VECTOR = 8
 
 
 class Variables(dict[str, int]):
@@ -50,7 +52,7 @@ class Layout(NamedTuple):
 
 def vector_width(dtype: torch.dtype) -> int:
     """Indices and counts are few, and not worth a size class of their own."""
-    return 1 if dtype is torch.int64 else min(_WIDEST_VECTOR, _ACCESS_BYTES // dtype.itemsize)
+    return 1 if dtype is torch.int64 else min(_WIDEST_VECTOR, ACCESS_BYTES // dtype.itemsize)
 
 
 def order_of(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
@@ -69,7 +71,7 @@ def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]
 
 
 def skew_of(tensor: torch.Tensor) -> int:
-    return tensor.data_ptr() % _ACCESS_BYTES // tensor.itemsize
+    return tensor.data_ptr() % ACCESS_BYTES // tensor.itemsize
 
 
 def exact_layout(tensor: torch.Tensor) -> Layout:

@@ -93,10 +93,9 @@ def passings(operator: Any) -> dict[torch.dtype, Passing]:
     name = _base_name(operator)
     if overload_name(operator) not in ("default", "Tensor", "Scalar"):
         return {}
-    is_refused_for_integers = schema_of(operator).name == "aten::div_"
-    if name in _FOR_ALL and not is_refused_for_integers:
+    if name in _FOR_ALL:
         return _FLOATS | _INTEGERS
-    return _FLOATS if name in _FOR_FLOATS | _FOR_ALL else {}
+    return _FLOATS if name in _FOR_FLOATS else {}
 
 
 def taking_tensors(operator: Any) -> Callable[..., Any]:

@@ -64,7 +64,7 @@ def _restore(entry: dict[str, Any]) -> Plan:
 
 
 def _describe_graph(graph: DirectGraph, writer: SizeWriter) -> dict[str, Any]:
-    values = list(dict.fromkeys([*graph.given, *(value for node in graph.nodes for value in node.arguments)]))
+    values = graph.values
 
     def typed(type: TensorType) -> Any:
         return type.dtype.value, writer.sizes(type.shape)

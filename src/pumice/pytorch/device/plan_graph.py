@@ -84,8 +84,9 @@ def _with_packed_convolutions(graph: Graph) -> Graph:
     """Implicit GEMM reads each element many times, in vectors along the channels. So it is repacked."""
 
     def packed(x: Value) -> Value:
-        is_strided = isinstance(x.op, ops.View) and isinstance(x.operands[0].op, ops.Input)
-        linear = affine_strides(x.op.index[0], x.shape) if isinstance(x.op, ops.View) and is_strided else None
+        if not (isinstance(x.op, ops.View) and isinstance(x.operands[0].op, ops.Input)):
+            return x
+        linear = affine_strides(x.op.index[0], x.shape)
         return computed(x) if linear and linear[1][1] != 1 and content(x.shape[1]) % 4 == 0 else x
 
     def rule(_: Value, value: Value) -> Value:

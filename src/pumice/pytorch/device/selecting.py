@@ -50,13 +50,15 @@ def _positions(index: Tensor | None) -> Sequence[Tensor | None]:
 def _check_masks(x: Tensor, indices: Sequence[Tensor | None]) -> None:
     axis = 0
     for index in indices:
-        is_mask = index is not None and index.dtype in _MASKS
-        if index is not None and is_mask and index.shape != x.shape[axis : axis + index.dim()]:
+        if index is None or index.dtype not in _MASKS:
+            axis += 1
+            continue
+        if index.shape != x.shape[axis : axis + index.dim()]:
             raise IndexError(
                 f"The shape of the mask {list(index.shape)} does not match the shape of the indexed tensor "
                 f"{list(x.shape)} at index {axis}"
             )
-        axis += index.dim() if index is not None and is_mask else 1
+        axis += index.dim()
 
 
 def repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> Any:

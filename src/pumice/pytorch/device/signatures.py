@@ -36,7 +36,6 @@ _FIXED_AXES = {
     },
 }
 """Windows and the width of a head are built into kernels."""
-_OVERWRITES = ("aten::copy_", "aten::fill_", "aten::zero_")
 _DRAWS_IN_PLACE = (
     "aten::uniform_",
     "aten::normal_",
@@ -44,7 +43,15 @@ _DRAWS_IN_PLACE = (
     "aten::exponential_",
 )
 _COPIES = ("aten::clone", "aten::_to_copy")
-_ALSO_ELEMENTWISE = ("aten::_to_copy", "aten::masked_fill_", "aten::gelu", "aten::isfinite")
+_ALSO_ELEMENTWISE = (
+    "aten::_to_copy",
+    "aten::copy_",
+    "aten::fill_",
+    "aten::zero_",
+    "aten::masked_fill_",
+    "aten::gelu",
+    "aten::isfinite",
+)
 
 
 class Generality(Enum):
@@ -107,7 +114,7 @@ def descriptions(
 ) -> Iterator[Description]:
     """From the most general to the exact one. `targets` are the tensors that the call writes."""
     name = schema_of(operator).name
-    is_elementwise = torch.Tag.pointwise in operator.tags or name in (*_OVERWRITES, *_ALSO_ELEMENTWISE)
+    is_elementwise = torch.Tag.pointwise in operator.tags or name in _ALSO_ELEMENTWISE
     written = tuple(next(at for at, other in enumerate(call.tensors) if other is x) for x in targets)
     in_step = is_elementwise or name in _DRAWS_IN_PLACE
     writes_directly = all(

@@ -1,6 +1,6 @@
 """One form of call to one operator as a graph, with a symbol for each of its variables."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -59,17 +59,8 @@ def trace_call(operator: Any, form: Form, variables: Sizes, dtypes: Collection[D
 
 
 def leaves_of(form: Form, kind: type) -> list[Any]:
-    return [
-        x for x in _flattened((form.arguments, tuple(x for _, x in form.keywords))) if isinstance(x, kind)
-    ]
-
-
-def _flattened(argument: Any) -> Iterator[Any]:
-    if isinstance(argument, tuple):
-        for part in argument:
-            yield from _flattened(part)
-    else:
-        yield argument
+    leaves = tree_leaves((form.arguments, [x for _, x in form.keywords]))
+    return [x for x in leaves if isinstance(x, kind)]
 
 
 @mended_tracing()
