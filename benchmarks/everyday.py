@@ -5,10 +5,12 @@ import importlib
 import multiprocessing
 import os
 import random
-import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from itertools import pairwise
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import diffusers
@@ -76,21 +78,50 @@ class Measurement(NamedTuple):
     result: Any
 
 
+class Turn(NamedTuple):
+    """All processes build their models at once. Then each is timed alone, in order."""
+
+    all_built: Any
+    begins: Any
+    ends: Any
+
+
 @torch.no_grad()
-def measure(name: str, device: str, tiny: bool, variables: dict[str, str]) -> Measurement:
-    os.environ.update(variables)
-    if device == "vk":
-        importlib.import_module("pumice.eager")
-    torch.manual_seed(0)
-    call = WORK[name](device, tiny)
-    start = time.perf_counter()
-    result = call().float().numpy()
-    return Measurement(time.perf_counter() - start, median_ms(call), result)
+def measure(name: str, device: str, tiny: bool, variables: dict[str, str], turn: Turn) -> Measurement:
+    try:
+        try:
+            os.environ.update(variables)
+            if device == "vk":
+                importlib.import_module("pumice.eager")
+            torch.manual_seed(0)
+            call = WORK[name](device, tiny)
+        finally:
+            turn.all_built.wait()
+            turn.begins.wait()
+        start = time.perf_counter()
+        result = call().float().numpy()
+        return Measurement(time.perf_counter() - start, median_ms(call), result)
+    finally:
+        turn.ends.set()
 
 
-def in_a_new_process(*arguments: Any) -> Measurement:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, *arguments).result()
+def measurements(names: list[str], peer: str, tiny: bool) -> Iterator[list[Measurement]]:
+    """For each work: "vk" with empty caches, "vk" with what that left in them, and the peer."""
+    context, count = multiprocessing.get_context("spawn"), 3 * len(names)
+    with TemporaryDirectory() as caches, context.Manager() as manager:
+        all_built, events = manager.Barrier(count), [manager.Event() for _ in range(count + 1)]
+        turns = (Turn(all_built, *pair) for pair in pairwise(events))
+        with ProcessPoolExecutor(count, context) as pool:
+
+            def start(name: str, device: str) -> Future[Measurement]:
+                (folder := Path(caches, name)).mkdir(exist_ok=True)
+                variables = dict.fromkeys(_CACHES, str(folder)) | {"PUMICE_FALLBACK": "0"}
+                return pool.submit(measure, name, device, tiny, variables, next(turns))
+
+            started = [[start(name, device) for device in ("vk", "vk", peer)] for name in names]
+            events[0].set()
+            for futures in started:
+                yield [future.result() for future in futures]
 
 
 def main() -> None:
@@ -106,11 +137,8 @@ def main() -> None:
     print(f"{pumice.devices()[0].name}\n")
     print(f"| Work | First, s | Again, s | {options.peer}, s | Later, ms | {options.peer}, ms | Error |")
     print("| --- " * 7 + "|")
-    for name in options.names or WORK:
-        with tempfile.TemporaryDirectory() as folder:
-            variables = dict.fromkeys(_CACHES, folder) | {"PUMICE_FALLBACK": "0"}
-            cold, warm = (in_a_new_process(name, "vk", options.tiny, variables) for _ in range(2))
-        peer = in_a_new_process(name, options.peer, options.tiny, {})
+    names = options.names or list(WORK)
+    for name, (cold, warm, peer) in zip(names, measurements(names, options.peer, options.tiny), strict=True):
         error = relative_error(warm.result, peer.result)
         assert error < 2e-2, f"{name} differs by {error:.1e}"
         firsts = " | ".join(f"{x.first_seconds:.1f}" for x in (cold, warm, peer))
