@@ -91,7 +91,6 @@ def put(device: Device, contents: Array, target: Span) -> None:
     if 0 < target.size <= _AMONG_COMMANDS and target.size % 4 == target.address % 4 == 0:
         with device.stream.lock:
             device.stream.add(Update(contents.tobytes(), target))
-            device.stream.added(1, target)
     elif target.size > _LEAST_PIECE:
         ChunkedTransfer(device, device.allocate(target.size, on_host=True).span(), target).copy_in(contents)
     else:

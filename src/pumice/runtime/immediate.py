@@ -87,11 +87,11 @@ class Immediate:
         """
         plan, stream = self._plan, self._device.stream
         stream.require()
-        if self._only is not None:  # as for most operators, whose time is all the host's
+        if (only := self._only) is not None:  # as for most operators, whose time is all the host's
             arguments += _UNUSED_BASES
             with stream.lock:
-                stream.add(self._only.dispatch(arguments))
-                self._log.add(stream.added(plan.work, (self, memories)), memories, made, changed)
+                ticket = stream.defer(only.dispatch, arguments, only.work, (self, memories))
+                self._log.add(ticket, memories, made, changed)
             return
         words = self._faults_pool.take(self._device) if plan.may_fault else None
         arguments.append(start := scratch.address if scratch else 0)

@@ -6,6 +6,7 @@ plan once. The "vk" device streams it on every call. Either way, barriers stand 
 
 import struct
 from collections.abc import Mapping, Sequence
+from operator import add, itemgetter
 from typing import NamedTuple, cast
 
 from pumice.ir import Size
@@ -20,7 +21,8 @@ from pumice.vulkan.stream import ENOUGH_WORK
 _PARAMETERS, _FAULTS, _ZERO = -3, -2, -1
 """The bases that `bases_for` puts after the caller's own."""
 _SLOT_BYTES = 8
-_BYTES_OF_A_SMALL_DISPATCH = 1 << 20
+_BATCHES_IN_A_SUBMIT = 64
+"""The stream submits long before the watchdog needs it to, so that the device works while the host does."""
 
 
 def bases_for(own: Sequence[int], parameters: int, faults: int) -> list[int]:
@@ -70,10 +72,13 @@ class _Launch:
 
     def __init__(self, kernel: _Kernel, part: Part) -> None:
         self.place, self._grid = part.place, part.grid
+        self.work = 1 + part.cost * _BATCHES_IN_A_SUBMIT * ENOUGH_WORK
         self._pipeline, self._label = kernel.pipeline, kernel.label
         layout = _layout(kernel.pushed)
         self._pack = struct.Struct(f"{layout}{PARAMETER_BYTES - struct.calcsize(layout)}xI").pack
-        self._terms = [*((x.base, x.number) for x in kernel.pushed), (_ZERO, part.first_group)]
+        terms = [*((x.base, x.number) for x in kernel.pushed), (_ZERO, part.first_group)]
+        self._numbers = [number for _, number in terms]
+        self._bases = itemgetter(*(base for base, _ in terms), _ZERO)  # a last one, so that it gives a tuple
         self._reads, self._writes = (
             [(x.base, x.offset, x.offset + x.size) for x in touched]
             for touched in (kernel.reads, kernel.writes)
@@ -81,16 +86,12 @@ class _Launch:
 
     def dispatch(self, bases: Sequence[int]) -> Dispatch:
         """Every "vk" operator runs this, and plain loops and `tuple.__new__` are the quickest."""
-        pushed, reads, writes = [], [], []
-        for base, number in self._terms:
-            pushed.append(bases[base] + number)
+        pushed, reads, writes = self._pack(*map(add, self._bases(bases), self._numbers)), [], []
         for base, start, stop in self._reads:
             reads.append((bases[base] + start, bases[base] + stop))
         for base, start, stop in self._writes:
             writes.append((bases[base] + start, bases[base] + stop))
-        return tuple.__new__(
-            Dispatch, (self._pipeline, self._pack(*pushed), self._grid, reads, writes, self._label)
-        )
+        return tuple.__new__(Dispatch, (self._pipeline, pushed, self._grid, reads, writes, self._label))
 
 
 class LaunchPlan:
@@ -118,9 +119,6 @@ class LaunchPlan:
         cut = batches(list(zip(grids, costs, strict=True)))
         self._submits = [[_Launch(kernels[part.place], part) for part in batch] for batch in cut]
         self._pack_block = struct.Struct(_layout(self._block)).pack
-        # Several submits' worth is enough work for the stream to end a submit with each.
-        nbytes = sum(location.size for location in locations.values())
-        self.work = len(work) + nbytes // _BYTES_OF_A_SMALL_DISPATCH + sum(costs) * ENOUGH_WORK
 
     @property
     def only_launch(self) -> _Launch | None:
@@ -136,13 +134,12 @@ class LaunchPlan:
 
     def stream(self, bases: Sequence[int], block: Span | None, keep: object) -> int:
         """Adds the commands to the device's stream, whose lock must be held. Returns their ticket."""
-        stream, ticket = self._device.stream, 0
+        stream, ticket, keep = self._device.stream, 0, (block, keep)
         if self.parameter_bytes:
             stream.add(Update(self.parameters(bases), cast(Span, block)))
         for submit in self._submits:
             for launch in submit:
-                stream.add(launch.dispatch(bases))
-            ticket = stream.added(self.work, (self, block, keep))
+                ticket = stream.defer(launch.dispatch, bases, launch.work, keep)
         return ticket
 
     def measure(self, bases: Sequence[int], before: Sequence[CommandBuffer], keep: object) -> list[float]:

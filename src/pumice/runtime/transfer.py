@@ -13,7 +13,6 @@ from pumice.runtime.launch_plan import LaunchPlan, Location, bases_for
 from pumice.runtime.nodes import ExecuteNode, GraphValue
 from pumice.runtime.taint import log_of
 from pumice.vulkan import Allocation, Device, Span, Transfer
-from pumice.vulkan.stream import ENOUGH_WORK
 
 
 def addressable_bytes(type: TensorType, sizes: Sizes | None = None) -> int:
@@ -76,7 +75,7 @@ def read_into(device: Device, source: Span, contents: Array) -> None:
     with device.stream.lock:  # in the same submit as the work before it
         if source.size:
             device.stream.add(Transfer(source, staging))
-        ticket = device.stream.added(ENOUGH_WORK, (source, staging))
+        ticket = device.stream.flush()
     faults.wait(device, ticket, [source.allocation])
     staging.invalidate()
     contents[:] = staging.mapped

@@ -22,6 +22,8 @@ class Part(NamedTuple):
     place: int
     grid: Grid
     first_group: int
+    cost: float
+    """Its share of a submit's time."""
 
 
 def submits_for(node: ExecuteNode, sizes: Sizes, device: Device) -> float:
@@ -41,21 +43,21 @@ def batches(work: Sequence[tuple[Grid, float]]) -> list[list[Part]]:
     made: list[list[Part]] = [[]]
     filled = 0.0
     for place, (grid, cost) in enumerate(work):
-        for part in _parts(place, grid, math.ceil(cost)):
-            share = cost * math.prod(part.grid) / max(math.prod(grid), 1)
-            if made[-1] and filled + share > 1:
+        for part in _parts(place, grid, cost):
+            if made[-1] and filled + part.cost > 1:
                 made.append([])
                 filled = 0
             made[-1].append(part)
-            filled += share
+            filled += part.cost
     return made
 
 
-def _parts(place: int, grid: Grid, count: int) -> Iterator[Part]:
-    if count <= 1:
-        yield Part(place, grid, 0)
+def _parts(place: int, grid: Grid, cost: float) -> Iterator[Part]:
+    if cost <= 1:
+        yield Part(place, grid, 0, cost)
         return
     groups = math.prod(grid)
-    step = min(max(groups // count, 1), grid[0])
+    step = min(max(groups // math.ceil(cost), 1), grid[0])
     for first in range(0, groups, step):
-        yield Part(place, (min(step, groups - first), 1), first)
+        count = min(step, groups - first)
+        yield Part(place, (count, 1), first, cost * count / groups)

@@ -41,6 +41,9 @@ class Device:
     def largest_allocation(self) -> int:
         return int(self._context.physical.properties11.maxMemoryAllocationSize)
 
+    def is_idle(self) -> bool:
+        return self.queue.has_finished(self.stream.flush())
+
     def free_bytes(self) -> int:
         """Free device memory. Other processes' use counts only where the driver reports it."""
         self.require()

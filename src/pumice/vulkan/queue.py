@@ -40,7 +40,7 @@ class Queue:
         self.timeout = _timeout(_SOFTWARE_TIMEOUT if is_software else _GPU_TIMEOUT)
         self._in_flight: deque[tuple[int, object]] = deque()
         self.submitted = self._accepted = self.finished = 0
-        self.before_submit: Callable[[], None] = lambda: None
+        self.before_submit: Callable[[], object] = lambda: None
 
     def submit(self, buffers: Sequence[CommandBuffer], keep: object = None) -> int:
         """Queue `buffers`. They and `keep`, which holds the memory they use, live until they have run."""
@@ -78,7 +78,15 @@ class Queue:
             result = lib.vkGetSemaphoreCounterValue(context.handle, self._semaphore[0], value)
         if self._checked(result, value[0]) < ticket:
             self._sleep_until(ticket)
-        with context.lock:
+        self._retire(ticket)
+
+    def retire_finished(self) -> None:
+        """Lets go of what finished work held, without waiting."""
+        if self._in_flight:
+            self._retire(self._checked(*self._position()))
+
+    def _retire(self, ticket: int) -> None:
+        with self._context.lock:
             while self._in_flight and self._in_flight[0][0] <= ticket:
                 self._in_flight.popleft()
             self.finished = max(self.finished, ticket)

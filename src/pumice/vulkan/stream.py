@@ -1,56 +1,72 @@
-"""An open command buffer, so that many small dispatches share one submit."""
+"""Commands that wait to share a submit."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 from pumice.vulkan.barriers import Hazards
 from pumice.vulkan.commands import CommandBuffer, Dispatch, Recorder, Transfer, Update, encode
 from pumice.vulkan.context import Context
 from pumice.vulkan.queue import Queue
 
-ENOUGH_WORK = 32
+T = TypeVar("T")
+ENOUGH_WORK = 64
 """In small dispatches. Until there is this much, or anything else is queued, the device is not told."""
+_Entry: TypeAlias = tuple[Callable[[Any], Dispatch | Transfer | Update], Any, object]
 
 
 class Stream:
-    """Commands wait only for those that they conflict with. Hold `lock` while adding some."""
+    """Commands wait only for those that they conflict with. Hold `lock` while adding some.
+
+    They are built and recorded together, just before their submit. One loop keeps that code and the
+    driver's in the CPU's caches, from which PyTorch would evict it between two operators.
+    """
 
     def __init__(self, context: Context, recorder: Recorder, queue: Queue) -> None:
         self.lock, self._recorder, self._queue = context.lock, recorder, queue
         self.require = context.require
-        self._open: CommandBuffer | None = None
-        self._kept: list[object] = []
-        self._hazards, self._work = Hazards(), 0.0
+        self._pending: list[_Entry] = []
+        self._work = 0.0
         queue.before_submit = self.flush
 
-    def add(self, command: Dispatch | Transfer | Update) -> None:
-        """The caller keeps what it uses alive, through `added`."""
-        if self._open is None:
-            self._open = self._recorder.begin(())
-            self._hazards.restart_with(command)
-        elif not self._hazards.admit(command):
-            self._recorder.barrier(self._open)  # before the hazards are forgotten, so Ctrl-C cannot lose it
-            self._hazards.restart_with(command)
-        encode(self._open.handle, command)
+    def add(self, command: Transfer | Update) -> None:
+        self.defer(lambda same: same, command, 1, None)
 
-    def added(self, work: float, keep: object) -> int:
-        """`keep` lives until the commands so far have run. Returns their ticket."""
-        if self._open is None:
-            return self._queue.submitted
-        self._kept.append(keep)
+    def defer(
+        self, build: Callable[[T], Dispatch | Transfer | Update], source: T, work: float, keep: object
+    ) -> int:
+        """Adds the command `build(source)`, and returns its ticket. `keep` lives until it has run."""
+        self._pending.append((build, source, keep))
         self._work += work
         ticket = self._queue.submitted + 1
         if self._work >= ENOUGH_WORK:
             self.flush()
         return ticket
 
-    def flush(self) -> None:
-        if self._open is None:
-            return
+    def flush(self) -> int:
+        """Returns the ticket of all the work so far. After Ctrl-C, the next flush records it afresh."""
+        if not self._pending:
+            return self._queue.submitted
+        self.require()
         with self.lock:
-            self._queue.make_room()  # first, so that Ctrl-C during that wait loses nothing
-            buffer, kept = self._open, self._kept
-            self._open, self._kept, self._work = None, [], 0.0
-            if buffer is not None:
-                self._recorder.end(buffer, for_host=True)
-                self._queue.submit([buffer], kept)
+            self._queue.retire_finished()  # while it is still in the CPU's caches
+            while batch := self._pending.copy():
+                self._queue.make_room()
+                buffer = self._recorded(batch)
+                if self._pending == batch:  # unless a finalizer has used the stream meanwhile
+                    self._pending, self._work = [], 0.0
+                    self._queue.submit([buffer], batch)
+            return self._queue.submitted
 
     def discard(self) -> None:
-        self._open, self._kept = None, []
+        self._pending = []
+
+    def _recorded(self, batch: Sequence[_Entry]) -> CommandBuffer:
+        recorder, hazards = self._recorder, Hazards()
+        buffer = recorder.begin(())
+        for build, source, _ in batch:
+            if not hazards.admit(command := build(source)):
+                recorder.barrier(buffer)
+                hazards.restart_with(command)
+            encode(buffer.handle, command)
+        recorder.end(buffer, for_host=True)
+        return buffer

@@ -16,6 +16,7 @@ def launched(streamed):
         torch.vk.synchronize()
         streamed.clear()
         work()
+        torch.vk.synchronize()
         labels = ["barrier" if isinstance(x, Barrier) else x.label for x in streamed]
         return labels[1:] if labels[0] == "barrier" else labels  # the one that begins a command buffer
 

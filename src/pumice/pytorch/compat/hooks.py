@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils import _pytree, backend_registration, checkpoint
 
 from pumice.errors import DeviceError
@@ -19,6 +20,8 @@ _ONE_ACCELERATOR = 'PyTorch has one accelerator, now "vk": train on another in a
 _C: Any = torch._C
 _CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)
 _AUTOCAST = _C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1)
+_PLAIN = _C.DispatchKeySet(_C.DispatchKey.PrivateUse1).add(_C.DispatchKey.AutogradPrivateUse1)
+_is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, _C._any_requires_grad
 _set = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
 _new_storage, _new_tensor = _C._construct_storage_from_data_pointer, _C._acc.create_empty_tensor
 _libraries: list[torch.library.Library] = []
@@ -51,10 +54,7 @@ def storage_over(buffer: Any, nbytes: int) -> torch.UntypedStorage:
 def tensor_over(
     buffer: Any, nbytes: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
 ) -> Tensor:
-    """With a new storage. It repeats `storage_over`, since even one call shows in an operator's time."""
-    storage, tensor = _new_storage(buffer.memory.address, _place[0], nbytes), _new_tensor((0,), dtype)
-    storage._buffer = buffer
-    _set(_CPU, tensor, storage, 0, shape, strides)
+    _set(_CPU, tensor := _new_tensor((0,), dtype), storage_over(buffer, nbytes), 0, shape, strides)
     return tensor  # type: ignore[no-any-return]
 
 
@@ -65,6 +65,26 @@ def on_metadata(operator: Any) -> Callable[..., Any]:
 
 def implement(operator: Any, function: Callable[..., Any], key: str = "PrivateUse1") -> None:
     _libraries[0].impl(operator, _hidden(function), key)
+
+
+def implement_composite(operator: Any, whole: Callable[..., Any], in_parts: Callable[..., Any]) -> None:
+    """For an operator without a derivative of its own. `whole` runs where nothing needs to see its parts.
+
+    That spares a trip through autograd for each part, and results that only a backward pass reads.
+    """
+
+    def above_autograd(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        # Modes, subclasses, transforms and negated views each add a key.
+        if (
+            keys != _PLAIN
+            or forward_ad._current_level >= 0
+            or (_is_grad_enabled() and _any_requires_grad(*args))
+        ):
+            return in_parts(*args, **kwargs)
+        return whole(*args, **kwargs)
+
+    implement(operator, whole)
+    _libraries[0].impl(operator, _hidden(above_autograd), "AutogradPrivateUse1", with_keyset=True)
 
 
 def implement_autocast(operator: Any, rule: Callable[..., Any]) -> None:

@@ -9,7 +9,6 @@ _C: Any = torch._C
 LazyTensor: Any = vars(torch.nn.parameter)["UninitializedTensorMixin"]
 """The base of a lazy module's parameters and buffers, until it has run."""
 negated_view = torch._neg_view
-is_functional = torch._is_functional_tensor
 has_storage = _C._has_storage
 storage_identity = _C._storage_id
 """Of a tensor's storage. It equals `identity(tensor.untyped_storage())`, and makes no Python object."""

@@ -43,6 +43,13 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
 
 def to_copy(source: Tensor, *, non_blocking: bool = False, pin_memory: Any = None, **settings: Any) -> Tensor:
     """PyTorch's own would pin the result of a copy to the host that is `non_blocking`."""
+    if (
+        type(source) is Tensor
+        and len(settings) == 1
+        and settings.get("dtype") in _kernel_types()
+        and _is_plain(source)
+    ):
+        return _convert(source, **settings)  # type: ignore[no-any-return]
     if isinstance(source, LazyTensor):  # which hides its shape
         source = source.data
     dtype, memory_format = settings.get("dtype") or source.dtype, settings.get("memory_format")

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any, TypeVar
 
@@ -24,18 +25,25 @@ class OutOfMemoryError(errors.OutOfMemoryError, torch.OutOfMemoryError):
     """Code that was written for CUDA catches PyTorch's class, and looks for "out of memory." in the text."""
 
 
+@dataclass(slots=True)
 class Usage:
     """In bytes."""
 
-    allocated = peak_allocated = peak_reserved = 0
-    cached = most_cached = 0
+    allocated: int = 0
+    peak_allocated: int = 0
+    peak_reserved: int = 0
+    cached: int = 0
+    most_cached: int = 0
     limit: int | None = None
+
+
+usage = Usage()
 
 
 @cache
 def device() -> Device:
     opened = open_device()
-    Usage.most_cached = opened.info.memory_bytes // 8
+    usage.most_cached = opened.info.memory_bytes // 8
     return opened
 
 
@@ -56,11 +64,11 @@ class StorageOwner:
 
     def __init__(self, memory: Allocation) -> None:
         self.memory = memory
-        Usage.allocated = allocated = Usage.allocated + memory.size
-        if allocated > Usage.peak_allocated:
-            Usage.peak_allocated = allocated
+        usage.allocated = allocated = usage.allocated + memory.size
+        if allocated > usage.peak_allocated:
+            usage.peak_allocated = allocated
 
-    def __del__(self, usage: type[Usage] = Usage, free: Any = _free) -> None:  # globals may be gone at exit
+    def __del__(self, usage: Usage = usage, free: Any = _free) -> None:  # globals may be gone at exit
         size = self.memory.size
         usage.allocated -= size
         if size in free and usage.cached + size <= usage.most_cached:
@@ -78,19 +86,19 @@ def take(size: int) -> StorageOwner:
     """Memory from the free list, or else from the device. `size` is a size class."""
     try:
         memory = _free[size].pop()
-        Usage.cached -= size
+        usage.cached -= size
     except IndexError:
         memory = _allocate(size)
     return StorageOwner(memory)
 
 
 def _allocate(size: int) -> Allocation:
-    if Usage.limit is not None and Usage.allocated + Usage.cached + size > Usage.limit:
+    if usage.limit is not None and usage.allocated + usage.cached + size > usage.limit:
         empty_cache()
-        if Usage.allocated + size > Usage.limit:
-            raise _out_of_memory(f"{size:,} more bytes would pass this process's limit of {Usage.limit:,}")
+        if usage.allocated + size > usage.limit:
+            raise _out_of_memory(f"{size:,} more bytes would pass this process's limit of {usage.limit:,}")
     memory = making_room(lambda: device().allocate(size))
-    Usage.peak_reserved = max(Usage.peak_reserved, device().local_heap.reserved_bytes)
+    usage.peak_reserved = max(usage.peak_reserved, device().local_heap.reserved_bytes)
     return memory
 
 
@@ -107,13 +115,13 @@ def making_room(work: Callable[[], T]) -> T:
 
 def _out_of_memory(cause: str) -> OutOfMemoryError:
     return OutOfMemoryError(
-        f'"vk" is out of memory. {cause}. Tensors hold {readable_bytes(Usage.allocated)}.'
+        f'"vk" is out of memory. {cause}. Tensors hold {readable_bytes(usage.allocated)}.'
     )
 
 
 def empty_cache() -> None:
     _free.clear()
-    Usage.cached = 0
+    usage.cached = 0
     device().release_spare_memory()
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from pumice.errors import UnsupportedError
 from pumice.ir import Shape, Size
 from pumice.ir.symbolic import Sizes, evaluate
-from pumice.pytorch.compat import hooks
+from pumice.pytorch.compat.dlpack import TensorMaker
 from pumice.pytorch.device import memory, seeds
 from pumice.pytorch.device.calls import Call
 from pumice.pytorch.device.elementwise import Iteration
@@ -79,17 +79,17 @@ class BoundPlan:
         for result, shape in zip(plan.results, plan.shapes(sizes), strict=True):
             shape, strides = iteration[:2] if iteration else (shape, dense_strides(shape, result.order))
             nbytes = memory.extent(shape, strides) * result.dtype.itemsize
-            self._fresh.append((memory.size_class(nbytes), nbytes, shape, strides, result.dtype))
+            self._fresh.append((memory.size_class(nbytes), TensorMaker(shape, strides, result.dtype)))
 
     def queue(self, call: Call) -> Any:
         arguments, memories, results = call.addresses, call.memories, []
         for at in self._written:
             arguments.append(arguments[at])
-        for size_class, nbytes, shape, strides, dtype in self._fresh:
-            buffer = memory.take(size_class)
-            arguments.append(buffer.memory.address)
-            memories.append(buffer.memory)
-            results.append(hooks.tensor_over(buffer, nbytes, shape, strides, dtype))
+        for size_class, maker in self._fresh:
+            owner = memory.take(size_class)
+            memories.append(held := owner.memory)
+            arguments.append(held.address)
+            results.append(maker.over(owner, held.address))
         arguments += call.words
         if self._seeded:
             arguments += seeds.next_words()

@@ -63,6 +63,14 @@ _ALSO_WHOLE = (
     aten.div_.Scalar,
 )
 """PyTorch would build these from several others."""
+_COMPOSITES = (
+    aten.linear.default,
+    aten.matmul.default,
+    aten.layer_norm.default,
+    aten.group_norm.default,
+    aten.rms_norm.default,
+)
+"""Whole too, unless autograd needs their parts."""
 _INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
 _SERIALIZATION_PRIORITY = 5
 
@@ -78,7 +86,6 @@ def register() -> None:
         aten.set_.source_Storage: special.set_to_storage,
         aten.equal.default: special.equal,
         aten.native_batch_norm.default: special.batch_norm,
-        aten.scaled_dot_product_attention.default: special.attention,
         aten.copy_.default: copying.copy_,
         aten._copy_from.default: lambda source, target, *_: copying.copy_(target, source),
         aten.clone.default: copying.clone,
@@ -106,7 +113,11 @@ def register() -> None:
         own |= dict.fromkeys((packet.default, packet.tensor_lr), partial(optimizing.adam_, decouples_decay))
     for operator in dict.fromkeys([*own, *_ALSO_WHOLE, *hooks.computing_operators()]):
         hooks.implement(operator, own.get(operator) or _compiled(operator))
-    hooks.implement(aten.scaled_dot_product_attention.default, special.attention, "AutogradPrivateUse1")
+    for operator in _COMPOSITES:
+        hooks.implement_composite(operator, _compiled(operator), operator.decompose)
+    hooks.implement_composite(
+        aten.scaled_dot_product_attention.default, special.attention, special.attention_for_autograd
+    )
     for key in "PrivateUse1", "AutogradPrivateUse1":
         hooks.implement(aten._thnn_fused_lstm_cell.default, recurrent.lstm_cell, key)
         hooks.implement(aten._thnn_fused_gru_cell.default, recurrent.gru_cell, key)

@@ -126,7 +126,7 @@ def descriptions(
     def described(generality: Generality, iteration: Iteration | None = None) -> Description:
         describer = _Describer(operator, call, written, generality, iteration)
         arguments, keywords = describer.arguments(args, kwargs)
-        form = Form(generality, arguments, keywords, written, bool(call.passed), torch.get_default_dtype())
+        form = Form(generality, arguments, keywords, written, any(call.numbers), torch.get_default_dtype())
         return Description(
             Signature(form, tuple(describer.layouts), writes_directly), describer.variables, iteration
         )
@@ -159,7 +159,7 @@ class _Describer:
         self._schema, self._call, self._written = schema_of(operator), call, written
         self._generality, self._iteration = generality, iteration
         self.variables, self.layouts = Variables(), list[Layout]()
-        self._numbers_seen = 0
+        self._numbers = iter(call.numbers)
         self._merged = (
             tuple(self.variables.new("size", x) for x in iteration.merged_shape) if iteration else ()
         )
@@ -179,9 +179,8 @@ class _Describer:
             first = len(self.layouts)
             return tuple(self._argument(x, formal, first) for x in item)
         if type(item) in (int, float):
-            self._numbers_seen += 1
-            if self._numbers_seen in self._call.passed:
-                return Number(self._call.passed[self._numbers_seen])
+            if passed := next(self._numbers, None):
+                return Number(passed)
             if type(item) is int and self._is_variable(item) and self._is_size(formal):
                 return self.variables.new("size", item)
         item = torch.device("cpu") if isinstance(item, torch.device) else item

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from pumice.pytorch.compat import hooks
 from pumice.pytorch.compat.dispatcher import suggest_memory_format
-from pumice.pytorch.compat.tensor_internals import is_functional
 from pumice.pytorch.device import memory, transfers
 from pumice.pytorch.device.on_cpu import run_on_cpu
 from pumice.pytorch.device.operators import Operator
@@ -111,16 +110,25 @@ def attention(
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
+    **settings: Any,
+) -> Any:
+    if dropout_p:
+        return attention_for_autograd(query, key, value, attn_mask, dropout_p, is_causal, **settings)
+    return _attention(query, key, value, attn_mask, 0.0, is_causal, **settings)
+
+
+def attention_for_autograd(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """Keeps attention whole. PyTorch would hand an outside device its matmuls and softmax one by one."""
-    tensors = [x for x in (query, key, value, attn_mask) if x is not None]
-    is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    is_real = all(type(x) in (Tensor, torch.nn.Parameter) and not is_functional(x) for x in tensors)
-    if is_real and not is_recorded and not dropout_p:
-        return _attention(query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa)
+    """Keeps attention whole if it can. PyTorch would hand an outside device its parts one by one."""
     if attn_mask is not None and attn_mask.dtype is torch.bool:
         attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype)
     is_plain = query.dim() == 4 and key.shape == value.shape and query.shape[:2] == key.shape[:2]

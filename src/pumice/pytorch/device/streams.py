@@ -17,13 +17,6 @@ def synchronize(device: Any = None) -> None:
     faults.wait(opened, opened.queue.submitted)
 
 
-def _flushed() -> int:
-    """The ticket of all the work so far."""
-    device = memory.device()
-    device.stream.flush()
-    return device.queue.submitted
-
-
 class Event(torch.Event):
     """A point in the queue. With `enable_timing`, the device reads its own clock there."""
 
@@ -40,7 +33,8 @@ class Event(torch.Event):
         pass
 
     def record(self, stream: Any = None) -> None:
-        self._ticket, self._read_clock = memory.device().timed([]) if self._is_timed else (_flushed(), None)
+        device = memory.device()
+        self._ticket, self._read_clock = device.timed([]) if self._is_timed else (device.stream.flush(), None)
 
     def wait(self, stream: Any = None) -> None:
         """Later work follows the event anyway."""
@@ -70,7 +64,7 @@ class Stream(torch.Stream):
         synchronize()
 
     def query(self) -> bool:
-        return memory.device().queue.has_finished(_flushed())
+        return memory.device().is_idle()
 
     def record_event(self, event: Any = None) -> Any:
         (event := Event() if event is None else event).record()

@@ -17,10 +17,7 @@ def to_device(source: Tensor, target: Tensor, non_blocking: bool = False) -> Non
     """`source` may be changed as soon as this returns. So a pinned one is waited for, and others staged."""
     device, span = memory.device(), _span(target)
     pages = pinned.span_of(source, span.size)
-    if pages and non_blocking:  # which should not wait behind other work
-        device.stream.flush()
-        pages = pages if device.queue.has_finished(device.queue.submitted) else None
-    if pages:
+    if pages and (not non_blocking or device.is_idle()):  # else it would wait behind other work
         device.queue.wait(device.run([Transfer(pages, span)], source))
     else:
         memory.making_room(lambda: put(device, _bytes_of(source, span.size), span))

@@ -14,7 +14,7 @@ import torch
 from pumice.errors import DeviceError
 from pumice.pytorch.compat import hooks
 from pumice.pytorch.device import memory, seeds
-from pumice.pytorch.device.memory import OutOfMemoryError, Usage
+from pumice.pytorch.device.memory import OutOfMemoryError, usage
 from pumice.pytorch.device.streams import Event, Stream, synchronize
 from pumice.vulkan import devices
 from pumice.vulkan.opening import is_forked
@@ -171,11 +171,11 @@ def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
 
 def memory_allocated(device: Any = None) -> int:
     """The bytes that tensors hold."""
-    return Usage.allocated
+    return usage.allocated
 
 
 def max_memory_allocated(device: Any = None) -> int:
-    return Usage.peak_allocated
+    return usage.peak_allocated
 
 
 def memory_reserved(device: Any = None) -> int:
@@ -184,7 +184,7 @@ def memory_reserved(device: Any = None) -> int:
 
 
 def max_memory_reserved(device: Any = None) -> int:
-    return max(Usage.peak_reserved, memory_reserved())
+    return max(usage.peak_reserved, memory_reserved())
 
 
 def memory_stats(device: Any = None) -> dict[str, int]:
@@ -201,7 +201,7 @@ def memory_summary(device: Any = None, abbreviated: bool = False) -> str:
 
 
 def reset_peak_memory_stats(device: Any = None) -> None:
-    Usage.peak_allocated, Usage.peak_reserved = memory_allocated(), memory_reserved()
+    usage.peak_allocated, usage.peak_reserved = memory_allocated(), memory_reserved()
 
 
 def reset_accumulated_memory_stats(device: Any = None) -> None:
@@ -211,15 +211,15 @@ def reset_accumulated_memory_stats(device: Any = None) -> None:
 def mem_get_info(device: Any = None) -> tuple[int, int]:
     """The bytes that new tensors could take, and all that the device has."""
     total = get_device_properties(device).total_memory
-    free = min(memory.device().free_bytes() + Usage.cached, total)
-    return free if Usage.limit is None else max(min(free, Usage.limit - Usage.allocated), 0), total
+    free = min(memory.device().free_bytes() + usage.cached, total)
+    return free if usage.limit is None else max(min(free, usage.limit - usage.allocated), 0), total
 
 
 def set_per_process_memory_fraction(fraction: float, device: Any = None) -> None:
     """Limits what tensors may hold. Compiled programs have `memory_limit`."""
     if not 0 <= fraction <= 1:
         raise ValueError(f"fraction: got {fraction!r}, expected a number from 0 to 1")
-    Usage.limit = None if fraction == 1 else int(fraction * get_device_properties(device).total_memory)
+    usage.limit = None if fraction == 1 else int(fraction * get_device_properties(device).total_memory)
     empty_cache()
 
 
