@@ -104,8 +104,9 @@ CONVOLUTIONS = {
 def test_convolutions(name):
     layer, shape = CONVOLUTIONS[name]
     x = torch.randn(shape)
-    check(layer, x)
-    assert relative_error(pumice.compile(layer, (x,), precision="fp16")(x), layer(x)) < 2e-3
+    for model in layer, lambda x: layer(x).movedim(1, -1):  # which store with pixels, or channels, fastest
+        check(model, x)
+        assert relative_error(pumice.compile(model, (x,), precision="fp16")(x), model(x)) < 2e-3
 
 
 @pytest.mark.parametrize("precision", [None, "fp16"])

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pumice.ir import Index, Size
 from pumice.ir.indexing import unflatten
 from pumice.ir.size_classes import likely_at_most
-from pumice.ir.symbolic import ceil_div
+from pumice.ir.symbolic import ceil_div, content
 from pumice.kernels.operands import Loader, Result, Storer
 from pumice.kernels.tensor_kernel import TensorKernel
 from pumice.kernels.vectors import element, widest_vector
@@ -54,14 +54,30 @@ class _SectionEmitter:
                 inside, position = k.guard(position, self.vectors)
                 if inside is not None:  # cheaper than a branch around the loads
                     position = k.bind(inside.select(k.integer(position), k.integer(first)), self.vectors)
-                index = unflatten(
-                    position * self.width + element(self.width), self.layout.shape, self.layout.order
-                )
+                index = self._index(position)
                 loaded.append((inside, index, [x.load(index, self.width) for x in self.results]))
             for inside, index, vectors in loaded:
                 with k.when(inside):
                     for result, vector in zip(self.results, vectors, strict=True):
                         result.store(index, vector)
+
+    def _index(self, position: Size) -> Index:
+        """Vectors lie along the result's fastest axis. In a transpose, threads follow the source's order.
+
+        Each element of a vector is then a load of its own, and those of neighbouring threads coalesce.
+        """
+        shape, width = self.layout.shape, self.width
+        written, read = (
+            [axis for axis in order if shape[axis] != 1]
+            for order in (self.layout.order, self.results[0].load.order)
+        )
+        if written[-1:] == read[-1:] or width == 1 or content(shape[written[-1]]) % width:
+            return unflatten(position * width + element(width), shape, written)
+        fastest = written[-1]
+        in_vectors = tuple(size // width if axis == fastest else size for axis, size in enumerate(shape))
+        index = list(unflatten(position, in_vectors, read))
+        index[fastest] = index[fastest] * width + element(width)
+        return tuple(index)
 
 
 @contextmanager

@@ -57,6 +57,8 @@ class Layouts:
     """None follows the first operand."""
     operands: Mapping[int, Order] = field(default_factory=dict)
     """By position. A weight is prepacked in this order, once."""
+    writes_row_major: bool = False
+    """It can write that order as fast, which spares a result that only the caller reads a transpose."""
 
 
 class Algorithm(Generic[Primitive, Config]):

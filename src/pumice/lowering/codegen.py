@@ -3,6 +3,7 @@
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import NamedTuple, Self
@@ -18,6 +19,7 @@ from pumice.kernels.vectors import format_of
 from pumice.lowering.fusion import Group
 from pumice.lowering.inline import Inliner
 from pumice.lowering.kernel_cache import BuiltKernel, cached
+from pumice.lowering.layout import transposed_operand
 from pumice.lowering.merging import FusedKernel, computed_for, loaded_by
 from pumice.runtime import ExecuteNode, GraphValue
 from pumice.spirv import Buffer, Capabilities
@@ -130,7 +132,9 @@ class Codegen:
         def result(group: Group, target: Target) -> Result:
             epilogue = group.epilogue if group.core else ()
             store = inliner.storer(group.head, epilogue, buffer(target.tensor), target.order)
-            return Result(inliner.loader(group.head), store)
+            load = inliner.loader(group.head)
+            across = None if core else transposed_operand(group.head, sources, self._orders)
+            return Result(load if across is None else replace(load, order=self._orders[across]), store)
 
         replaced, in_registers = {target.replaces for target in targets}, set(core)
         for value in inlined:

@@ -4,7 +4,7 @@ Each algorithm says which orders it wants. Everything else keeps the order of wh
 so a layout spreads through the graph without anything being transposed.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from pumice.ir import Graph, Order, Shape, Value, ops
 from pumice.ir.graph import behind_views
@@ -34,6 +34,8 @@ def choose_orders(
             strides[value] = _natural_strides(value, [*leaders, *value.operands], strides)
         elif (order := layouts[value].result) is None:
             strides[value] = strides[value.operands[0]]
+        elif layouts[value].writes_row_major and group and _only_leaves(graph, group):
+            strides[value] = _dense_strides(value.shape, row_major(value.rank))
         else:
             strides[value] = _dense_strides(value.shape, order)
         orders[value] = _order_of(strides[value], value.shape)
@@ -43,6 +45,27 @@ def choose_orders(
             if value in groups or not isinstance(value.op, ops.Iota):
                 strides[value] = _dense_strides(value.shape, orders[value])
     return orders
+
+
+def transposed_operand(
+    value: Value, stored: Collection[Value], orders: Mapping[Value, Order]
+) -> Value | None:
+    """What elementwise `value` reads whole from memory, but with another axis fastest than its own."""
+    reached = [value]
+    for x in reached:
+        if x not in stored and isinstance(x.op, ops.Elementwise | ops.Cast | ops.Copy):
+            reached += [y for y in x.operands if y.shape == value.shape and y not in reached]
+            continue
+        is_whole = (source := behind_views(x)) in stored and hint(source.numel) >= hint(x.numel)
+        if is_whole and orders[x][-1:] != orders[value][-1:]:
+            return x
+    return None
+
+
+def _only_leaves(graph: Graph, group: Group) -> bool:
+    """Whether the group's result is an output, as its core gives it, and nothing else reads it."""
+    is_viewed = any(isinstance(x.op, ops.View) for x in group.epilogue)
+    return group.root in graph.outputs and not graph.users[group.root] and not is_viewed
 
 
 def _demands(

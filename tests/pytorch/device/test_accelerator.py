@@ -222,8 +222,10 @@ def test_a_lazy_module():
 def test_plain_torch_compile_is_pumice(streamed, mode):
     compiled, x = torch.compile(lambda x: x.sin().cos() + 1, mode=mode), torch.randn(5)
     there = x.to("vk")
+    torch.vk.synchronize()
     streamed.clear()
     result = compiled(there)
+    torch.vk.synchronize()
     assert "pointwise" not in [getattr(command, "label", "") for command in streamed]  # which are eager's
     assert_same(result.cpu(), x.sin().cos() + 1)
 

@@ -62,3 +62,12 @@ def test_two_results_of_a_reduction_are_one_dispatch(launched, reduction):
     given = (x := torch.randn(19, 44)).to("vk")
     assert launched(lambda: reduction(given, 1)) == ["reduce"]
     assert_same([result.cpu() for result in reduction(given, 1)], list(reduction(x, 1)))
+
+
+@pytest.mark.parametrize(
+    ("side", "labels"), [(1, ["conv"]), (3, ["pointwise", "pointwise", "barrier", "conv"])]
+)
+def test_a_convolution_repacks_only_what_it_must_and_writes_its_result_itself(launched, side, labels):
+    given = [torch.randn(shape).to("vk") for shape in ((2, 8, 5, 8), (16, 8, side, side), (16,))]
+    found = launched(lambda: F.conv2d(*given, padding=side // 2))
+    assert [label for label in found if label != "update"] == labels  # which carries the checked bounds

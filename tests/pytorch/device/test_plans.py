@@ -1,6 +1,7 @@
 """One plan serves many shapes, strides and numbers, and none that it is wrong for."""
 
 import gc
+import math
 import random
 import struct
 
@@ -116,6 +117,40 @@ def test_other_sizes_of_a_class_make_no_plan(plans, function):
     for sizes in (9, 5, 9), (13, 17, 5), (17, 13, 17):
         agrees(*function(*sizes))
     assert not plans
+
+
+def whole_numbers(*shape, dtype):
+    return torch.randint(-3, 4, shape).to(dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize(
+    ("space", "side", "settings"),
+    [
+        ((5, 8), 1, {}),
+        ((3, 7), 1, {}),
+        ((5, 8), 1, {"groups": 2}),
+        ((5, 8), 1, {"padding": 1}),
+        ((5, 16), 3, {"padding": 1, "stride": 2}),
+    ],
+)
+@pytest.mark.slow
+def test_convolutions_in_both_memory_formats(dtype, space, side, settings):
+    x = whole_numbers(3, 16, *space, dtype=dtype)
+    weight = whole_numbers(40, 16 // settings.get("groups", 1), side, side, dtype=dtype)
+    for image in x, x.contiguous(memory_format=torch.channels_last):
+        got = F.conv2d(on_vk(image), on_vk(weight), **settings).cpu()
+        assert_same(got, F.conv2d(image, weight, **settings), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.int64])
+@pytest.mark.parametrize("shape", [(3, 16, 5), (16, 8, 24), (7, 3, 8)])
+def test_transposes(dtype, shape):
+    x = torch.arange(math.prod(shape)).reshape(shape).to(dtype)
+    for order in (0, 2, 1), (2, 1, 0):
+        moved = x.permute(order)
+        agrees(torch.Tensor.contiguous, moved)
+        agrees(torch.maximum, moved.contiguous().flip(0), moved)
 
 
 def test_ranks_that_merge_share_a_plan(plans):

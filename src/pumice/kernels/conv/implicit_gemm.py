@@ -1,8 +1,8 @@
 """Convolution as an implicit GEMM: M is the output's pixels, N its channels, K taps times input channels."""
 
-from pumice.ir import Index, Size, Value, ops
+from pumice.ir import Index, Order, Size, Value, ops
 from pumice.ir.indexing import channels_last, unflatten
-from pumice.ir.symbolic import product
+from pumice.ir.symbolic import content, product
 from pumice.kernels.conv.direct import has_narrow_groups
 from pumice.kernels.matmul.gemm import GemmAlgorithm
 from pumice.kernels.matmul.problem import Gemm, GemmOperand
@@ -23,7 +23,7 @@ class ImplicitGemm(GemmAlgorithm[ops.Conv]):
     def layouts(self, value: Value) -> Layouts:
         """Vectors lie along the channels."""
         last = channels_last(value.rank)
-        return Layouts(last, {0: last, 1: last})
+        return Layouts(last, {0: last, 1: last}, writes_row_major=True)
 
     def gemm(self, problem: Problem[ops.Conv]) -> Gemm:
         (x, weight), store, window, groups = (
@@ -49,5 +49,24 @@ class ImplicitGemm(GemmAlgorithm[ops.Conv]):
             image, *pixel = unflatten(row, pixels)
             return (image, group * outputs + column, *pixel)
 
+        def in_pixels(_: TensorKernel, group: Size, row: Size, channel: Size) -> tuple[Condition, Index]:
+            image, *pixel = unflatten(row, pixels)
+            return None, (image, group * inputs + channel, *pixel)
+
         a, b = GemmOperand(x, in_x, True, inputs), GemmOperand(weight, in_weight, True, inputs)
-        return Gemm(groups, product(pixels), outputs, product(taps), a, b, store, in_result)
+        if reads_along_pixels(problem.core[0]) and _has_pixels_fastest(x.order):
+            a = GemmOperand(x, in_pixels, False, product(x.shape[2:]))
+        gemm = Gemm(groups, product(pixels), outputs, product(taps), a, b, store, in_result)
+        return gemm.transposed() if _has_pixels_fastest(store.order) else gemm
+
+
+def reads_along_pixels(conv: Value) -> bool:
+    """Whether an input with its channels apart can be read in vectors: the convolution is then a matmul."""
+    assert isinstance(conv.op, ops.Conv)
+    window, space = conv.op.window, conv.operands[0].shape[2:]
+    is_matmul = {*window.size, *window.stride} == {1} and not any(window.padding) and conv.shape[2:] == space
+    return is_matmul and content(product(space)) % 4 == 0
+
+
+def _has_pixels_fastest(order: Order) -> bool:
+    return order[-1] == len(order) - 1

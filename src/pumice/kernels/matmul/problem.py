@@ -36,3 +36,11 @@ class Gemm:
     @property
     def dtype(self) -> DType:
         return self.a.load.type.dtype
+
+    def transposed(self) -> "Gemm":
+        """The same product with A and B swapped, for a result that is stored with M fastest."""
+
+        def locate(batch: Size, row: Size, column: Size) -> Index:
+            return self.locate(batch, column, row)
+
+        return Gemm(self.batch, self.n, self.m, self.k, self.b, self.a, self.store, locate)

@@ -30,6 +30,8 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         dense = torch.empty_like(source, dtype=target.dtype).copy_(source)
         return copy_(target, copy_(memory.empty_strided(dense.shape, dense.stride(), dense.dtype), dense))
     if to_device:
+        if source.is_neg() and source.dtype in _kernel_types():
+            source = negated_view(source).neg()
         if _is_plain(source) and _is_plain(target):
             _copy(target, source)
         else:

@@ -6,10 +6,9 @@ from typing import Any, cast
 from pumice.errors import UnsupportedError
 from pumice.ir import DType, Graph, Size, Value, build, ops
 from pumice.ir.indexing import affine_strides, axes
-from pumice.ir.symbolic import (
-    content,
-)
+from pumice.ir.symbolic import content
 from pumice.ir.weight import LazyWeight, Weight
+from pumice.kernels.conv.implicit_gemm import reads_along_pixels
 from pumice.lowering import Lowering, Resident
 from pumice.lowering.dtypes import supported_dtypes
 from pumice.passes import optimize
@@ -90,10 +89,11 @@ def _with_packed_convolutions(graph: Graph) -> Graph:
         return computed(x) if linear and linear[1][1] != 1 and content(x.shape[1]) % 4 == 0 else x
 
     def rule(_: Value, value: Value) -> Value:
-        is_gemm = isinstance(value.op, ops.Conv) and value.op.groups == 1
-        return (
-            Value(value.op, list(map(packed, value.operands)), value.dtype, value.shape) if is_gemm else value
-        )
+        if not (isinstance(value.op, ops.Conv) and value.op.groups == 1):
+            return value
+        x, weight = value.operands
+        x = x if reads_along_pixels(value) else packed(x)
+        return Value(value.op, [x, packed(weight)], value.dtype, value.shape)
 
     return graph.rewrite(rule)
 

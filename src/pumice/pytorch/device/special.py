@@ -132,8 +132,21 @@ def attention_for_autograd(
     if attn_mask is not None and attn_mask.dtype is torch.bool:
         attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype)
     is_plain = query.dim() == 4 and key.shape == value.shape and query.shape[:2] == key.shape[:2]
-    if is_plain and not dropout_p and (attn_mask is None or not attn_mask.requires_grad):
+    if (
+        is_plain
+        and not dropout_p
+        and _may_fuse_attention()
+        and (attn_mask is None or not attn_mask.requires_grad)
+    ):
         whole = aten._scaled_dot_product_flash_attention_for_cpu
         return whole(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]
     in_parts = aten._scaled_dot_product_attention_math
     return in_parts(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)[0]
+
+
+def _may_fuse_attention() -> bool:
+    """Code that needs forward or second derivatives asks for the parts, with `sdpa_kernel(MATH)`."""
+    switches: Any = torch.backends.cuda
+    return bool(
+        switches.flash_sdp_enabled() or switches.mem_efficient_sdp_enabled() or switches.cudnn_sdp_enabled()
+    )
