@@ -108,6 +108,19 @@ def test_a_static_cache_is_compiled_by_pumice(monkeypatch):
     assert len(runs) == 3 and len(set(runs)) == 1
 
 
+@pytest.mark.parametrize("kind", ["Bert", "GPT2", "Llama"])
+@pytest.mark.slow
+def test_a_new_length_makes_no_plan(plans, kind):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    config = getattr(transformers, f"{kind}Config")(vocab_size=50, **sizes)
+    model = transformers.AutoModel.from_config(config).eval().to("vk")
+    for length in 19, 23:
+        plans.clear()
+        mask = torch.ones(3, length, dtype=torch.int64).tril(length - 2)
+        model(torch.randint(50, (3, length)).to("vk"), attention_mask=mask.to("vk"))
+    assert not plans
+
+
 @pytest.mark.slow
 def test_t5():
     sizes = {"vocab_size": 64, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}

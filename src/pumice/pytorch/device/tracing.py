@@ -121,11 +121,17 @@ def _call(operator: Any, form: Form, inputs: Sequence[Any]) -> tuple[list[Tensor
         return argument.value if isinstance(argument, Fixed) else next(pending[type(argument)])
 
     args, kwargs = filled(form.arguments), {name: filled(x) for name, x in form.keywords}
-    result = (taking_tensors(operator) if form.takes_numbers else taking_numbers(operator, args))(
-        *args, **kwargs
-    )
+    function = taking_tensors(operator) if form.takes_numbers else taking_numbers(operator, args)
+    result = (_linear if operator is aten.linear.default else function)(*args, **kwargs)
     returns_arguments = form.written and any(x.alias_info is not None for x in schema_of(operator).returns)
     return [tensors[at] for at in form.written], None if returns_arguments else result
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    """PyTorch's own flattens the rows with concrete sizes, which would tie a plan to one shape."""
+    if x.dim() > 2 and weight.dim() == 2 and bias is not None and bias.dim() == 1 and x.is_contiguous():
+        return aten.addmm(bias, x.flatten(0, -2), weight.T).view(*x.shape[:-1], weight.shape[0])
+    return aten.linear.default(x, weight, bias)
 
 
 def _translated(boundary: Boundary) -> tuple[Graph, bool]:
