@@ -3,17 +3,18 @@ import pytest
 
 import pumice
 from pumice.ir import DType, TensorType
+from pumice.ir.symbolic import symbol
 from pumice.kernels.tensor_kernel import TensorKernel
 from pumice.runtime import ExecuteNode, GraphValue, Role
 from pumice.runtime.transfer import run_once
 from pumice.spirv import F32, I32, U32, Buffer, Format, Shared, all_reduce
 
 
-def launch(device, k, *arrays):
+def launch(device, k, *arrays, **sizes):
     tensors = [pumice.tensor(array) for array in arrays]
     values = [GraphValue(TensorType(DType.of(x.dtype), x.shape), Role.ACTIVATION) for x in arrays]
     memory = {value: tensor._memory for value, tensor in zip(values, tensors, strict=True)}
-    run_once(device, ExecuteNode(k.finish(), tuple(values), k.groups), memory, {})
+    run_once(device, ExecuteNode(k.finish(), tuple(values), k.groups), memory, sizes)
     return tensors[-1].numpy()
 
 
@@ -65,3 +66,20 @@ def test_loops_run_to_their_end_or_raise(device):
     else:
         with pytest.raises(pumice.DeviceError, match="cut a long loop short"):
             launch(device, k, *arrays)
+
+
+@pytest.mark.parametrize("divisor", [1, 2, 3, 7, 641, 2**16, 2**16 + 1, 2**31 - 1, 2**31 + 1, 2**32 - 1])
+def test_division_by_a_size_within_a_loop(device, divisor):
+    near = [times * divisor + step for times in (1, 2, (2**32 - 1) // divisor) for step in (-1, 0, 1)]
+    x = np.array([0, 2**31, 2**32 - 1, *(number % 2**32 for number in near)], np.uint32)
+    k, size = TensorKernel("divide", device.capabilities), symbol("size", 1, 2**32 - 1)
+    k.launch(groups=1, threads=1)
+    source, target = Buffer(k, 0, Format.INT32), Buffer(k, 1, Format.INT32)
+    with k.over(len(x)) as at:
+        dividend = k.bind(source.load(k.integer(at))[0].bitcast(U32), 2**32)
+        for column, result in enumerate((dividend // size, dividend % size)):
+            target.store(k.integer(2 * at + column), [k.integer(result).bitcast(I32)])
+    got = launch(device, k, x.view(np.int32), np.zeros((len(x), 2), np.int32), size=divisor)
+    assert list(map(tuple, got.view(np.uint32).tolist())) == [
+        divmod(number, divisor) for number in x.tolist()
+    ]

@@ -25,6 +25,7 @@ from pumice.ir.symbolic import (
     variable,
 )
 from pumice.spirv import I32, U32, Capabilities, Glsl, Kernel, Register, Source
+from pumice.spirv.word_pairs import wide_product
 
 Condition = Register | None
 """None stands for a condition that is known to hold."""
@@ -133,7 +134,19 @@ class TensorKernel(Kernel):
             return left.bitcast(I32).call(Glsl.SMin, right.bitcast(I32)).bitcast(U32)
         # Merged divisions can have a divisor that no word holds.
         right = self.integer(atom.right if has_variables(atom.right) else minimum(atom.right, 2**32 - 1))
+        if self.is_in_loop and right.literal is None and not has_variables(atom.right):
+            return self._divide(left, right)[not isinstance(atom, Quotient)]
         return left // right if isinstance(atom, Quotient) else left % right
+
+    def _divide(self, dividend: Register, size: Register) -> tuple[Register, Register]:
+        """Quotient and remainder by a reciprocal. Drivers cannot hoist a division that might be by zero."""
+        reciprocal = self.once(
+            ("reciprocal", size.id), lambda: self.u32(2**32 - 1) // size.call(Glsl.UMax, self.u32(1))
+        )
+        quotient = wide_product(dividend, reciprocal)[1]  # which may be one too small
+        remainder = dividend - quotient * size
+        is_short = remainder >= size
+        return is_short.select(quotient + 1, quotient), is_short.select(remainder - size, remainder)
 
 
 def all_of(*conditions: Condition) -> Condition:

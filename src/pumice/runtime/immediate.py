@@ -90,7 +90,7 @@ class Immediate:
         if (only := self._only) is not None:  # as for most operators, whose time is all the host's
             arguments += _UNUSED_BASES
             with stream.lock:
-                ticket = stream.defer(only.dispatch, arguments, only.work, (self, memories))
+                ticket = stream.defer(only.dispatch, arguments, only.cost, (self, memories))
                 self._log.add(ticket, memories, made, changed)
             return
         words = self._faults_pool.take(self._device) if plan.may_fault else None

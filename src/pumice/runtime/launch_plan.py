@@ -16,13 +16,10 @@ from pumice.runtime.watchdog import Grid, Part, batches, submits_for
 from pumice.spirv import PARAMETER_BYTES, Capabilities, Parameter, Source
 from pumice.vulkan import Command, CommandBuffer, Device, Dispatch, Pipeline, Span, Update
 from pumice.vulkan.barriers import with_barriers
-from pumice.vulkan.stream import ENOUGH_WORK
 
 _PARAMETERS, _FAULTS, _ZERO = -3, -2, -1
 """The bases that `bases_for` puts after the caller's own."""
 _SLOT_BYTES = 8
-_BATCHES_IN_A_SUBMIT = 64
-"""The stream submits long before the watchdog needs it to, so that the device works while the host does."""
 
 
 def bases_for(own: Sequence[int], parameters: int, faults: int) -> list[int]:
@@ -71,14 +68,15 @@ class _Launch:
     """Some or all of a kernel's workgroups, in the form that is quickest to turn into a command."""
 
     def __init__(self, kernel: _Kernel, part: Part) -> None:
-        self.place, self._grid = part.place, part.grid
-        self.work = 1 + part.cost * _BATCHES_IN_A_SUBMIT * ENOUGH_WORK
+        self.place, self._grid, self.cost = part.place, part.grid, part.cost
         self._pipeline, self._label = kernel.pipeline, kernel.label
-        layout = _layout(kernel.pushed)
-        self._pack = struct.Struct(f"{layout}{PARAMETER_BYTES - struct.calcsize(layout)}xI").pack
-        terms = [*((x.base, x.number) for x in kernel.pushed), (_ZERO, part.first_group)]
-        self._numbers = [number for _, number in terms]
-        self._bases = itemgetter(*(base for base, _ in terms), _ZERO)  # a last one, so that it gives a tuple
+        # Sizes follow the addresses and are the same at every launch, so they are packed once.
+        varying = max((at + 1 for at, x in enumerate(kernel.pushed) if x.base != _ZERO), default=0)
+        head, tail = kernel.pushed[:varying], kernel.pushed[varying:]
+        padding = PARAMETER_BYTES - struct.calcsize(_layout(kernel.pushed))
+        self._tail = struct.pack(f"{_layout(tail)}{padding}xI", *(x.number for x in tail), part.first_group)
+        self._pack, self._numbers = struct.Struct(_layout(head)).pack, [x.number for x in head]
+        self._bases = itemgetter(*(x.base for x in head), _ZERO, _ZERO)  # two, so that it gives a tuple
         self._reads, self._writes = (
             [(x.base, x.offset, x.offset + x.size) for x in touched]
             for touched in (kernel.reads, kernel.writes)
@@ -86,7 +84,8 @@ class _Launch:
 
     def dispatch(self, bases: Sequence[int]) -> Dispatch:
         """Every "vk" operator runs this, and plain loops and `tuple.__new__` are the quickest."""
-        pushed, reads, writes = self._pack(*map(add, self._bases(bases), self._numbers)), [], []
+        pushed = self._pack(*map(add, self._bases(bases), self._numbers)) + self._tail
+        reads, writes = [], []
         for base, start, stop in self._reads:
             reads.append((bases[base] + start, bases[base] + stop))
         for base, start, stop in self._writes:
@@ -139,7 +138,7 @@ class LaunchPlan:
             stream.add(Update(self.parameters(bases), cast(Span, block)))
         for submit in self._submits:
             for launch in submit:
-                ticket = stream.defer(launch.dispatch, bases, launch.work, keep)
+                ticket = stream.defer(launch.dispatch, bases, launch.cost, keep)
         return ticket
 
     def measure(self, bases: Sequence[int], before: Sequence[CommandBuffer], keep: object) -> list[float]:

@@ -65,6 +65,10 @@ class Function:
         self.costs: Counter[Nest] = Counter()
         """The instructions in each nest of loops, once the function is encoded."""
 
+    @property
+    def is_in_loop(self) -> bool:
+        return bool(self._nest)
+
     def constant(self, type: Type, number: float) -> Register:
         if type == F32:
             overflows = abs(number) >= _FLOAT32_OVERFLOW

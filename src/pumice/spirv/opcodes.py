@@ -117,6 +117,7 @@ class Glsl(IntEnum):
     InverseSqrt = 32
     UMin = 38
     SMin = 39
+    UMax = 41
     SMax = 42
     Fma = 50
     UnpackHalf2x16 = 62

@@ -69,11 +69,17 @@ def _subtract(a: Register, b: Register) -> Register:
     return _join(x.low - y.low, x.high - y.high - (x.low < y.low).to(U32))
 
 
-def _multiply(a: Register, b: Register) -> Register:
-    k, x, y = a.function, _split(a), _split(b)
+def wide_product(a: Register, b: Register) -> list[Register]:
+    """Of two words: the low word and the high one."""
+    k = a.function
     both = Opaque(k.module.declare(Opcode.TypeStruct, *[k.module.type_id(U32)] * 2))
-    product = k.derive(Opcode.UMulExtended, both, x.low, y.low)
-    low, carry = (k.compute(Opcode.CompositeExtract, U32, product, member) for member in range(2))
+    product = k.derive(Opcode.UMulExtended, both, a, b)
+    return [k.compute(Opcode.CompositeExtract, U32, product, member) for member in range(2)]
+
+
+def _multiply(a: Register, b: Register) -> Register:
+    x, y = _split(a), _split(b)
+    low, carry = wide_product(x.low, y.low)
     return _join(low, carry + x.low * y.high + x.high * y.low)
 
 

@@ -9,8 +9,10 @@ from pumice.vulkan.context import Context
 from pumice.vulkan.queue import Queue
 
 T = TypeVar("T")
-ENOUGH_WORK = 64
-"""In small dispatches. Until there is this much, or anything else is queued, the device is not told."""
+_ENOUGH_COMMANDS = 64
+_FIRST_COST, _MOST_COST = 1 / 64, 1 / 8
+"""Shares of the time that one submit may take. After a wait the device is idle, so it gets work soon.
+Submits cost the host time, so each later one holds more."""
 _Entry: TypeAlias = tuple[Callable[[Any], Dispatch | Transfer | Update], Any, object]
 
 
@@ -25,25 +27,28 @@ class Stream:
         self.lock, self._recorder, self._queue = context.lock, recorder, queue
         self.require = context.require
         self._pending: list[_Entry] = []
-        self._work = 0.0
+        self._cost, self._enough_cost = 0.0, _FIRST_COST
         queue.before_submit = self.flush
 
     def add(self, command: Transfer | Update) -> None:
-        self.defer(lambda same: same, command, 1, None)
+        self.defer(lambda same: same, command, 0.0, None)
 
     def defer(
-        self, build: Callable[[T], Dispatch | Transfer | Update], source: T, work: float, keep: object
+        self, build: Callable[[T], Dispatch | Transfer | Update], source: T, cost: float, keep: object
     ) -> int:
         """Adds the command `build(source)`, and returns its ticket. `keep` lives until it has run."""
         self._pending.append((build, source, keep))
-        self._work += work
+        self._cost += cost
         ticket = self._queue.submitted + 1
-        if self._work >= ENOUGH_WORK:
+        if self._cost >= self._enough_cost or len(self._pending) >= _ENOUGH_COMMANDS:
+            later = min(self._enough_cost + _FIRST_COST, _MOST_COST)
             self.flush()
+            self._enough_cost = later
         return ticket
 
     def flush(self) -> int:
         """Returns the ticket of all the work so far. After Ctrl-C, the next flush records it afresh."""
+        self._enough_cost = _FIRST_COST
         if not self._pending:
             return self._queue.submitted
         self.require()
@@ -53,7 +58,7 @@ class Stream:
                 self._queue.make_room()
                 buffer = self._recorded(batch)
                 if self._pending == batch:  # unless a finalizer has used the stream meanwhile
-                    self._pending, self._work = [], 0.0
+                    self._pending, self._cost = [], 0.0
                     self._queue.submit([buffer], batch)
             return self._queue.submitted
 
