@@ -180,7 +180,20 @@ def _perturbed_runs(program, epsilon):
     )
     torch.manual_seed(0)
     noisy = [_in_eager(program, True, add_noise) for _ in range(_NOISY_RUNS)]
-    return [in_float64, _in_eager(by_sorting), *noisy]
+    return [in_float64, _in_eager(by_sorting), _without_residues(program), *noisy]
+
+
+def _without_residues(program):
+    """What shrinks with the precision is zero in exact arithmetic, as is the norm of equal elements."""
+    rounded = []
+    _in_eager(program, watch=lambda _, x: rounded.append(x.detach().clone()))
+
+    def drop(_, x):
+        coarse = rounded.pop(0)
+        if _owns_memory(x) and x.is_floating_point():
+            x.data.masked_fill_((x.abs() < 1e-6 * coarse.abs()) & coarse.isfinite(), 0)
+
+    return _in_eager(program, True, drop)
 
 
 def _owns_memory(x):
