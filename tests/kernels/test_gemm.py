@@ -101,12 +101,15 @@ CONVOLUTIONS = {
 
 
 @pytest.mark.parametrize("name", CONVOLUTIONS)
-def test_convolutions(name):
+@pytest.mark.parametrize("channels", [-1, pytest.param(1, marks=pytest.mark.slow)], ids=["last", "first"])
+def test_convolutions(name, channels):
+    def model(x):
+        return layer(x).movedim(1, channels)
+
     layer, shape = CONVOLUTIONS[name]
     x = torch.randn(shape)
-    for model in layer, lambda x: layer(x).movedim(1, -1):  # which store with pixels, or channels, fastest
-        check(model, x)
-        assert relative_error(pumice.compile(model, (x,), precision="fp16")(x), model(x)) < 2e-3
+    check(model, x)
+    assert relative_error(pumice.compile(model, (x,), precision="fp16")(x), model(x)) < 2e-3
 
 
 @pytest.mark.parametrize("precision", [None, "fp16"])

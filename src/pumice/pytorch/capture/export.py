@@ -14,7 +14,8 @@ from torch.export import ExportedProgram
 
 from pumice.errors import InputError, UnsupportedError
 from pumice.ir import Array
-from pumice.pytorch.capture.layouts import LayoutDependence, LayoutRecorder, layout_dependence
+from pumice.pytorch.capture.eager_strides import eager_strides
+from pumice.pytorch.capture.layouts import LayoutDependence, LayoutRecorder, has_gaps, layout_dependence
 from pumice.pytorch.capture.view_writes import exact_view_writes
 from pumice.pytorch.compat.dispatcher import is_mutating, pytree
 from pumice.pytorch.tensors import from_array
@@ -71,7 +72,7 @@ def export(
         copy_examples((tuple(args), dict(kwargs)), as_array, stays_on_vk)
     )
     # Gaps would put guards on dynamic sizes that no call needs, so they are kept only where they matter.
-    dense = [x.clone() if isinstance(x, torch.Tensor) and _has_gaps(x) else x for x in examples]
+    dense = [x.clone() if isinstance(x, torch.Tensor) and has_gaps(x) else x for x in examples]
     exported, dependence = _export(module, pytree.tree_unflatten(dense, structure), dynamic_shapes)
     given = zip(exported.graph_signature.user_inputs, examples, dense, strict=True)
     faithful = [x if name in dependence.inputs else copy for name, x, copy in given]
@@ -93,11 +94,6 @@ def _export(
     except Exception as error:
         raise UnsupportedError(f"torch.export could not capture the model: {error}") from error
     return exported, layout_dependence(exported.graph_module, recorder.asked)
-
-
-def _has_gaps(tensor: torch.Tensor) -> bool:
-    """Whether the elements have gaps between them, or overlap."""
-    return tensor.layout is torch.strided and not aten.is_non_overlapping_and_dense(tensor)
 
 
 def copy_examples(tree: Any, as_array: Callable[[object], Array | None], stays_on_vk: bool = True) -> Any:
@@ -130,6 +126,7 @@ def decompose(exported: ExportedProgram) -> ExportedProgram:
             torch.no_grad(),
             _idle_dropouts_as_aliases(exported),
             exact_view_writes(exported.graph_module),
+            eager_strides(exported.graph_module),
         ):
             warnings.simplefilter("ignore", FutureWarning)  # about PyTorch's own use of its pytrees
             decomposed: ExportedProgram = exported.run_decompositions(core_decompositions())

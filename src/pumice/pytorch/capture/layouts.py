@@ -39,7 +39,7 @@ class LayoutRecorder(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is Tensor.is_contiguous:
-            self.asked |= _storages(args[0])
+            self.asked |= storages(args[0])
         elif func is Tensor.contiguous and args[0].layout is torch.strided:
             # Through an alias, or the graph could not tell later uses of the result from those of the source.
             return aten.contiguous(aten.alias(args[0]), **kwargs)
@@ -79,11 +79,11 @@ def layout_dependence(module: GraphModule, asked: Set[StorageWeakRef] = frozense
         for fork in filter(_is_view_or_copy, aliases.of[root]):
             if aliases.tell_apart(fork, writes):
                 deciding.append(source := operands[fork][0])
-                was_copied = _storages(source.meta["val"]) != _storages(fork.meta["val"])
+                was_copied = storages(source.meta["val"]) != storages(fork.meta["val"])
                 sizes += source.meta["val"].shape if was_copied else []
         # As in `(x if x.is_contiguous() else x.clone()).abs_()`, whichever branch was traced.
         origin = aliases.roots[operands[root][0]] if _packet(root) is aten.clone else root
-        if origin.op == "placeholder" and asked & _storages(origin.meta.get("val")):
+        if origin.op == "placeholder" and asked & storages(origin.meta.get("val")):
             deciding.append(origin)
     inputs = {x.name for x in _layout_sources(deciding, operands.__getitem__) if x.graph is module.graph}
     return LayoutDependence(inputs, [size for size in sizes if isinstance(size, torch.SymInt)])
@@ -103,8 +103,8 @@ class _Aliases:
         self._made: dict[Node, int] = {}
         self._last_read: dict[Node, float] = {}
         for time, (node, given) in enumerate(operands.items()):
-            memory, is_fork = _storages(node.meta.get("val")), _is_view_or_copy(node)
-            viewed = next((x for x in given if is_fork or memory & _storages(x.meta.get("val"))), None)
+            memory, is_fork = storages(node.meta.get("val")), _is_view_or_copy(node)
+            viewed = next((x for x in given if is_fork or memory & storages(x.meta.get("val"))), None)
             self.roots[node], self._made[node] = self.roots[viewed] if viewed else node, time
             self.of.setdefault(self.roots[node], []).append(node)
             forks = self._forks[viewed] if viewed else frozenset()
@@ -130,7 +130,7 @@ def _layout_sources(nodes: list[Node], operands_of: Callable[[Node], list[Node]]
     seen, pending = set(nodes), list(nodes)
     while pending:
         node = pending.pop()
-        if _packet(node) not in _ALWAYS_ROW_MAJOR and _storages(node.meta.get("val")):
+        if _packet(node) not in _ALWAYS_ROW_MAJOR and storages(node.meta.get("val")):
             pending += set(operands_of(node)) - seen
             seen.update(operands_of(node))
     return {node for node in seen if node.op == "placeholder"}
@@ -164,6 +164,11 @@ def _packet(node: Node) -> Any:
     return getattr(node.target, "overloadpacket", None)
 
 
-def _storages(example: Any) -> set[StorageWeakRef]:
+def storages(example: Any) -> set[StorageWeakRef]:
     tensors = [x for x in tree_leaves(example) if isinstance(x, Tensor) and x.layout is torch.strided]
     return {StorageWeakRef(x.untyped_storage()) for x in tensors}
+
+
+def has_gaps(tensor: Tensor) -> bool:
+    """Whether the elements have gaps between them, or overlap."""
+    return tensor.layout is torch.strided and not aten.is_non_overlapping_and_dense(tensor)

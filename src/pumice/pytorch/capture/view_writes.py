@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pumice.errors import UnsupportedError
@@ -26,10 +26,18 @@ _LOSSY_NAMES = ("unfold", "expand", "expand_as", "broadcast_to", "broadcast_tens
 def exact_view_writes(module: GraphModule) -> AbstractContextManager[Any]:
     """For the tracing that makes `module` functional. It is slower, so only for a graph that may need it."""
     nodes = [x for part in module.modules() if isinstance(part, GraphModule) for x in part.graph.nodes]
-    names = {x: getattr(x.target, "__name__", str(x.target)).partition(".")[0] for x in nodes}
-    views = [x.meta.get("val", x.meta.get("example_value")) for x in nodes if names[x] in _LOSSY_NAMES]
+    views = [example_of(x) for x in nodes if name_of(x) in _LOSSY_NAMES]
     is_needed = any(may_have_been_written(x) for x in tree_leaves(views) if isinstance(x, Tensor))
     return _ScatteringWrites() if is_needed else nullcontext()
+
+
+def name_of(node: Node) -> str:
+    """Of its function, method or operator, in a graph of export or of Dynamo."""
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
+def example_of(node: Node) -> Any:
+    return node.meta.get("val", node.meta.get("example_value"))
 
 
 def may_have_been_written(example: Tensor) -> bool:

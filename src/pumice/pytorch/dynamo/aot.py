@@ -9,6 +9,7 @@ from torch.fx import GraphModule, Node
 
 from pumice.ir import DType, Graph
 from pumice.ir.signature import Container, InputLeaf, Signature
+from pumice.pytorch.capture.eager_strides import eager_strides
 from pumice.pytorch.capture.view_writes import exact_view_writes
 from pumice.pytorch.compat.aot import TracingContext, aot_autograd, boxed
 from pumice.pytorch.compat.workarounds import tracing
@@ -83,7 +84,7 @@ def compile_graph(
         decompositions=core_decompositions(),
         partition_fn=partition,
     )
-    with tracing(), exact_view_writes(module):
+    with tracing(), exact_view_writes(module), eager_strides(module):
         return aliases.corrected(backend(module, examples))
 
 

@@ -1,0 +1,110 @@
+"""A copy stays a copy and a view a view, where PyTorch's tracing has other strides than eager does."""
+
+import itertools
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.oracle import assert_same
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import FakeTensorMode
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import pumice
+from pumice.pytorch.capture.eager_strides import WRONG_FAKE_STRIDES
+
+
+def by_dynamo(model, x, dynamic):
+    torch.compiler.reset()
+    return torch.compile(model, backend="pumice", dynamic=dynamic)
+
+
+def by_export(model, x, dynamic):
+    return pumice.compile(model, (x,), dynamic_shapes=[{0: torch.export.Dim.AUTO}] if dynamic else None)
+
+
+def agrees(route, dynamic, model, make):
+    ours, theirs = make(), make()
+    assert_same([route(model, make(), dynamic)(ours), ours], [model(theirs), theirs])
+
+
+def laid_out(x, order):
+    return x.permute(order).contiguous().permute([order.index(axis) for axis in range(x.dim())])
+
+
+by_each_route = pytest.mark.parametrize(
+    ("route", "dynamic"), [(by_export, False), (by_export, True), (by_dynamo, False), (by_dynamo, True)]
+)
+
+
+@by_each_route
+@pytest.mark.parametrize("copy", [lambda x: x.contiguous(), lambda x: x.reshape(-1)])
+def test_a_copy_of_a_written_input_with_gaps(route, dynamic, copy):
+    def model(x):
+        x[x > 0] = 2
+        copied = copy(x)
+        x.abs_()
+        return copied
+
+    agrees(route, dynamic, model, lambda: (torch.arange(40.0).view(5, 8) - 19)[:, :4])
+
+
+@by_each_route
+@pytest.mark.parametrize(
+    ("function", "shape", "order"),
+    [
+        (lambda x: F.batch_norm(x, None, None, training=True), (5, 4, 3), (2, 1, 0)),
+        (lambda x: F.batch_norm(x, x.new_zeros(4), x.new_ones(4)).copysign(x), (5, 4, 3), (0, 2, 1)),
+        (lambda x: x // x[0], (5, 4), (1, 0)),
+        (lambda x: x.div(x[0], rounding_mode="floor"), (5, 4), (1, 0)),
+        (lambda x: F.interpolate(x, scale_factor=2.0), (5, 4, 3), (2, 1, 0)),
+        (lambda x: F.pad(x, (1,) * 6, "replicate"), (3, 4, 2, 2, 2), (0, 2, 3, 4, 1)),
+        (lambda x: F.channel_shuffle(x, 2), (3, 4, 2, 2), (0, 2, 3, 1)),
+    ],
+)
+@pytest.mark.slow
+def test_a_write_after_an_operator_whose_fake_strides_are_wrong(route, dynamic, function, shape, order):
+    def model(x):
+        result = function(x)
+        flat = result.reshape(-1)
+        result[0] = 7
+        return flat * 1
+
+    x = torch.randn(shape)
+    agrees(route, dynamic, model, lambda: laid_out(x.clone(), order))
+
+
+def has_wrong_fake_strides(info, sample, order):
+    given = laid_out(sample.input, order), sample.args, sample.kwargs
+    try:
+        real = info(given[0], *given[1], **given[2])
+        with FakeTensorMode() as mode, enable_python_dispatcher():
+            x, args, kwargs = tree_map_only(torch.Tensor, mode.from_tensor, given)
+            fake = info(x, *args, **kwargs)
+    except Exception:  # it cannot be traced, or refuses these strides
+        return False
+    pairs = [(a, b) for a, b in zip(tree_leaves(real), tree_leaves(fake), strict=False) if torch.is_tensor(a)]
+    return any(
+        a.shape == b.shape and a.numel() and size > 1 and a.stride(axis) != b.stride(axis)
+        for a, b in pairs
+        for axis, size in enumerate(a.shape)
+    )
+
+
+@pytest.mark.slow
+def test_no_other_operator_has_wrong_fake_strides():
+    warnings.simplefilter("ignore")
+    found = set()
+    for info in (x for x in op_db if torch.float32 in x.supported_dtypes("cpu")):
+        samples = [
+            x
+            for x in itertools.islice(info.sample_inputs("cpu", torch.float32), 40)
+            if torch.is_tensor(x.input) and x.input.layout is torch.strided and x.input.squeeze().dim() > 1
+        ]
+        for sample in samples[:2] + samples[2:][-2:]:
+            axes = list(range(sample.input.dim()))
+            if any(has_wrong_fake_strides(info, sample, x) for x in (axes, axes[::-1], [0, *axes[2:], 1])):
+                found.add(info.name.rpartition(".")[2])
+    assert found and found - WRONG_FAKE_STRIDES == set()
