@@ -31,9 +31,10 @@ def host_microseconds(device: str, wait: Call) -> float:
 
 def copies(device: str) -> dict[str, Call]:
     host = torch.randn(64_000_000)
-    there, other = host.to(device), host.to(device)
+    there, other, pinned = host.to(device), host.to(device), host.pin_memory()
     return {
         "256 MB to the device": lambda: there.copy_(host),
+        "256 MB to the device, pinned": lambda: there.copy_(pinned),
         "256 MB on the device": lambda: other.copy_(there),
         "256 MB to the host": lambda: host.copy_(there),
         "256 MB to new host memory": there.cpu,

@@ -55,6 +55,7 @@ def streamed(monkeypatch):
 
     monkeypatch.setattr(commands.Recorder, "barrier", noting_barrier)
     monkeypatch.setattr(stream, "encode", checked)
+    open_device().stream._seen.clear()  # or it could replay what another test has encoded
     return seen
 
 

@@ -71,3 +71,30 @@ def test_a_convolution_repacks_only_what_it_must_and_writes_its_result_itself(la
     given = [torch.randn(shape).to("vk") for shape in ((2, 8, 5, 8), (16, 8, side, side), (16,))]
     found = launched(lambda: F.conv2d(*given, padding=side // 2))
     assert [label for label in found if label != "update"] == labels  # which carries the checked bounds
+
+
+def test_a_loop_is_recorded_only_until_it_repeats(streamed):
+    there, total = torch.zeros(64).to("vk"), torch.zeros(64)
+
+    def step(x, scale):
+        return x.add_((x.cos() + 2) * scale)
+
+    encoded = []
+    for scale in 1, 1, 1, 1, 1, 0.5, 1:
+        streamed.clear()
+        step(there, scale)
+        torch.vk.synchronize()
+        encoded.append(any(getattr(x, "label", "") == "pointwise" for x in streamed))
+        assert_same(there.cpu(), step(total, scale))
+    assert encoded[-3:] == [False, True, False]
+
+
+def test_a_replay_after_its_memory_was_given_back():
+    for turn in range(6):
+        x = torch.full((1 << 16,), float(turn)).to("vk")
+        torch.vk.synchronize()
+        y = x.neg()
+        torch.vk.synchronize()
+        assert y.cpu().unique().tolist() == [-turn]
+        del x, y
+        torch.vk.empty_cache()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from heapq import heappop, heappush
 from typing import Any, TypeVar
 
 import torch
@@ -18,7 +19,8 @@ from pumice.vulkan import Allocation, Device, open_device
 
 T = TypeVar("T")
 _LEAST_BYTES = 512
-_free: defaultdict[int, list[Allocation]] = defaultdict(list)
+_free: defaultdict[int, list[tuple[int, Allocation]]] = defaultdict(list)
+"""A heap by address for each size class. Each turn of a loop gets the same memory, and can be replayed."""
 
 
 class OutOfMemoryError(errors.OutOfMemoryError, torch.OutOfMemoryError):
@@ -68,12 +70,13 @@ class StorageOwner:
         if allocated > usage.peak_allocated:
             usage.peak_allocated = allocated
 
-    def __del__(self, usage: Usage = usage, free: Any = _free) -> None:  # globals may be gone at exit
+    def __del__(self, usage: Usage = usage, free: Any = _free, push: Any = heappush) -> None:
+        """Its defaults are globals, which may be gone at exit."""
         size = self.memory.size
         usage.allocated -= size
         if size in free and usage.cached + size <= usage.most_cached:
             usage.cached += size
-            free[size].append(self.memory)
+            push(free[size], (self.memory.address, self.memory))
 
 
 def size_class(nbytes: int) -> int:
@@ -85,7 +88,7 @@ def size_class(nbytes: int) -> int:
 def take(size: int) -> StorageOwner:
     """Memory from the free list, or else from the device. `size` is a size class."""
     try:
-        memory = _free[size].pop()
+        memory = heappop(_free[size])[1]
         usage.cached -= size
     except IndexError:
         memory = _allocate(size)
