@@ -1,3 +1,4 @@
+import os
 import warnings
 
 import pytest
@@ -5,6 +6,8 @@ import torch
 
 import pumice.eager  # noqa: F401
 from pumice.pytorch.device import on_cpu, operators
+
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # which libraries would prefer
 
 
 @pytest.fixture(autouse=True)

@@ -95,7 +95,7 @@ def test_a_thousand_new_shapes_cost_no_plan_no_pipeline_and_no_memory(device, pl
         lambda a, b, c: (lambda x: x.topk(b)[0], torch.randn(a, b + c)),
         lambda a, b, c: (F.embedding, torch.randint(a, (b,)), torch.randn(a, c)),
         lambda a, b, c: (lambda x, y: x[:, 1 : 1 + b].copy_(y), torch.randn(a, b + c), torch.randn(a, b)),
-        lambda a, b, c: (torch.isin, torch.randint(9, (a, b)), torch.randint(9, (c,))),
+        lambda a, b, c: (torch.isin, torch.randint(9, (a, b)), torch.randint(9, (c + 20,))),
         lambda a, b, c: (torch.mm, torch.randn(a // 2, b), torch.randn(c, b).T),
         lambda a, b, c: (F.linear, torch.randn(3, a, b), torch.randn(c, b), torch.randn(c)),
     ],

@@ -102,6 +102,13 @@ def implement_the_rest(function: Callable[..., Any]) -> None:
     _libraries[1].fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 
 
+def implement_sparse(as_on_cpu: Sequence[Any], the_rest: Callable[..., Any]) -> None:
+    keys = _C.DispatchKeySet(_C.DispatchKey.SparseCPU)
+    for operator in as_on_cpu:
+        implement(operator, partial(operator._handle.redispatch_boxed, keys), "SparsePrivateUse1")
+    _libraries[1].fallback(_hidden(the_rest), "SparsePrivateUse1")
+
+
 def _hidden(function: Any) -> Any:
     """Hides it from Dynamo, which would compile it at a graph break. `compiler.disable` is slower."""
     frames, called = _C._dynamo.eval_frame, function.func if isinstance(function, partial) else function

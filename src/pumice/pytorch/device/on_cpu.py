@@ -29,6 +29,8 @@ def run_on_cpu(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], re
             return torch.device("cpu")
         if not (isinstance(item, Tensor) and item.device.type == hooks.NAME):
             return item
+        if item.is_sparse:
+            return mirrors.setdefault(id(item), item.cpu())
         storage = item.untyped_storage()
         if storage.data_ptr() not in storages:
             storages[storage.data_ptr()] = copy = torch.empty(
@@ -75,6 +77,9 @@ def taking_numbers(operator: Any, args: Sequence[Any]) -> Any:
 
 
 def _write_back(mirror: Tensor, tensor: Tensor) -> None:
+    if tensor.is_sparse:
+        tensor.copy_(mirror)
+        return
     if (mirror.shape, mirror.stride()) != (tensor.shape, tensor.stride()):
         tensor.resize_(memory.extent(mirror.shape, mirror.stride())).as_strided_(
             mirror.shape, mirror.stride()
@@ -85,8 +90,10 @@ def _write_back(mirror: Tensor, tensor: Tensor) -> None:
 def _sent(item: Any) -> Any:
     if not isinstance(item, Tensor):
         return item
+    if item.is_sparse:
+        return item.to(hooks.place())
     if item.layout != torch.strided or item.is_quantized or item.is_nested:
-        raise NotImplementedError('"vk" has only dense tensors')
+        raise NotImplementedError('"vk" has only dense tensors and sparse COO ones')
     item = item.resolve_conj().resolve_neg()
     transfers.to_device(item, made := memory.empty_strided(item.shape, item.stride(), item.dtype))
     return made

@@ -16,6 +16,7 @@ from pumice.pytorch.device import (
     recurrent,
     seeds,
     selecting,
+    sparse,
     special,
     vk,
 )
@@ -126,6 +127,7 @@ def register() -> None:
     hooks.compile_by_default("pumice")
     accelerator.register()
     autocast.register()
+    sparse.register()
     hooks.include_generator(vk.get_rng_state, vk.set_rng_state)
     torch.serialization.register_package(_SERIALIZATION_PRIORITY, _location, restored)
 
