@@ -76,6 +76,14 @@ def test_a_write_after_an_operator_whose_fake_strides_are_wrong(route, dynamic, 
     agrees(route, dynamic, model, lambda: laid_out(x.clone(), order))
 
 
+def test_sizes_that_depend_on_the_data_are_left_alone():
+    def model(x):
+        return F.pad(x[x[:, 0] > 0].T.unsqueeze(0) + 1, (0, 0, 3, 3), "reflect").abs_().sum(-1)
+
+    with pytest.warns(UserWarning, match="on the CPU"):
+        agrees(by_export, False, model, lambda: torch.arange(20.0).view(5, 4) - 6)
+
+
 def has_wrong_fake_strides(info, sample, order):
     given = laid_out(sample.input, order), sample.args, sample.kwargs
     try:

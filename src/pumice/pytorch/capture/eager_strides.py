@@ -24,6 +24,7 @@ WRONG_FAKE_STRIDES = {
     *("pad", "channel_shuffle", "max_unpool2d", "binary_cross_entropy", "native_dropout_backward"),
 }
 """Their fake kernels order a result's axes otherwise than their real ones, for some strided operands."""
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _VIEW_OR_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel", "to")
 
 
@@ -73,6 +74,8 @@ def _relayout_after(node: Node) -> Callable[..., Any]:
     function: Any = getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
 
     def relayout(result: Any, args: Any, kwargs: Any) -> Any:
+        if not all(map(_has_example, tree_leaves((result, args, kwargs)))):
+            return result
         if all(_is_row_major(x) for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)):
             return result
         with ThreadPoolExecutor(1) as untraced:  # modes and dispatch keys belong to a thread
@@ -84,12 +87,19 @@ def _relayout_after(node: Node) -> Callable[..., Any]:
     return relayout
 
 
+def _has_example(leaf: Any) -> bool:
+    """A sparse tensor has no strides, and a size that depends on the data has no value yet."""
+    if isinstance(leaf, Tensor):
+        return leaf.layout is torch.strided and all(map(_has_example, (*leaf.shape, *leaf.stride())))
+    return not (isinstance(leaf, _SYMBOLIC) and leaf.node.hint is None)
+
+
 def _described(leaf: Any) -> Any:
     """A number without its symbol, or what makes a real tensor of ones like a traced one."""
     if isinstance(leaf, Tensor):
         shape, strides, dtype = _hints(leaf.shape), _hints(leaf.stride()), leaf.dtype
         return lambda: torch.empty_strided(shape, strides, dtype=dtype, device="cpu").fill_(1)
-    return leaf.node.hint if isinstance(leaf, torch.SymInt | torch.SymFloat | torch.SymBool) else leaf
+    return leaf.node.hint if isinstance(leaf, _SYMBOLIC) else leaf
 
 
 def _on_ones(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -116,4 +126,4 @@ def _is_row_major(x: Tensor) -> bool:
 
 
 def _hints(sizes: Any) -> list[int]:
-    return [x if isinstance(x, int) else x.node.hint or 2 for x in sizes]  # one that data decides has none
+    return [x if isinstance(x, int) else x.node.hint for x in sizes]
