@@ -76,9 +76,23 @@ def test_a_write_after_an_operator_whose_fake_strides_are_wrong(route, dynamic, 
     agrees(route, dynamic, model, lambda: laid_out(x.clone(), order))
 
 
+@pytest.mark.parametrize("route", [by_export, by_dynamo])
+@pytest.mark.filterwarnings("ignore:Pumice runs")
+@pytest.mark.slow
+def test_a_write_after_a_fourier_transform(route):
+    def model(x):
+        result = torch.fft.rfft(x, dim=0).real * 2
+        flat = result.reshape(-1)
+        result[0] = 7
+        return flat * 1
+
+    x = torch.randn(6, 4, 3)
+    agrees(route, False, model, x.clone)
+
+
 def test_sizes_that_depend_on_the_data_are_left_alone():
     def model(x):
-        return F.pad(x[x[:, 0] > 0].T.unsqueeze(0) + 1, (0, 0, 3, 3), "reflect").abs_().sum(-1)
+        return x[x[:, 0] > 0].T.div(2).abs_().sum(-1)
 
     with pytest.warns(UserWarning, match="on the CPU"):
         agrees(by_export, False, model, lambda: torch.arange(20.0).view(5, 4) - 6)
@@ -114,5 +128,5 @@ def test_no_other_operator_has_wrong_fake_strides():
         for sample in samples[:2] + samples[2:][-2:]:
             axes = list(range(sample.input.dim()))
             if any(has_wrong_fake_strides(info, sample, x) for x in (axes, axes[::-1], [0, *axes[2:], 1])):
-                found.add(info.name.rpartition(".")[2])
+                found.add(info.name.removeprefix("nn.functional.").replace(".", "_"))
     assert found and found - WRONG_FAKE_STRIDES == set()

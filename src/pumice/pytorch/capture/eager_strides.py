@@ -17,9 +17,12 @@ from pumice.pytorch.capture.layouts import has_gaps, storages
 from pumice.pytorch.capture.view_writes import example_of, may_have_been_written, name_of
 from pumice.pytorch.compat.dispatcher import tree_leaves, tree_map
 
+_FFTS = {f"fft_{kind}fft{axes}" for kind in ("", "i", "r", "ir", "h", "ih") for axes in ("", "2", "n")}
+"""In PyTorch 2.11 their fake strides are wrong for row-major operands too."""
 WRONG_FAKE_STRIDES = {
+    *(*_FFTS, "stft"),
     *("batch_norm", "native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"),
-    *("copysign", "div", "divide", "floor_divide", "floordiv", "xlogy", "xlog1py", "special_xlog1py"),
+    *("copysign", "div", "divide", "floor_divide", "floordiv", "xlogy", "special_xlog1py"),
     *("interpolate", "upsample_nearest", "upsample_nearest1d", "_upsample_nearest_exact1d"),
     *("pad", "channel_shuffle", "max_unpool2d", "binary_cross_entropy", "native_dropout_backward"),
 }
@@ -76,7 +79,8 @@ def _relayout_after(node: Node) -> Callable[..., Any]:
     def relayout(result: Any, args: Any, kwargs: Any) -> Any:
         if not all(map(_has_example, tree_leaves((result, args, kwargs)))):
             return result
-        if all(_is_row_major(x) for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)):
+        operands = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        if name_of(node) not in _FFTS and all(map(_is_row_major, operands)):
             return result
         with ThreadPoolExecutor(1) as untraced:  # modes and dispatch keys belong to a thread
             real = untraced.submit(_on_ones, function, *tree_map(_described, (args, kwargs))).result()
