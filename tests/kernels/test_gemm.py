@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from support.candidates import each_candidate
 from support.drivers import chosen_driver
-from support.oracle import check, compute_of, kernels, relative_error
+from support.oracle import check, compute_of, kernels, relative_error, whole_numbers
 from torch import nn
 
 import pumice
@@ -22,11 +22,6 @@ COOPERATIVE_MATRIX_EXTENSION = b"SPV_KHR_cooperative_matrix"
 
 def uses_tensor_cores(program):
     return any(COOPERATIVE_MATRIX_EXTENSION in node.kernel.code for node in compute_of(program).execute_nodes)
-
-
-def whole_numbers(*shape, dtype=torch.float32):
-    """Their sums are exact in any order, so one wrong term shows."""
-    return torch.randint(-3, 4, shape).to(dtype)
 
 
 def test_the_test_device_has_cooperative_matrices(device):

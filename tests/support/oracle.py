@@ -81,3 +81,8 @@ def largest_live_bytes(program):
         sum(recording.nbytes[value] for value, used in steps.items() if used[0] <= step <= used[-1])
         for step in range(len(recording.nodes))
     )
+
+
+def whole_numbers(*shape, dtype=torch.float32):
+    """Their sums are exact in any order, so one wrong term shows."""
+    return torch.randint(-3, 4, shape).to(dtype)

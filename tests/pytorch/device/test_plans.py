@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.files import python_without
-from support.oracle import assert_same
+from support.oracle import assert_same, whole_numbers
 
 from pumice.pytorch.device import operators
 from pumice.spirv import Opcode
@@ -119,10 +119,6 @@ def test_other_sizes_of_a_class_make_no_plan(plans, function):
     for sizes in (9, 5, 9), (13, 17, 5), (17, 13, 17):
         agrees(*function(*sizes))
     assert not plans
-
-
-def whole_numbers(*shape, dtype):
-    return torch.randint(-3, 4, shape).to(dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from pumice.pytorch.capture.layouts import has_gaps, storages
+from pumice.pytorch.capture.layouts import VIEW_OR_COPY, has_gaps, storages
 from pumice.pytorch.capture.view_writes import example_of, may_have_been_written, name_of
 from pumice.pytorch.compat.dispatcher import tree_leaves, tree_map
+from pumice.pytorch.translate.sizes import SYMBOLIC, hint_of
 
 _FFTS = {f"fft_{kind}fft{axes}" for kind in ("", "i", "r", "ir", "h", "ih") for axes in ("", "2", "n")}
 """In PyTorch 2.11 their fake strides are wrong for row-major operands too."""
@@ -27,8 +28,7 @@ WRONG_FAKE_STRIDES = {
     *("pad", "channel_shuffle", "max_unpool2d", "binary_cross_entropy", "native_dropout_backward"),
 }
 """Their fake kernels order a result's axes otherwise than their real ones, for some strided operands."""
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_VIEW_OR_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel", "to")
+_VIEW_OR_COPY_NAMES = {"to", *(operator.__name__ for operator in VIEW_OR_COPY)}
 
 
 @contextmanager
@@ -54,7 +54,7 @@ def eager_strides(module: GraphModule) -> Iterator[None]:
                 continue
             if name_of(node) in WRONG_FAKE_STRIDES:
                 follow(node, _relayout_after(node), node.args, node.kwargs)
-            elif name_of(node) in _VIEW_OR_COPY and _copies_from(node, gapped):
+            elif name_of(node) in _VIEW_OR_COPY_NAMES and _copies_from(node, gapped):
                 follow(node, torch.clone)
         if added:
             module.recompile()
@@ -95,7 +95,7 @@ def _has_example(leaf: Any) -> bool:
     """A sparse tensor has no strides, and a size that depends on the data has no value yet."""
     if isinstance(leaf, Tensor):
         return leaf.layout is torch.strided and all(map(_has_example, (*leaf.shape, *leaf.stride())))
-    return not (isinstance(leaf, _SYMBOLIC) and leaf.node.hint is None)
+    return not (isinstance(leaf, SYMBOLIC) and hint_of(leaf) is None)
 
 
 def _described(leaf: Any) -> Any:
@@ -103,7 +103,7 @@ def _described(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         shape, strides, dtype = _hints(leaf.shape), _hints(leaf.stride()), leaf.dtype
         return lambda: torch.empty_strided(shape, strides, dtype=dtype, device="cpu").fill_(1)
-    return leaf.node.hint if isinstance(leaf, _SYMBOLIC) else leaf
+    return hint_of(leaf)
 
 
 def _on_ones(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -130,4 +130,4 @@ def _is_row_major(x: Tensor) -> bool:
 
 
 def _hints(sizes: Any) -> list[int]:
-    return [x if isinstance(x, int) else x.node.hint for x in sizes]
+    return list(map(hint_of, sizes))

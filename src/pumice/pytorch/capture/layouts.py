@@ -21,7 +21,7 @@ from pumice.pytorch.fallback.host_calls import attribute_of
 from pumice.pytorch.translate.registry import aten, written_arguments
 from pumice.pytorch.translate.strided import STRIDED
 
-_VIEW_OR_COPY = (aten.contiguous, aten.reshape, aten.reshape_as, aten.flatten, aten.ravel)
+VIEW_OR_COPY = (aten.contiguous, aten.reshape, aten.reshape_as, aten.flatten, aten.ravel)
 _ALWAYS_ROW_MAJOR = (aten.contiguous, aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.embedding)
 _INLINE_REGIONS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 
@@ -153,7 +153,7 @@ def _flattened(module: GraphModule, given: Sequence[Any] = ()) -> Iterator[tuple
 
 
 def _is_view_or_copy(node: Node) -> bool:
-    return _packet(node) in _VIEW_OR_COPY or (_packet(node) is aten.to and _asks_for_format(node.kwargs))
+    return _packet(node) in VIEW_OR_COPY or (_packet(node) is aten.to and _asks_for_format(node.kwargs))
 
 
 def _asks_for_format(kwargs: Mapping[str, Any]) -> bool:

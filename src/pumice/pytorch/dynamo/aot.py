@@ -19,7 +19,7 @@ from pumice.pytorch.dynamo.partition import partition
 from pumice.pytorch.translate.boundary import Boundary, is_on_vk
 from pumice.pytorch.translate.decompose import core_decompositions
 from pumice.pytorch.translate.registry import is_random
-from pumice.pytorch.translate.sizes import Symbols
+from pumice.pytorch.translate.sizes import Symbols, hint_of
 
 SEED = "(seed)"
 Runner = Callable[[Sequence[Any]], list[Any]]
@@ -122,7 +122,7 @@ def _stride_order(node: Any) -> list[int] | None:
     example = node.meta.get("val") if isinstance(node, Node) else None
     if not isinstance(example, torch.Tensor) or example.layout is not torch.strided:
         return None
-    strides = [x.node.hint if isinstance(x, torch.SymInt) else x for x in example.stride()]
+    strides = [hint_of(x) for x in example.stride()]
     if None in strides:  # they depend on the data
         return None
     order = sorted(range(example.dim()), key=lambda axis: -strides[axis])

@@ -15,6 +15,13 @@ from pumice.ir.signature import Guard
 from pumice.ir.symbolic import at_most, ceil_div, maximum, minimum, product, symbol
 from pumice.pytorch.tensors import dtype_of
 
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def hint_of(number: Any) -> Any:
+    """Its value for the example, which adds no guard. None if it depends on the data."""
+    return number.node.hint if isinstance(number, SYMBOLIC) else number
+
 
 class Symbols:
     def __init__(self, ranges: Mapping[Any, Any], asked: Collection[tuple[float, float]] = ()) -> None:

@@ -26,11 +26,10 @@ from pumice.pytorch.translate.host_side import ON_HOST_ONLY, HostSide
 from pumice.pytorch.translate.operators.random import DRAWS, Draw
 from pumice.pytorch.translate.origin import origin_of
 from pumice.pytorch.translate.registry import TRANSLATIONS, aten, is_random
-from pumice.pytorch.translate.sizes import Symbols
+from pumice.pytorch.translate.sizes import SYMBOLIC, Symbols
 from pumice.pytorch.translate.strided import STRIDED, StridesLostError, translate_strided
 from pumice.pytorch.weights.changes import unexposed
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _DEEPEST_DECOMPOSITION = 4
 
 
@@ -90,7 +89,7 @@ class Translator:
 
     def _is_made_on_gpu(self, node: Node) -> bool:
         result = self.known[node]
-        if not isinstance(result, Value) or isinstance(node.meta.get("val"), _SYMBOLIC):
+        if not isinstance(result, Value) or isinstance(node.meta.get("val"), SYMBOLIC):
             return False
         return not isinstance(behind_views(result).op, ops.HostCall)
 
@@ -99,7 +98,7 @@ class Translator:
         is_aten = getattr(node.target, "namespace", "") == "aten" or node.target is operator.getitem
         if is_aten and not is_random(node.target) and all(x in self._fixed for x in inputs):
             self._fixed[node] = None
-        if isinstance(example, _SYMBOLIC) and self._symbols.is_known(example):
+        if isinstance(example, SYMBOLIC) and self._symbols.is_known(example):
             return self._symbolic(example)
         if node.target is operator.getitem and isinstance(self.known[inputs[0]], list | tuple):
             return self.known[inputs[0]][node.args[1]]
