@@ -60,3 +60,13 @@ def test_few_rows_across_the_fastest_axis_are_shared_out(restrict):
     restrict(software=False, cores=132)
     x = torch.randint(-3, 4, (4100, 256)).float()
     assert kernels(check(lambda x: x.sum(0), x, rtol=0, atol=0)) == ["reduce", "reduce"]
+
+
+@pytest.mark.parametrize("shape", [(5, 1, 7), (3, 2, 384), (2, 6, 5561)])
+def test_equal_elements_are_normalised_to_zero(shape):
+    def model(x):
+        return F.layer_norm(x, shape[1:], eps=1e-12), *torch.var_mean(x, (1, 2))
+
+    x = torch.full(shape, 1401.37) * torch.arange(1, shape[0] + 1)[:, None, None]
+    normal, variance, mean = pumice.compile(model, (x,))(x)
+    assert not normal.any() and variance.max() < 1e-12 and torch.equal(mean, x[:, 0, 0])

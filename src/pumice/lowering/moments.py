@@ -30,9 +30,9 @@ class _Cut(NamedTuple):
 
 def chunk_moments(graph: Graph, device: Capabilities) -> Graph:
     cuts: dict[Value, _Cut] = {}
-    for squares in graph.values:
-        if (total := _sum_behind(squares)) is not None and (cut := _cut_for(total, device)) is not None:
-            cuts[total] = cuts[squares] = cut
+    for later in graph.values:
+        if (total := _sum_behind(later)) is not None and (cut := _cut_for(total, device)) is not None:
+            cuts[total] = cuts[later] = cut
 
     def rule(old: Value, value: Value) -> Value:
         if old not in cuts:
@@ -41,28 +41,32 @@ def chunk_moments(graph: Graph, device: Capabilities) -> Graph:
         if _sum_behind(old) is None:
             chunks = _Chunks(value.operands[0], value.op.axes, cuts[old])
             return chunks.total(chunks.sums, value)
-        x, mean = value.operands[0].operands[0].operands
+        x, mean = (deviation := _unsquared(value.operands[0])).operands
         chunks = _Chunks(x, value.op.axes, cuts[old])
-        shift = chunks.sums / chunks.counts - chunks.per_row(mean)
-        return chunks.total(chunks.squares() + shift * shift * chunks.counts, value)
+        shift, (residues, squares) = chunks.sums / chunks.counts - chunks.per_row(mean), chunks.deviations()
+        if deviation is value.operands[0]:
+            return chunks.total(residues + shift * chunks.counts, value)
+        return chunks.total(squares + shift * (residues * 2 + shift * chunks.counts), value)
 
     return graph.rewrite(rule) if cuts else graph
 
 
-def _sum_behind(squares: Value) -> Value | None:
-    """If `squares` sums the squared deviations from a mean, the sum that the mean is made of."""
-    if not (isinstance(squares.op, ops.Reduce) and squares.op.kind is Scalar.ADD):
+def _sum_behind(later: Value) -> Value | None:
+    """If `later` sums the deviations from a mean, or their squares, the sum that the mean is made of."""
+    if not (isinstance(later.op, ops.Reduce) and later.op.kind is Scalar.ADD):
         return None
-    (square,) = squares.operands
-    if square.op != ops.Elementwise(Scalar.MUL) or len(set(square.operands)) > 1:
-        return None
-    if (deviation := square.operands[0]).op != ops.Elementwise(Scalar.SUB):
+    if (deviation := _unsquared(later.operands[0])).op != ops.Elementwise(Scalar.SUB):
         return None
     x, mean = deviation.operands
-    if mean.op != ops.Elementwise(Scalar.DIV) or mean.shape != squares.shape or x.shape != square.shape:
+    if mean.op != ops.Elementwise(Scalar.DIV) or mean.shape != later.shape or x.shape != deviation.shape:
         return None
     total = mean.operands[0]
-    return total if (total.op, total.operands) == (squares.op, (x,)) and x.dtype.is_float else None
+    return total if (total.op, total.operands) == (later.op, (x,)) and x.dtype.is_float else None
+
+
+def _unsquared(value: Value) -> Value:
+    is_square = value.op == ops.Elementwise(Scalar.MUL) and len(set(value.operands)) == 1
+    return value.operands[0] if is_square else value
 
 
 def _cut_for(total: Value, device: Capabilities) -> _Cut | None:
@@ -118,10 +122,10 @@ class _Chunks:
         self._sums = self._sum(self._x)
         self.sums, self.counts = build.reshape(self._sums, self._shape), self._counts(self._shape, cut.start)
 
-    def squares(self) -> Value:
-        """About each chunk's own mean."""
-        deviations = self._x - self._sums / self._counts(self._x.shape, self._axis)
-        return build.reshape(self._sum(deviations * deviations), self._shape)
+    def deviations(self) -> list[Value]:
+        """The sums of those from each chunk's own mean, and of their squares."""
+        each = self._x - self._sums / self._counts(self._x.shape, self._axis)
+        return [build.reshape(self._sum(x), self._shape) for x in (each, each * each)]
 
     def per_row(self, statistic: Value) -> Value:
         return build.reshape(

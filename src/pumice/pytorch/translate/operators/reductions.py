@@ -63,12 +63,18 @@ def _iota(expression: Size, shape: Shape) -> Value:
 
 
 def moments(x: Value, over: Sequence[int], correction: float = 0) -> tuple[Value, Value, Value]:
-    """The mean, the deviations from it, and the variance. Two passes, because one cancels badly."""
-    average = build.mean(x, over)
-    deviations = x - average
-    count = as_value(product(x.shape[axis] for axis in over), x.dtype) - correction
-    squares = build.reduce(Scalar.ADD, deviations * deviations, over)
-    return average, deviations, squares / elementwise(Scalar.MAX, count, 0)
+    """The mean, the deviations from it, and the variance, by the corrected two-pass algorithm.
+
+    One pass cancels badly. Without the correction, a norm would magnify the rounding of equal elements' mean.
+    """
+    count = as_value(product(x.shape[axis] for axis in over), x.dtype)
+    estimate = build.mean(x, over)
+    deviations = x - estimate
+    residue, squares = (build.reduce(Scalar.ADD, y, over) for y in (deviations, deviations * deviations))
+    error = where(abs(residue) < math.inf, residue / count, 0)
+    squares = where(squares < math.inf, elementwise(Scalar.MAX, squares - residue * error, 0), squares)
+    average = estimate + error
+    return average, x - average, squares / elementwise(Scalar.MAX, count - correction, 0)
 
 
 @translates(aten.var_mean.correction, promote=True)
