@@ -178,3 +178,17 @@ def test_few_scores_of_heads_too_wide_for_matrices_are_stored_unless_over_a_cach
     )
     attention = build.attention(x, x, x, None, op, start if over_a_cache else None)
     assert [type(x).__name__ for x in supporting(attention, offers)[:1]] == expected
+
+
+@pytest.mark.parametrize("is_hidden", [False, True])
+def test_many_keys_of_one_query_are_shared_among_workgroups(restrict, is_hidden):
+    restrict(software=False, cores=12)
+    query, key, value = (
+        torch.randn(1, heads, length, 12) for heads, length in [(4, 1), (2, 1600), (2, 1600)]
+    )
+    visible = torch.rand(4, 1, 1600) > 0.5
+    visible[0], visible[1, :, 3:] = not is_hidden, False
+    program = check(
+        lambda *given: F.scaled_dot_product_attention(*given, enable_gqa=True), query * 3, key, value, visible
+    )
+    assert kernels(program) == ["partialattention", "pointwise"]

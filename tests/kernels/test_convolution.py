@@ -46,7 +46,7 @@ def lowered(monkeypatch):
 @pytest.fixture
 def free_dispatches(restrict):
     """So that a second kernel pays even for a tiny layer."""
-    restrict(slowness=Slowness(arithmetic=64, memory=0, dispatch=0))
+    restrict(slowness=Slowness(arithmetic=64, memory=2**-20, dispatch=0))
 
 
 def convolve(x, weight, stride=1, padding=0, dilation=1, groups=1, extra=None):
@@ -162,7 +162,7 @@ def test_summed_taps_give_the_same_infinities_and_nan(monkeypatch, lowered, name
     def model(x):
         return convolve(F.interpolate(x, scale_factor=factor), weight.to(x.dtype), **settings).relu()
 
-    monkeypatch.setattr(expansions, "_CLEAR_WIN", math.inf)
+    monkeypatch.setattr(expansions, "CLEAR_WIN", math.inf)
     shape, factor, weight_shape, settings = UPSAMPLED[name]
     x, weight = whole_numbers(*shape, dtype=dtype), whole_numbers(*weight_shape, dtype=dtype)
     program = pumice.compile(model, (x,))
@@ -180,7 +180,7 @@ def test_taps_are_not_summed_where_that_could_differ(monkeypatch, lowered):
         results = [convolve(large, weight, padding=1, **settings) for weight, settings in layers]
         return *results, convolve(large, plain[:, :1], groups=8)
 
-    monkeypatch.setattr(expansions, "_CLEAR_WIN", math.inf)
+    monkeypatch.setattr(expansions, "CLEAR_WIN", math.inf)
     plain, huge = whole_numbers(8, 8, 3, 3, dtype=torch.half), torch.full((8, 8, 3, 3), 32768.0).half()
     x = whole_numbers(1, 8, 4, 3, dtype=torch.half) / 1024
     program = check(model, x, plain + 1, **EXACT)

@@ -14,8 +14,9 @@ from torch import nn
 import pumice
 from pumice.kernels.matmul import grid, heuristics, workers
 from pumice.kernels.matmul.gemm import TiledGemm
+from pumice.lowering.probing import Prober, with_assumed_layouts
 from pumice.runtime import ComputeGraph
-from pumice.spirv import Format, MatrixShape, unpack
+from pumice.spirv import Format, MatrixShape, Slowness, unpack
 
 COOPERATIVE_MATRIX_EXTENSION = b"SPV_KHR_cooperative_matrix"
 
@@ -154,6 +155,7 @@ def test_bias_activation_and_residual_are_fused(device, precision):
 def test_kernels_for_other_vendors_shapes_are_valid(restrict, monkeypatch, subgroup, shape):
     restrict(subgroup_size=subgroup, matrix_shapes=(MatrixShape(*shape),), software=False, shared_bytes=65536)
     restrict(float16=True, rounds_half_to_even=True)
+    monkeypatch.setattr(Prober, "with_layouts", lambda _self, _graph, offers, _: with_assumed_layouts(offers))
     built = []
 
     def stop_before_the_driver(graph, _progress):
@@ -180,13 +182,24 @@ def test_double_buffering_with_a_deep_prefetch(monkeypatch):
     )
 
 
-@pytest.mark.parametrize(("left", "right"), [((2, 3, 8192), (8192, 5)), ((2, 3, 9001), (2, 9001, 5))])
-def test_a_long_sum_is_split_across_workgroups(restrict, left, right):
+@pytest.mark.parametrize(
+    ("left", "right", "adding"),
+    [((2, 3, 8192), (8192, 5), "pointwise"), ((2, 3, 19001), (2, 19001, 5), "reduce")],
+)
+def test_a_long_sum_is_split_across_workgroups(restrict, left, right, adding):
     restrict(cores=16)
     program = check(lambda a, b: (a @ b).relu(), torch.randn(left), torch.randn(right), atol=1e-3)
-    assert kernels(program)[-2:] == ["matmul", "reduce"]
+    assert kernels(program)[-2:] == ["matmul", adding]
 
 
 def test_tiles_in_grouped_order_cover_the_result(monkeypatch):
     monkeypatch.setattr(grid, "CACHED_BYTES", 0)
     check(torch.matmul, whole_numbers(2, 11 * 32 - 3, 8), whole_numbers(2, 8, 70), rtol=0, atol=0)
+
+
+def test_a_few_slices_of_k_are_added_by_the_norm_that_follows(restrict):
+    restrict(software=False, cores=64, slowness=Slowness(dispatch=2**-10))
+    layer, x = nn.Linear(2048, 16), torch.randn(12, 2048)
+    program = check(lambda x: F.layer_norm(layer(x), (16,)), x, atol=1e-4, rtol=1e-4)
+    matmul, _ = (node for node in compute_of(program).execute_nodes if node.label in ("matmul", "reduce"))
+    assert kernels(program) == ["matmul", "reduce"] and len(matmul.writes[0].type.shape) == 3

@@ -2,14 +2,22 @@
 
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
+from measuring import simulate_quantization
 from support.blocks import GGUF_FORMATS, dequantized, random_blocks
+from support.oracle import relative_error
+from torch import nn
 
+import pumice
 from pumice import lowering, vulkan
 from pumice.ir import DType, Graph, Value, build, ops
 from pumice.ir.verify import verify
 from pumice.ir.weight_formats import FORMATS
+from pumice.kernels.matmul.matrix_gemv import MatrixGemv
+from pumice.spirv import Slowness
 
-ROWS, WIDTH = 12, 512
+ROWS, WIDTH = 20, 512
 
 
 def weight(name, dtype=DType.FLOAT32, width=WIDTH):
@@ -58,3 +66,44 @@ def test_tiles_columns_and_odd_slices(restrict, name):
     np.testing.assert_array_equal(columns, 2 * expected.T)
     np.testing.assert_array_equal(odd, 2 * expected[:, 3:67])
     np.testing.assert_allclose(product, x @ expected.T, atol=2e-3 * np.abs(product).max())
+
+
+@pytest.fixture
+def on_matrices(monkeypatch, restrict):
+    """The GEMVs that have run on cooperative matrices."""
+    restrict(software=False, cores=1, slowness=Slowness())
+    emitted, emit = [], MatrixGemv.emit
+    monkeypatch.setattr(MatrixGemv, "emit", lambda *given: emitted.append(None) or emit(*given))
+    return emitted
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", GGUF_FORMATS)
+def test_pairs_of_halves_on_cooperative_matrices(on_matrices, name):
+    (matrix, expected), rows = weight(name, DType.FLOAT16, 768), 1 + 2 * (GGUF_FORMATS.index(name) % 3)
+    x = np.random.default_rng(1).normal(size=(rows, 768)).astype(np.float16)
+    (product,) = run(build.matmul(build.constant("x", x), build.transpose(matrix)))
+    np.testing.assert_allclose(product, x @ expected.T, atol=2e-3 * np.abs(product).max())
+    assert len(on_matrices) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("quantize", "rows"), [("int4", 1), ("int8", 1), ("int4", 8)])
+def test_a_norm_and_a_gated_layer_on_cooperative_matrices(on_matrices, quantize, rows):
+    norm, gate, up = nn.RMSNorm(512), nn.Linear(512, 21, bias=False), nn.Linear(512, 21, bias=False)
+
+    def model(x):
+        return F.silu(gate(y := norm(x))) * up(y)
+
+    program = pumice.compile(model, (x := torch.randn(rows, 512),), quantize=quantize, precision="fp16")
+    simulate_quantization(nn.ModuleList([gate, up]), quantize)
+    assert relative_error(program(x), model(x)) < 2e-3 and len(on_matrices) == 1
+
+
+@pytest.mark.slow
+def test_scales_that_would_be_subnormal_in_half_lose_no_bits(on_matrices):
+    layer, x = nn.Linear(256, 32, bias=False), torch.randn(1, 256) * 100
+    layer.weight.data *= 0.005
+    program = pumice.compile(layer, (x,), quantize="int8", precision="fp16")
+    simulate_quantization(layer, "int8")
+    assert relative_error(program(x), layer(x)) < 1e-3 and on_matrices

@@ -16,7 +16,8 @@ from pumice.execution.budget import DeviceBudget
 from pumice.execution.entry_point import EntryPoint
 from pumice.execution.executable import Executable
 from pumice.ir import DType, Graph, Value, ops
-from pumice.llm import sampling
+from pumice.kernels.attention import by_row, split_keys
+from pumice.llm import sampling, session
 
 SAVED = Path(__file__).parents[1] / "saving" / "version_1_language_model.pumice"
 
@@ -312,3 +313,17 @@ def test_a_few_logits_need_no_room_for_many():
     assert_same(lm.logits(ids[:, :40]), model(ids[:, :40]).logits)
     with pytest.raises(pumice.OutOfMemoryError):
         lm.logits(ids)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama", "gpt_oss"])
+def test_after_a_long_prompt_workgroups_share_the_keys(monkeypatch, restrict, name):
+    restrict(software=False, cores=16, matrix_shapes=(), max_threads=128)
+    for module in session, split_keys:
+        monkeypatch.setattr(module, "MANY_KEYS", 8)
+    monkeypatch.setattr(by_row, "_VECTORS_IN_FLIGHT", 1)
+    model, ids = small(name), prompt(30)
+    lm, settings = pumice.CausalLM(model, max_length=40), {"max_new_tokens": 9, "eos_token_id": None}
+    assert_same(lm.generate(ids, **settings), model.generate(ids, do_sample=False, **settings))
+    *_, decode = lm._executable.entry_points.values()
+    assert "partialattention" in {node.label for x in decode.computes for node in x.execute_nodes}

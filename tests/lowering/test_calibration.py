@@ -3,6 +3,7 @@
 import importlib
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from weakref import WeakKeyDictionary
 
@@ -161,3 +162,11 @@ def test_an_integrated_gpu_gets_its_cores_counted_and_its_costs_scaled():
 def test_dot_products_of_halves_are_used_only_once_they_are_proved(verdict):
     offers = fitted(Capabilities(half_dot_product=True), Measurements(half_dot_product=verdict), True)
     assert offers.half_dot_product == (verdict == "faster")
+
+
+def test_a_trial_is_one_kernel_on_a_gpu_that_would_split_it(device, restrict, monkeypatch):
+    restrict(software=False, cores=132, matrix_shapes=(), shared_bytes=48 << 10)
+    monkeypatch.setattr(device.pipelines, "get", lambda kernel: None)  # this driver has less shared memory
+    with ThreadPoolExecutor(1) as pool:
+        node = measuring._Meter(device, pool).matmul(1, device.capabilities)()
+    assert node.flops == 2 * 1024**3 and node.writes[0].type.shape == (1024, 1024)

@@ -19,7 +19,9 @@ from pumice.kernels.attention.flash import FlashAttention
 from pumice.kernels.attention.in_registers import FlashInRegisters
 from pumice.kernels.attention.register_config import register_configs
 from pumice.kernels.fragments import shapes_of
+from pumice.kernels.matmul import heuristics
 from pumice.kernels.matmul.direct import DirectGemm
+from pumice.kernels.matmul.from_registers import RegisterEpilogue
 from pumice.lowering import codegen, probing
 from pumice.spirv import Capabilities, FragmentLayout, FragmentLayouts, Matrices, MatrixShape
 
@@ -165,3 +167,29 @@ def test_a_matmul_straight_from_and_to_memory(monkeypatch, device, vendor):
         a, b, c = (whole_numbers(*shape, dtype=torch.float16) for shape in [(2, m, k), (n, k), (n,)])
         for _ in each_candidate(monkeypatch, DirectGemm):
             check(lambda *given: F.linear(*given).relu(), a, b, c, rtol=0, atol=0, tune=True)
+
+
+@pytest.mark.parametrize("vendor", [other_layouts.like_nvidia, other_layouts.like_rdna3])
+@pytest.mark.slow
+def test_results_leave_from_registers(monkeypatch, device, restrict, vendor):
+    other_layouts.pretend(monkeypatch, device, vendor)
+    restrict(software=False, cores=1)
+    stored, store, configs = [], RegisterEpilogue.store, heuristics.configs
+    monkeypatch.setattr(RegisterEpilogue, "store", lambda *given: stored.append(None) or store(*given))
+    check(causal, *halves())  # the layouts are probed before the choice is steered
+
+    def only(along_n, prefetch):
+        def steered(gemm, offers):
+            last = configs(gemm, offers)[-1]
+            sizes = {"block_n": 2 * along_n * last.fragment.n, "block_k": 2 * last.fragment.k}
+            return [replace(last, **sizes, prefetch=prefetch, overlapped=True)]
+
+        monkeypatch.setattr(heuristics, "configs", steered)
+
+    for along_n, prefetch, (m, n, k) in [(2, 1, (40, 72, 200)), (3, 2, (35, 37, 104)), (4, 2, (9, 68, 64))]:
+        only(along_n, prefetch)
+        a, b, c = (whole_numbers(*shape, dtype=torch.float16) for shape in [(2, m, k), (n, k), (2, m, n)])
+        check(lambda a, b, c: F.linear(a, b).relu() + c, a, b, c, rtol=0, atol=0)
+    x, weight = (whole_numbers(*shape, dtype=torch.float16) for shape in [(2, 8, 6, 5), (24, 8, 3, 3)])
+    check(lambda x: F.conv2d(x, weight, padding=1).movedim(1, -1), x, rtol=0, atol=0)
+    assert len(stored) == 4

@@ -230,3 +230,12 @@ def test_random_graphs_with_many_results(restrict, seed):
     for x in torch.randn(2, 40, 40):
         assert_same(program(x), model(x))
     assert_same_states(program, model)
+
+
+@pytest.mark.parametrize("width", [24, 1000])
+def test_a_norm_takes_on_the_residual_sum_before_it(width):
+    def model(x, y):
+        return (total := x + y.tanh()), F.layer_norm(total, (width,))
+
+    program = check(model, torch.randn(5, width), torch.randn(5, width))
+    assert [node.label for node in dispatched(program)] == ["reduce"]

@@ -126,6 +126,10 @@ def matvec(bits: int | None, case: Case) -> None:
     a, weight = case.normal(1, 1056), (integers / 64).astype(np.float32)
     product = build.matmul(case.given(a), build.constant("weight", weight))
     case.expect("one row", product, _wide(a) @ weight, SINGLE)
+    if bits:
+        rows, halves = case.normal(3, 1024, dtype=np.float16), weight[:1024].astype(np.float16)
+        product = build.matmul(case.given(rows), build.constant("halves", halves))
+        case.expect("three rows in half", product, _wide(rows) @ halves, HALF)
 
 
 def conv(dtype: npt.DTypeLike, case: Case) -> None:
@@ -167,6 +171,14 @@ def _attention(queries: int, dtype: npt.DTypeLike, case: Case) -> None:
         scores = np.where(np.tri(queries, 75, dtype=bool), scores, -np.inf)
     result: Value = build.attention(case.given(query), case.given(key), case.given(value), None, op)
     case.expect(str(query.dtype), result, _softmax(scores) @ value.repeat(2, 1), _tolerance(dtype))
+
+
+def many_keys(case: Case) -> None:
+    query, key, value = case.normal(1, 1, 1, 8), case.normal(1, 1, 1601, 8), case.normal(1, 1, 1601, 8) + 1
+    result = build.attention(
+        case.given(query), case.given(key), case.given(value), None, ops.Attention(0.5, causal=False)
+    )
+    case.expect("one query", result, _softmax(_wide(query) @ key.mT * 0.5) @ value, SINGLE)
 
 
 def prologues(case: Case) -> None:
@@ -233,6 +245,7 @@ CHECKS: dict[str, Callable[[Case], None]] = {
     "pooling": pooling,
     "attention, many queries": partial(attention, 70, [np.float16, np.float32]),
     "attention, one query": partial(attention, 1, [np.float32]),
+    "attention, many keys": many_keys,
     "prologues": prologues,
     "experts": experts,
     "recurrence": recurrence,

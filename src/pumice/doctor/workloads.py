@@ -143,6 +143,20 @@ def decoding(bits: int | None, shrink: int) -> Workload:
     return Workload(f"{layers} x Llama 1B's layer, {keys} keys", Graph((given,), (x,)), "memory")
 
 
+def long_context(shrink: int) -> Workload:
+    """One query, and so few heads that even a small GPU shares their keys among workgroups."""
+    query, key, value = (
+        _input(name, _HALF, 1, 1, 1 if name == "q" else 8192 // shrink, 128) for name in "qkv"
+    )
+    result = build.attention(query, key, value, None, ops.Attention(128**-0.5, causal=False))
+    return Workload(f"{8192 // shrink} keys", Graph((query, key, value), (result,)), "memory")
+
+
+def few_rows(_shrink: int) -> Workload:
+    x = _input("x", _HALF, 8, 4096)
+    return Workload("8 x 4096 x 4096", Graph((x,), (_linear(x, 4096, 4),)), "memory")
+
+
 def experts(tokens: int, _shrink: int) -> Workload:
     """One projection of a mixture, as in Qwen3-30B-A3B."""
     x, chosen = _input("x", _HALF, tokens, 1, 2048), _input("chosen", DType.INT32, tokens, 8)
@@ -182,6 +196,8 @@ LAYER_KINDS: dict[str, Callable[[int], Workload]] = {
     "experts, decoding": partial(experts, 1),
     "experts, prefill": partial(experts, 512),
     "delta rule": delta_rule,
+    "attention, a long context": long_context,
+    "int4, a few rows": few_rows,
 }
 OTHER_CONVS = {
     "conv, deep": partial(_layer, "dense", _HALF, (2, 8, 1280), 3),

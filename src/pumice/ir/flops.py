@@ -12,6 +12,9 @@ def flops(value: Value) -> Size:
         case ops.Conv(input_dilation=apart):
             x, weight = value.operands[:2]
             return 2 * x.shape[0] * product(value.shape[1:]) * product(weight.shape[1:]) // product(apart)
+        case ops.PartialAttention():
+            query, key, values = value.operands[:3]
+            return 2 * product(query.shape[:-1]) * (query.shape[-1] + values.shape[-1]) * key.shape[-2]
         case ops.Attention():
             return 2 * (value.numel + value.operands[0].numel) * value.operands[1].shape[-2]
         case ops.AttentionPass():

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 
 from pumice.ir import ops
-from pumice.ir.indexing import affine_strides, flatten
+from pumice.ir.indexing import Order, affine_strides, axes, flatten
 from pumice.ir.types import TensorType
 from pumice.ir.value import Origin, Value
 
@@ -65,6 +65,14 @@ class Graph:
         inputs = tuple(replaced[x] for x in self.inputs if x not in constants)
         return Graph(inputs, tuple(replaced[x] for x in self.outputs))
 
+    def with_inputs(self, inputs: Iterable[Value], replacements: Mapping[Value, Value]) -> Graph:
+        """The graph of other `inputs`, from which the `replacements` of some of its own are computed."""
+        replaced = {x: replacements.get(x, x) for x in self.inputs}
+        for value in (x for x in self.values if x not in replaced):
+            replaced[value] = Value(value.op, [replaced[x] for x in value.operands], value.dtype, value.shape)
+            replaced[value].origin = value.origin
+        return Graph(tuple(inputs), tuple(replaced[x] for x in self.outputs))
+
     def __str__(self) -> str:
         names = {value: f"%{number}" for number, value in enumerate(self.values)}
         lines = []
@@ -74,6 +82,17 @@ class Graph:
             line = f"{names[value]}: {value.type} = {type(value.op).__name__}({arguments})"
             lines.append(f"{line}  # {value.origin.module}" if value.origin and value.origin.module else line)
         return "\n".join([*lines, f"return {', '.join(names[x] for x in self.outputs)}"])
+
+
+def source_order(value: Value, order: Order) -> Order | None:
+    """How the tensor behind `value` must lie for that to have `order`. None unless it is only permuted."""
+    while isinstance(value.op, ops.View):
+        own, index, source = axes(value.shape), value.op.index, value.operands[0]
+        moving = [index.index(own[axis]) for axis in order if value.shape[axis] != 1 and own[axis] in index]
+        if len(moving) != sum(size != 1 for size in value.shape) or value.numel != source.numel:
+            return None
+        value, order = source, (*(axis for axis in range(source.rank) if axis not in moving), *moving)
+    return order
 
 
 def ancestors(values: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False) -> set[Value]:

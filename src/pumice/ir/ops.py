@@ -303,6 +303,8 @@ class Attention(Op):
     """
     has_block_mask: bool = False
     """A very last operand says which blocks of scores need not be computed. Only lowering adds it."""
+    has_many_keys: bool = False
+    """A hint that much of a cache is filled. It changes no result, and no file has it."""
 
     def split(self, operands: Sequence[T]) -> tuple[T, T, T, T | None, T | None]:
         """The query, key, value, mask and position."""
@@ -316,6 +318,17 @@ class Attention(Op):
 
     def mod_operands(self, operands: Sequence[T]) -> Sequence[T]:
         return operands[3 : 3 + sum(mod.other_operands for mod in self.score_mods)]
+
+
+@dataclass(frozen=True)
+class PartialAttention(Attention):
+    """One query's attention to each of so many shares of the keys, which take the place of the queries.
+
+    A row of the result is the values' weighted sum, the greatest score, and the weights' sum. Only lowering
+    makes it.
+    """
+
+    shares: int = 1
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,8 @@ class Quantized:
     format: WeightFormat
     parts: tuple["Loader", ...]
     index: Index
+    unit: float = 1.0
+    """A factor of every float16 scale."""
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,8 @@ class _SectionEmitter:
     def _index(self, position: Size) -> Index:
         """Vectors lie along the result's fastest axis. In a transpose, threads follow the source's order.
 
-        Each element of a vector is then a load of its own, and those of neighbouring threads coalesce.
+        Each element of a vector is then a load of its own, and those of neighbouring threads coalesce. Two
+        neighbours write side by side where they can: memory is written in sectors of 32 bytes.
         """
         shape, width = self.layout.shape, self.width
         written, read = (
@@ -74,9 +75,10 @@ class _SectionEmitter:
         if written[-1:] == read[-1:] or width == 1 or content(shape[written[-1]]) % width:
             return unflatten(position * width + element(width), shape, written)
         fastest = written[-1]
-        in_vectors = tuple(size // width if axis == fastest else size for axis, size in enumerate(shape))
-        index = list(unflatten(position, in_vectors, read))
-        index[fastest] = index[fastest] * width + element(width)
+        pair = 2 if content(shape[fastest]) % (2 * width) == 0 else 1
+        in_pairs = tuple(size // (pair * width) if at == fastest else size for at, size in enumerate(shape))
+        index = list(unflatten(position // pair, in_pairs, read))
+        index[fastest] = (index[fastest] * pair + position % pair) * width + element(width)
         return tuple(index)
 
 

@@ -60,8 +60,8 @@ class Layouts:
     """None follows the first operand."""
     operands: Mapping[int, Order] = field(default_factory=dict)
     """By position. A weight is prepacked in this order, once."""
-    viewed_weights: Mapping[int, Order] = field(default_factory=dict)
-    """By position: the order for the weight of which that operand is a view."""
+    viewed: Mapping[int, Order] = field(default_factory=dict)
+    """By position: the order for the tensor of which that operand is a view."""
     writes_row_major: bool = False
     """It can write that order as fast, which spares a result that only the caller reads a transpose."""
 
@@ -96,7 +96,7 @@ class Algorithm(Generic[Primitive, Config]):
         """
         return ()
 
-    def wants_fragment_layouts(self, value: Value) -> bool:
+    def wants_fragment_layouts(self, value: Value, device: Capabilities) -> bool:
         """Whether lowering should probe them before it asks for `configs`."""
         return False
 

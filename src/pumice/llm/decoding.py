@@ -52,7 +52,7 @@ class Decoding:
 
     def on_gpu(self, drafter: Drafter | None = None) -> Generator[Array, None, None]:
         """Each place's tokens. Without drafts, the next step is queued already, so the GPU does not wait."""
-        first, decode = self._session.decoders(self._sampler)
+        first, decode = self._session.decoders(self._sampler, self._length)
         if drafter is not None:
             try:
                 self._session.verifier(self._sampler)  # now, and not in the middle of the reply

@@ -14,6 +14,7 @@ from pumice.execution.executable import Executable
 from pumice.ir import Array, Graph, Value
 from pumice.ir.verify import ShapeConstraints
 from pumice.ir.weight import Weight
+from pumice.kernels.attention.split_keys import MANY_KEYS
 from pumice.llm.cache import Cache, Shapes
 from pumice.llm.request import Request
 from pumice.llm.state import weight_of
@@ -38,10 +39,13 @@ class Session:
     def prefill(self) -> EntryPoint:
         return self._entry_point("prefill", self._steps.prefill)
 
-    def decoders(self, sampler: Sampler) -> tuple[EntryPoint, EntryPoint]:
-        """For the token after a prompt, and for each later one."""
+    def decoders(self, sampler: Sampler, prompt_length: int = 0) -> tuple[EntryPoint, EntryPoint]:
+        """For the token after a prompt, and for each later one. A long prompt has a step of its own."""
+        is_long = prompt_length >= MANY_KEYS and not self.device.capabilities.software
         first = self._entry_point(("first", sampler), lambda: self._steps.first_choice(sampler))
-        return first, self._entry_point(("decode", sampler), lambda: self._steps.decode(sampler))
+        return first, self._entry_point(
+            ("decode", sampler, is_long), lambda: self._steps.decode(sampler, is_long)
+        )
 
     def logit_steps(self) -> tuple[EntryPoint, EntryPoint]:
         """The same two, for the host to choose."""

@@ -1,6 +1,7 @@
 """The graphs that a language model replays. Most take no arguments: all they need is state on the GPU."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from pumice.archive import Entry
@@ -63,9 +64,10 @@ class Steps:
     def first_choice(self, sampler: Sampler) -> Graph:
         return _finished(self._append(sampler, self._logits, self.length))
 
-    def decode(self, sampler: Sampler) -> Graph:
+    def decode(self, sampler: Sampler, is_long: bool = False) -> Graph:
         logits, effects = self._forward_one()
-        return _finished([*self._append(sampler, logits, self.length + 1), *effects])
+        graph = _finished([*self._append(sampler, logits, self.length + 1), *effects])
+        return graph.rewrite(_with_many_keys) if is_long else graph
 
     def first_logits(self) -> Graph:
         """This and `next_logits` leave the choice to the host."""
@@ -147,6 +149,12 @@ class Steps:
             return sampling.greedy(logits)
         uniform = build.gather(uniforms, [0, place], (rows, 1))
         return sampling.sampled(logits, temperature, self.top_k, top_p, min_p, uniform)
+
+
+def _with_many_keys(_: Value, value: Value) -> Value:
+    if not isinstance(value.op, ops.Attention):
+        return value
+    return Value(replace(value.op, has_many_keys=True), value.operands, value.dtype, value.shape)
 
 
 def _readable(token: Value) -> Value:

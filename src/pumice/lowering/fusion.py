@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from pumice.ir import Graph, Index, Value, ops
+from pumice.ir import Graph, Index, Scalar, Value, ops
 from pumice.ir.graph import behind_views
 from pumice.ir.indexing import axes, broadcast_index, invert
 from pumice.ir.size_classes import is_guarded
@@ -65,6 +65,7 @@ def fuse(graph: Graph, device: Capabilities) -> dict[Value, Group]:
             continue
         group = owners.get(value)
         is_cheap = is_free(value) or value in uniform
+        is_cheap |= _is_widened_and_shifted(value) and not any(x.repeated for x in readings[value])
         if group is None and (
             value in needed or not _can_inline(value, readings[value], depths[value], is_cheap)
         ):
@@ -91,6 +92,14 @@ def is_free(value: Value) -> bool:
         source = value.operands[0].dtype
         return source.is_float and value.dtype.is_float and source.itemsize < value.dtype.itemsize
     return isinstance(value.op, ops.View | ops.Argument | ops.Fill | ops.Iota | ops.Dequantize)
+
+
+def _is_widened_and_shifted(value: Value) -> bool:
+    """As a norm's input less its mean is. Each reader is better off with the narrow tensor."""
+    if value.op not in (ops.Elementwise(Scalar.SUB), ops.Elementwise(Scalar.ADD)):
+        return False
+    whole = [x for x in value.operands if behind_views(x).numel == value.numel]
+    return len(whole) == 1 and isinstance(whole[0].op, ops.Cast) and is_free(whole[0])
 
 
 def inverse_of(view: Value) -> Index | None:

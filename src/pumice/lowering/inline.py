@@ -99,7 +99,7 @@ class Inliner:
             return linear and Strided(self._buffers[value], *linear, isinstance(value.op, ops.Constant))
         parts = tuple(map(self.loader, value.operands))
         if isinstance(value.op, ops.Dequantize):
-            return Quantized(FORMATS[value.op.format], parts, index)
+            return Quantized(FORMATS[value.op.format], parts, index, value.op.unit)
         return Indexed(value.op, parts[0], parts[1:], index) if isinstance(value.op, ops.Gather) else None
 
     def _compute(self, value: Value, index: Index) -> Vector:

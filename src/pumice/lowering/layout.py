@@ -7,7 +7,7 @@ so a layout spreads through the graph without anything being transposed.
 from collections.abc import Collection, Mapping
 
 from pumice.ir import Graph, Order, Shape, Value, ops
-from pumice.ir.graph import behind_views
+from pumice.ir.graph import behind_views, source_order
 from pumice.ir.indexing import compose, row_major
 from pumice.ir.symbolic import hint
 from pumice.kernels.registry import Layouts, supporting
@@ -23,7 +23,14 @@ def choose_orders(
 ) -> dict[Value, Order]:
     """For a stored value, its layout; for an inlined one, the order in which it is cheapest to read."""
     layouts = {x: able[0].layouts(x) for x in graph.values if (able := supporting(x, device))}
-    wanted = _demands(graph, groups, layouts) | dict(fixed)
+    outputs = {
+        source: order
+        for x in graph.outputs
+        if _has_own_order(source := behind_views(x))
+        and (source is x or source in groups)
+        and (order := source_order(x, row_major(x.rank)))
+    }
+    wanted = outputs | _demands(graph, groups, layouts) | dict(fixed)
     owners = {member: group for group in groups.values() for member in (*group.core, *group.epilogue)}
     strides: dict[Value, Strides] = {}
     orders: dict[Value, Order] = {}
@@ -45,6 +52,12 @@ def choose_orders(
             if value in groups or not isinstance(value.op, ops.Iota):
                 strides[value] = _dense_strides(value.shape, orders[value])
     return orders
+
+
+def natural_orders(graph: Graph, device: Capabilities) -> dict[Value, Order]:
+    """The orders that values would have if the caller could take any."""
+    layouts = {x: able[0].layouts(x) for x in graph.values if (able := supporting(x, device))}
+    return choose_orders(graph, {}, {}, device) | _demands(graph, {}, layouts)
 
 
 def transposed_operand(
@@ -71,19 +84,21 @@ def _only_leaves(graph: Graph, group: Group) -> bool:
 def _demands(
     graph: Graph, groups: Mapping[Value, Group], layouts: Mapping[Value, Layouts]
 ) -> dict[Value, Order]:
-    wanted = {output: row_major(output.rank) for output in graph.outputs}
+    wanted = {}
     for value in graph.values:
         for position, order in layouts.get(value, Layouts()).operands.items():
             operand = value.operands[position]
             while operand not in groups and isinstance(operand.op, ops.Cast) and is_free(operand):
                 operand = operand.operands[0]
             wanted[operand] = order
-        for position, order in layouts.get(value, Layouts()).viewed_weights.items():
+        for position, order in layouts.get(value, Layouts()).viewed.items():
             wanted[behind_views(value.operands[position])] = order
-    # A copy keeps its source's layout, so that the two can share memory.
-    return {
-        x: order for x, order in wanted.items() if behind_views(x) is x and not isinstance(x.op, ops.Copy)
-    }
+    return {x: order for x, order in wanted.items() if _has_own_order(x)}
+
+
+def _has_own_order(value: Value) -> bool:
+    """A copy keeps its source's, so that the two can share memory."""
+    return behind_views(value) is value and not isinstance(value.op, ops.Copy)
 
 
 def _natural_strides(value: Value, operands: list[Value], strides: Mapping[Value, Strides]) -> Strides:

@@ -18,7 +18,7 @@ from pumice.kernels.tensor_kernel import TensorKernel
 from pumice.lowering.bench import Bench, least_seconds
 from pumice.lowering.lower import Lowering
 from pumice.runtime import ExecuteNode, GraphValue, NodeKind, Role
-from pumice.spirv import Capabilities
+from pumice.spirv import Capabilities, Slowness
 from pumice.vulkan import Device
 
 Verdict: TypeAlias = Literal["faster", "slower", "wrong"]
@@ -31,6 +31,8 @@ _STREAMED_BYTES = 128 << 20
 """Read, and as many written: together, more than any cache holds."""
 _GROUPS, _MOST_ITERATIONS = 2048, 4096
 _SIDE = 1024
+_IN_ONE_KERNEL = Slowness(dispatch=2.0**20)
+"""So that no second one, as of split-K, seems worth it."""
 _TOLERANCE = 1e-4
 """Room for float32 sums that are not rounded to nearest, but none for sums in half."""
 
@@ -126,6 +128,7 @@ class _Meter:
         self, function: Callable[[Value], Value], dtype: DType, shape: tuple[int, ...], offers: Capabilities
     ) -> ExecuteNode:
         x = Value(ops.Input("x"), [], dtype, shape)
+        offers = replace(offers, slowness=_IN_ONE_KERNEL)
         nodes = Lowering(Graph((x,), (function(x),)), self.device, offers=offers).nodes()
         (node,) = (node for node in nodes if node.kind is NodeKind.COMPUTE)
         return node

@@ -16,6 +16,8 @@ _MOST_RESULTS, _MOST_VALUES, _MOST_REDUCTIONS = 8, 96, 4
 """For one kernel. They bound its code, its registers and its arguments."""
 _WINDOW = 8
 """How many kernels earlier an intermediate tensor may be made, since it holds its memory from then on."""
+_LONGEST_ROW = 4096
+"""That stays in registers, so that it is computed once."""
 _SMALL = 1 << 16
 """Elements that take about as long to compute as a dispatch takes to start."""
 
@@ -142,6 +144,8 @@ class _Merger:
         if not section.core:
             is_alike = (root.shape, self._orders[root]) == (leader.shape, self._orders[leader])
             siblings = {x.root for x in section.groups}
+            if self._normalizes(section, group, computed):
+                return True
             return (
                 is_alike
                 and _is_pointwise(group)
@@ -152,6 +156,22 @@ class _Merger:
         if not isinstance(section.core[0].op, ops.Reduce) or len(reductions) > _MOST_REDUCTIONS:
             return False
         return self._shares_rows(section, group, together)
+
+    def _normalizes(self, section: _Section, group: Group, computed: set[Value]) -> bool:
+        """Whether `group` reduces short rows of a pointwise section's one result, as after a residual."""
+        if not (group.core and isinstance(op := group.core[0].op, ops.Reduce) and len(section.groups) == 1):
+            return False
+        rows, made = group.core[0].operands[0], section.leader
+        order, readers = self._orders[made], [x for x in computed if made in x.operands]
+        return (
+            _is_pointwise(section.groups[0])
+            and (rows.shape, self._orders[rows], op.axes) == (made.shape, order, order[-1:])
+            and isinstance(length := made.shape[order[-1]], int)
+            and 1 < length <= _LONGEST_ROW
+            and length != made.numel  # a lone row's norm is a prologue
+            and bool(readers)
+            and all(isinstance(x.op, ops.Elementwise | ops.Cast | ops.Reduce) for x in readers)
+        )
 
     def _shares_rows(self, section: _Section, group: Group, computed: set[Value]) -> bool:
         """Whether the threads that reduce a row have all that `group` needs of the section for that row."""

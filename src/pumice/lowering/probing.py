@@ -61,7 +61,10 @@ class Prober:
         """Only those that are linear, and give the right answer."""
         tried = slice(None if tune else 1)
         wanting = (
-            x for x in graph.values for y in supporting(x, offers)[tried] if y.wants_fragment_layouts(x)
+            x
+            for x in graph.values
+            for y in supporting(x, offers)[tried]
+            if y.wants_fragment_layouts(x, offers)
         )
         dtypes, found = {x.operands[0].dtype for x in wanting}, []
         for dtype in filter(dtypes.__contains__, _HALF_TYPES):

@@ -68,6 +68,11 @@ def shuffle_xor(k: Kernel, value: Register, mask: int) -> Register:
     return _from_words(cast(list[Register], words), value.type)
 
 
+def any_lane(k: Kernel, condition: Register) -> Register:
+    k.module.capabilities.add(Capability.GroupNonUniformVote)
+    return cast(Register, k.fresh(Opcode.GroupNonUniformAny, BOOL, k.u32(Scope.Subgroup), condition))
+
+
 def _exchange(k: Kernel, values: list[Register]) -> Callable[[Register], list[Register]]:
     """Publish `values` in shared memory. The result reads those of any thread."""
     words = [word for value in values for word in _to_words(value)]

@@ -96,6 +96,7 @@ class Opcode(IntEnum):
     Branch = 249
     BranchConditional = 250
     Return = 253
+    GroupNonUniformAny = 335
     GroupNonUniformShuffleXor = 346
     TypeCooperativeMatrixKHR = 4456
     CooperativeMatrixLoadKHR = 4457
@@ -203,6 +204,7 @@ class Capability(IntEnum):
     Int16 = 22
     Int8 = 39
     GroupNonUniform = 61
+    GroupNonUniformVote = 62
     GroupNonUniformShuffle = 65
     StorageBuffer16BitAccess = 4433
     StorageBuffer8BitAccess = 4448

@@ -218,9 +218,10 @@ class PhysicalDevice:
         )
 
     def _subgroup_size(self) -> int | None:
-        shuffles = self.properties11.subgroupSupportedOperations & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
+        needed = vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT | vk.VK_SUBGROUP_FEATURE_VOTE_BIT
+        has_operations = self.properties11.subgroupSupportedOperations & needed == needed
         is_known = self.pins_subgroups or self._sizes.minSubgroupSize == self._sizes.maxSubgroupSize
-        if not (shuffles and is_known and self._size_features.computeFullSubgroups):
+        if not (has_operations and is_known and self._size_features.computeFullSubgroups):
             return None
         return int(min(max(32, self._sizes.minSubgroupSize), self._sizes.maxSubgroupSize))
 

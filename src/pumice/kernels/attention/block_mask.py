@@ -13,7 +13,6 @@ from pumice.ir.build import number_in
 from pumice.ir.size_classes import likely_at_most
 from pumice.ir.symbolic import ceil_div, minimum, product
 from pumice.ir.value import Operand
-from pumice.kernels.registry import Stage, expands
 from pumice.spirv import Capabilities
 
 SIDE = 64
@@ -30,8 +29,7 @@ class Block(IntEnum):
     FULL = 2
 
 
-@expands(ops.Attention, Stage.SPLIT)
-def _add_block_mask(attention: Value, device: Capabilities) -> Value:
+def with_block_mask(attention: Value, device: Capabilities) -> Value:
     op = attention.op
     assert isinstance(op, ops.Attention)
     query, key, value, _, _ = op.split(attention.operands)

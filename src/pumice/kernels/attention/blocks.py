@@ -30,7 +30,7 @@ class QueryBlock:
         """`number` is among the `query_blocks`, and `shape` is the queries and the keys in a block."""
         self.k, self.op, (self.rows, self.columns) = k, op, shape
         self._query, key, _, _, start = op.split(operands)
-        self._operands, self._score_operands = operands, score_operands(op, operands)
+        self._operands, self.score_operands = operands, score_operands(op, operands)
         self.queries, self.keys = self._query.shape[-2], key.shape[-2]
         blocks, self.key_blocks = ceil_div(self.queries, self.rows), ceil_div(self.keys, self.columns)
         # Under a causal mask the last queries have the most to do, so they start first.
@@ -68,9 +68,9 @@ class QueryBlock:
     def needs_masking(self, first_key: Size, first_row: Size) -> Condition:
         """Whether `scores` may do more than scale, for the rows from `first_row` on."""
         k, end, reasons = self.k, self.k.integer(first_key + self.columns), []
-        if self.op.score_mods or self.op.cap or (self._score_operands and self.block_mask is None):
+        if self.op.score_mods or self.op.cap or (self.score_operands and self.block_mask is None):
             return None
-        if self._score_operands:
+        if self.score_operands:
             reasons.append(~self.is_all(Block.FULL, first_key))
         reasons += [end > limit for limit in self._limits(first_row)]
         return reduce(Register.__or__, reasons) if reasons else k.constant(BOOL, False)
@@ -96,7 +96,7 @@ class QueryBlock:
         scores = [
             score_of(self.op, dot, others)
             for dot, others in zip(
-                dots, self.entries(self._score_operands, len(dots), row, first_key), strict=True
+                dots, self.entries(self.score_operands, len(dots), row, first_key), strict=True
             )
         ]
         return self.within_limits(scores, row, first_key, -math.inf)

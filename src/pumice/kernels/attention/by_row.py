@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from functools import reduce
 
 from pumice.ir import DType, Index, Size, Value
-from pumice.ir.indexing import broadcast_index, unflatten
-from pumice.ir.ops import Attention
+from pumice.ir.indexing import broadcast_index, row_major, unflatten
+from pumice.ir.ops import Attention, PartialAttention
 from pumice.ir.size_classes import likely_at_most
 from pumice.ir.symbolic import ceil_div, hint, product
 from pumice.kernels.attention.base import AttentionAlgorithm
@@ -26,7 +26,7 @@ from pumice.kernels.attention.scores import (
 )
 from pumice.kernels.operands import Loader, Storer
 from pumice.kernels.reduce import power_of_two
-from pumice.kernels.registry import FixedAlgorithm, Problem, algorithm
+from pumice.kernels.registry import FixedAlgorithm, Layouts, Problem, algorithm
 from pumice.kernels.tensor_kernel import Condition, TensorKernel, all_of
 from pumice.kernels.vectors import Vector, element
 from pumice.spirv import F32, U32, Capabilities, Glsl, Register, all_reduce
@@ -53,7 +53,7 @@ class AttentionByRow(AttentionAlgorithm[None], FixedAlgorithm[Attention]):
 
     def rereads(self, value: Value, position: int) -> bool:
         """A single query stays in registers, so its rotary embedding needs no kernel of its own."""
-        return not (position == 0 and value.shape[-2] == 1) and super().rereads(value, position)
+        return not (position == 0 and value.operands[0].shape[-2] == 1) and super().rereads(value, position)
 
     def prologue_operands(
         self, value: Value, producers: Sequence[tuple[Value, ...]], device: Capabilities
@@ -64,6 +64,12 @@ class AttentionByRow(AttentionAlgorithm[None], FixedAlgorithm[Attention]):
         workgroup = _Workgroup(k, problem.op, problem.operands)
         workgroup.attend(NewKey(k, problem) if problem.prologue else None)
         workgroup.store_results(problem.store)
+
+
+@algorithm(PartialAttention)
+class PartialAttentionByRow(AttentionByRow):
+    def layouts(self, value: Value) -> Layouts:
+        return Layouts(row_major(value.rank))
 
 
 class _Workgroup:
@@ -79,7 +85,9 @@ class _Workgroup:
         is_busy = k.device.software or likely_at_most(4 * k.device.cores, product(rows))
         threads = 8 if k.device.software else k.device.reduction_threads(128 if is_busy else 512)
         self.keys_per_step = threads // self.threads_per_key
-        group, thread = k.launch(product(rows), threads, subgroups=True)
+        self.shares = op.shares if isinstance(op, PartialAttention) else 1
+        group, thread = k.launch(product(rows) * self.shares, threads, subgroups=True)
+        group, self.share = group // self.shares, group % self.shares
         self.key_slot, self.rank = thread // self.threads_per_key, thread % self.threads_per_key
         self.row = unflatten(group, rows)
         self.batch, self.sink = list(self.row[:-1]), sink_of(op, operands, self.row[:-1])
@@ -103,7 +111,8 @@ class _Workgroup:
             visible = visible - is_visible.to(U32)
         at_once = max(_VECTORS_IN_FLIGHT // len(self._own_vectors(self.key)), 1)
         step = at_once * self.keys_per_step
-        with k.loop(0, visible, step, trip_count=ceil_div(keys, step)) as first:
+        start, stride = k.integer(self.share * step), self.shares * step
+        with k.loop(start, visible, stride, trip_count=ceil_div(keys, stride)) as first:
             wanted = [
                 first + k.integer(iteration * self.keys_per_step + self.key_slot)
                 for iteration in range(at_once)
@@ -122,7 +131,7 @@ class _Workgroup:
 
     def _append(self, query: Vector, new: NewKey, is_visible: Register) -> None:
         """The first cluster attends to the new key. In the first head of a group, it also stores it."""
-        k, is_first = self.k, self.k.guard(self.key_slot, 1)[0]
+        k, is_first = self.k, self.k.guard(self.key_slot + self.share, 1)[0]
         key, value = (self._load(x, (*self.batch, 0)) for x in new.updates)
         (score,) = self._scores(query, [key], [new.place])
         counts = is_visible if is_first is None else is_visible & is_first
@@ -159,7 +168,7 @@ class _Workgroup:
     def store_results(self, store: Storer) -> None:
         k, own = self.k, self.row_max.get()
         (row_max,) = all_reduce(k, [own], max_of, self.keys_per_step, self.threads_per_key)
-        (correction,) = powers([own], row_max)
+        (correction,), row = powers([own], row_max), (*self.row[:-1], self.row[-1] + self.share)
         for number, (inside, position) in enumerate(self._own_vectors(self.value)):
             parts = [self.row_sum, *self.acc[number * self.count : (number + 1) * self.count]]
             row_sum, *acc = all_reduce(
@@ -169,9 +178,15 @@ class _Workgroup:
                 self.keys_per_step,
                 self.threads_per_key,
             )
-            scale = normalizer(self.op, row_sum, row_max, self.sink)
+            if self.shares == 1:
+                scale = normalizer(self.op, row_sum, row_max, self.sink)
+                acc = [x * scale for x in acc]
             with k.when(all_of(inside, k.guard(self.key_slot, 1)[0])):
-                store((*self.row, position), [x * scale for x in acc])
+                store((*row, position), acc)
+        if self.shares > 1:
+            with k.when(k.guard(self.key_slot + self.rank, 1)[0]):
+                for at, statistic in enumerate((row_max, row_sum), hint(self.value.shape[-1])):
+                    store((*row, at), [statistic])
 
     def _own_vectors(self, tensor: Loader) -> list[tuple[Condition, Size]]:
         """This thread's vectors of a row. One past the end has a clamped position, and a false condition."""

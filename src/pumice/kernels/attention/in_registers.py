@@ -13,6 +13,7 @@ from pumice.ir import DType, Size, Value
 from pumice.ir.ops import Attention
 from pumice.ir.symbolic import hint
 from pumice.kernels.attention.base import AttentionAlgorithm, has_fixed_widths, typical_sizes
+from pumice.kernels.attention.block_mask import SIDE
 from pumice.kernels.attention.blocks import KeyLoop, QueryBlock, query_blocks
 from pumice.kernels.attention.register_config import RegisterConfig, register_configs
 from pumice.kernels.attention.scores import max_of, normalizer, powers, scaled
@@ -29,7 +30,12 @@ from pumice.spirv import (
     Handle,
     Position,
     Register,
+    any_lane,
 )
+
+_MOST_RISE = 5
+"""A weight may reach e to this power, which half holds with room to spare."""
+_ROOMY_REGISTERS = 180
 
 
 @algorithm(Attention)
@@ -46,12 +52,13 @@ class FlashInRegisters(AttentionAlgorithm[RegisterConfig]):
     def priority(self, value: Value) -> int:
         return 3
 
-    def wants_fragment_layouts(self, value: Value) -> bool:
+    def wants_fragment_layouts(self, value: Value, device: Capabilities) -> bool:
         return True
 
     def configs(self, problem: Problem[Attention], device: Capabilities) -> Iterator[RegisterConfig]:
         query = problem.value.operands[0]
-        return register_configs(query.dtype, [hint(query.shape[-1])], hint(problem.value.shape[-1]), device)
+        every = register_configs(query.dtype, [hint(query.shape[-1])], hint(problem.value.shape[-1]), device)
+        return (x for x in every if x.keys <= SIDE or not problem.op.has_block_mask)  # more would skip less
 
     def cost(self, problem: Problem[Attention], config: RegisterConfig, device: Capabilities) -> float:
         return config.nanoseconds(typical_sizes(problem, device), hint(problem.value.shape[-1]), device)
@@ -63,26 +70,47 @@ class FlashInRegisters(AttentionAlgorithm[RegisterConfig]):
 
 
 class _Softmax:
-    """The state of one strip's online softmax."""
+    """The state of one strip's online softmax. As in FlashAttention-4, it is rescaled only when it must be.
+
+    So a row's weights are relative to a reference that may lie a little below its maximum.
+    """
 
     def __init__(self, strips: Strips) -> None:
         self._strips, k, config = strips, strips.k, strips.config
-        self.maxima = {row: k.variable(k.constant(F32, -math.inf)) for row in config.accumulator.rows}
-        self.sums = {row: k.variable(k.constant(F32, 0)) for row in self.maxima}
+        self.references = {row: k.variable(k.constant(F32, -math.inf)) for row in config.accumulator.rows}
+        self.sums = {row: k.variable(k.constant(F32, 0)) for row in self.references}
         """Each lane's own part, until the end."""
         self.acc = [k.variable(strips.matrices.zeros()) for _ in range(config.width // config.fragment.n)]
 
-    def add(self, scores: Elements, scale: float) -> tuple[list[Handle], list[Handle]]:
-        """The block's probabilities as operands, and the result so far, rescaled to the new maxima."""
-        strips, probabilities, corrections = self._strips, dict[Position, Register](), {}
-        for row, maximum in self.maxima.items():
-            own, old_max = {at: x for at, x in scores.items() if at[0] == row}, maximum.get()
-            maximum.set(row_max := strips.over_row(reduce(max_of, own.values(), old_max), max_of))
-            *weights, corrections[row] = powers([*own.values(), old_max], row_max, scale)
-            self.sums[row].set(reduce(Register.__add__, weights, self.sums[row].get() * corrections[row]))
+    def is_outgrown(self, scores: Elements, scale: float) -> Register:
+        """Whether one of this lane's scores is so far above its row's reference that that must rise."""
+        rises = (self._own_max(scores, row) - reference.get() for row, reference in self.references.items())
+        return reduce(max_of, rises) > _MOST_RISE / scale
+
+    def rescale(self, scores: Elements, scale: float) -> None:
+        """Raises the references to the rows' maxima."""
+        strips, corrections = self._strips, {}
+        for row, reference in self.references.items():
+            old_max = reference.get()
+            reference.set(row_max := strips.over_row(max_of(self._own_max(scores, row), old_max), max_of))
+            (corrections[row],) = powers([old_max], row_max, scale)
+            self.sums[row].set(self.sums[row].get() * corrections[row])
+        for acc in self.acc:
+            acc.set(strips.matrices.make_accumulator(list(self.scaled(acc.get(), corrections).values())))
+
+    def add(self, scores: Elements, scale: float) -> list[Handle]:
+        """The block's probabilities, as operands."""
+        probabilities = dict[Position, Register]()
+        for row, reference in self.references.items():
+            own = {at: x for at, x in scores.items() if at[0] == row}
+            weights = powers(list(own.values()), reference.get(), scale)
+            self.sums[row].set(reduce(Register.__add__, weights, self.sums[row].get()))
             probabilities.update(zip(own, weights, strict=True))
-        rescaled = (list(self.scaled(acc.get(), corrections).values()) for acc in self.acc)
-        return strips.as_operands(probabilities), list(map(strips.matrices.make_accumulator, rescaled))
+        return self._strips.as_operands(probabilities)
+
+    @staticmethod
+    def _own_max(scores: Elements, row: int) -> Register:
+        return reduce(max_of, (x for at, x in scores.items() if at[0] == row))
 
     def scaled(self, fragment: Handle, factors: Mapping[int, Register]) -> Elements:
         return {at: x * factors[at[0]] for at, x in self._strips.elements([fragment]).items()}
@@ -109,12 +137,18 @@ class _Workgroup:
         strips, loop = self.strips, KeyLoop(self.block, self._load_global)
         queries = strips.load(self.query, self.config.depths[0])
         with loop.each() as first_key:
+            self._prefetch_masks(first_key)
             strips.store_tiles()
             loop.prefetch()
-            scores = zip(
-                self.softmaxes, self._scores(strips.dots(queries, self.keys), first_key), strict=True
+            scores = list(
+                zip(self.softmaxes, self._scores(strips.dots(queries, self.keys), first_key), strict=True)
             )
-            probabilities, results = zip(*(x.add(own, self.late_scale) for x, own in scores), strict=True)
+            outgrown = reduce(Register.__or__, (x.is_outgrown(own, self.late_scale) for x, own in scores))
+            with self.k.when(any_lane(self.k, outgrown)):
+                for softmax, own in scores:
+                    softmax.rescale(own, self.late_scale)
+            probabilities = [x.add(own, self.late_scale) for x, own in scores]
+            results = [[acc.get() for acc in x.acc] for x in self.softmaxes]
             for softmax, row in zip(
                 self.softmaxes, strips.multiply(probabilities, self.values, results), strict=True
             ):
@@ -124,6 +158,18 @@ class _Workgroup:
     def _load_global(self, first_key: Size) -> None:
         self.keys.load_global(self.block.batch, first_key, 0)
         self.values.load_global(self.block.batch, self.first_column, first_key)
+
+    def _prefetch_masks(self, first_key: Size) -> None:
+        """Where every block reads them, and there are registers to spare."""
+        k, block, config = self.k, self.block, self.config
+        if block.block_mask is not None or config.registers(k.subgroup_size or 1) > _ROOMY_REGISTERS:
+            return
+        layout, (first_row, *_) = config.accumulator, self.strips.first_rows
+        firsts = range(0, config.keys, config.fragment.n)
+        own = [(row, first + column) for row, column in layout.positions for first in firsts]
+        with k.loads_only():
+            for positions, row, column in self.strips.runs(own, first_row):
+                block.entries(block.score_operands, len(positions), row, first_key + column)
 
     def _scores(self, dots: Sequence[Elements], first_key: Size) -> list[Elements]:
         """Most blocks lie at no edge, and branch around the masking."""
@@ -148,7 +194,7 @@ class _Workgroup:
             sums = {row: self.strips.over_row(x.get(), Register.__add__) for row, x in softmax.sums.items()}
             factors = {
                 row: normalizer(
-                    self.block.op, x, softmax.maxima[row].get(), self.block.sink(), self.late_scale
+                    self.block.op, x, softmax.references[row].get(), self.block.sink(), self.late_scale
                 )
                 for row, x in sums.items()
             }

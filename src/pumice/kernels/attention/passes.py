@@ -138,7 +138,7 @@ class PassInRegisters(_PassAlgorithm[RegisterConfig]):
     def priority(self, value: Value) -> int:
         return 1
 
-    def wants_fragment_layouts(self, value: Value) -> bool:
+    def wants_fragment_layouts(self, value: Value, device: Capabilities) -> bool:
         return True
 
     def configs(self, problem: Pass, device: Capabilities) -> Iterator[RegisterConfig]:

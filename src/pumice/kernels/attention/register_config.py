@@ -10,7 +10,7 @@ from pumice.kernels.matmul.heuristics import matrix_shapes
 from pumice.spirv import Capabilities, FragmentLayout, FragmentLayouts, MatrixShape
 
 # Subgroups, each one's fragments of queries, and the steps of keys in a block.
-_SHAPES = [(4, 2, 4), (8, 1, 4), (4, 1, 4), (4, 2, 2), (8, 1, 2), (4, 1, 2), (2, 1, 2), (8, 1, 1)]
+_SHAPES = [(4, 2, 4), (8, 1, 4), (4, 1, 4), (4, 2, 2), (8, 1, 2), (4, 1, 2), (2, 1, 2), (8, 1, 1), (4, 1, 8)]
 _SHAPES_ON_A_CPU = [(2, 1, 2), (2, 2, 1)]
 _MOST_PARTS = 6
 _OTHER_REGISTERS = 40

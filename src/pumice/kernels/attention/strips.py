@@ -1,7 +1,7 @@
 """A subgroup's strips of rows, which it keeps in cooperative matrices whose layouts are known."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 from pumice.ir import Size
@@ -104,7 +104,9 @@ class Strips:
             found.update(zip(moved, self.matrices.components(fragment, range(len(moved))), strict=True))
         return found
 
-    def runs(self, elements: Elements, first_row: Size) -> Iterator[tuple[list[Position], Size, Size]]:
+    def runs(
+        self, elements: Iterable[Position], first_row: Size
+    ) -> Iterator[tuple[list[Position], Size, Size]]:
         """The positions of neighbours in a row, with that row and their first column in the block."""
         layout = self.config.accumulator
         (down, across), count = corner(layout, self._lane), layout.vector_width

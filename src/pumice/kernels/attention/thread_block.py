@@ -32,6 +32,8 @@ _ROOMY = [
     (16, 8, 2, 4, 16),
     (16, 8, 1, 5, 16),
     (8, 32, 1, 4, 8),
+    (64, 2, 4, 5, 8),
+    (32, 4, 4, 3, 8),
 ]
 _LEAN = [
     (16, 16, 1, 2, 16),
@@ -66,8 +68,14 @@ class TiledConfig:
         (heads, queries, keys), scores, result = sizes, self.scores, self.result
         blocks, parts = math.ceil(keys / scores.block_n), math.ceil(width / result.block_n)
         steps = [(scores, math.ceil(depth / scores.block_k) * scores.block_k), (result, scores.block_n)]
+        # Its tiles come from the cache, so it waits about half as long at each step as a matmul does.
         each = (
-            nanoseconds(x, (heads * parts, queries, x.block_n, blocks * length), 0, device)
+            nanoseconds(
+                replace(x, block_k=2 * x.block_k),
+                (heads * parts, queries, x.block_n, blocks * length),
+                0,
+                device,
+            )
             for x, length in steps
         )
         return 0 if device.software else sum(each)

@@ -4,8 +4,9 @@ import math
 from dataclasses import replace
 
 from pumice.ir import Index, Order, Shape, Size, Value, ops
+from pumice.ir.graph import behind_views, source_order
 from pumice.ir.indexing import channels_last, unflatten
-from pumice.ir.symbolic import ceil_div, content, maximum, product
+from pumice.ir.symbolic import ceil_div, content, hint, maximum, product
 from pumice.kernels.conv.direct import has_narrow_groups
 from pumice.kernels.conv.summed_taps import with_nans_restored
 from pumice.kernels.conv.taps import Taps
@@ -34,12 +35,17 @@ class ImplicitGemm(GemmAlgorithm[ops.Conv]):
         """Vectors lie along the channels."""
         assert isinstance(value.op, ops.Conv)
         last = channels_last(value.rank)
+        if _sums_over_images(value):  # each operand's channels are then its first axis
+            first_last = (*range(1, value.rank), 0)
+            orders = [source_order(x, first_last) for x in value.operands]
+            return Layouts(last, viewed={at: order for at, order in enumerate(orders) if order})
         operands = dict.fromkeys(range(len(value.operands)), last)
         return Layouts(last, operands, writes_row_major=not value.op.input_dilation)
 
     def gemm(self, problem: Problem[ops.Conv]) -> Gemm:
         (x, weight, *_), store, op = problem.operands, problem.store, problem.op
-        shape = GemmShape(problem.value)
+        a_k_major, b_k_major = (y.shape[0] == 1 or y.order[-1] != 0 for y in (x, weight))
+        shape = GemmShape(problem.value, images_fastest=not a_k_major)
         taps, inputs, outputs = shape.taps, weight.shape[1], shape.n
 
         def in_x(k: TensorKernel, batch: Size, row: Size, position: Size) -> tuple[Condition, Index]:
@@ -66,7 +72,8 @@ class ImplicitGemm(GemmAlgorithm[ops.Conv]):
             exists, (*_, channel) = shape.along_k(k, batch, position)
             return exists, (image, group * inputs + channel, *pixel)
 
-        a, b = GemmOperand(x, in_x, True, inputs), GemmOperand(weight, in_weight, True, inputs)
+        a = GemmOperand(x, in_x, a_k_major, inputs if a_k_major else x.shape[0])
+        b = GemmOperand(weight, in_weight, b_k_major, inputs if b_k_major else outputs)
         if reads_along_pixels(problem.core[0]) and _has_pixels_fastest(x.order):
             a = GemmOperand(x, in_pixels, False, product(x.shape[2:]))
         gemm = Gemm(shape.batch, shape.m, shape.n, shape.k, a, b, store, in_result, shape.reaches)
@@ -82,12 +89,13 @@ class ImplicitGemm(GemmAlgorithm[ops.Conv]):
 class GemmShape:
     """A convolution's sizes as a batched GEMM, with a batch for each slice of K, group and phase."""
 
-    def __init__(self, conv: Value) -> None:
+    def __init__(self, conv: Value, images_fastest: bool = False) -> None:
         op, (x, weight) = conv.op, conv.operands[:2]
         assert isinstance(op, ops.Conv)
         self.taps = taps = Taps(op)
         self._batches: Shape = (op.splits, op.groups, *taps.phases)
         self._rows: Shape = (x.shape[0], *map(ceil_div, conv.shape[2:], taps.phases))
+        self._row_order = (*range(1, len(self._rows)), 0) if images_fastest else None
         self._terms: Shape = (*taps.size, weight.shape[1])
         self.batch, self.m = product(self._batches), product(self._rows)
         self.n, self.k = weight.shape[0] // op.groups, product(self._terms)
@@ -100,7 +108,7 @@ class GemmShape:
 
     def of_row(self, row: Size) -> Index:
         """The image, and the place among its phase's pixels."""
-        return unflatten(row, self._rows)
+        return unflatten(row, self._rows, self._row_order)
 
     def along_k(self, k: TensorKernel, batch: Size, position: Size) -> tuple[Condition, Index]:
         """Whether there is a term at `position` of the batch's slice, and its tap and channel."""
@@ -135,6 +143,13 @@ def reads_along_pixels(conv: Value) -> bool:
     steps = {*window.size, *window.stride, *conv.op.input_dilation, *conv.op.repeats}
     is_matmul = steps == {1} and not any(window.padding) and conv.shape[2:] == space
     return is_matmul and content(product(space)) % 4 == 0
+
+
+def _sums_over_images(conv: Value) -> bool:
+    """Whether it looks like a weight's gradient, in which a batch has swapped places with the channels."""
+    are_views = all(isinstance(x.op, ops.View) for x in conv.operands)
+    is_large = hint(product(conv.operands[1].shape[2:])) > hint(product(conv.shape[2:]))
+    return are_views and is_large and not isinstance(behind_views(conv.operands[1]).op, ops.Constant)
 
 
 def _cropped(k: TensorKernel, store: Storer) -> Storer:

@@ -29,6 +29,8 @@ class GemmConfig:
     """Subgroups keep multiplying while the tiles are replaced. For large tiles, with one to a core."""
     packed: bool = False
     """Threads take dot products of pairs of float16, which needs both operands to be K-major."""
+    from_registers: bool = False
+    """The epilogue does not pass through shared memory, which needs the accumulators' layout."""
 
     @property
     def fragment(self) -> MatrixShape:
@@ -72,7 +74,7 @@ class GemmConfig:
         return self.strip_rows * pitch(self.block_n // 4) * self.workers[2]
 
     def shared_vec4s(self, gemm: Gemm) -> int:
-        return max(self.operand_vec4s(gemm) * self.buffers, self.strip_vec4s)
+        return max(self.operand_vec4s(gemm) * self.buffers, 0 if self.from_registers else self.strip_vec4s)
 
     def fits(self, gemm: Gemm, device: Capabilities) -> bool:
         threads = self.threads(device)

@@ -4,8 +4,7 @@ Only A passes through shared memory. A sum may be taken in any order, and B's co
 are renumbered until what a lane holds of its fragments lies together in memory. That needs no prepacking.
 """
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product
 
@@ -14,13 +13,14 @@ from pumice.ir.symbolic import ceil_div, content
 from pumice.kernels.fragments import corner
 from pumice.kernels.matmul import heuristics
 from pumice.kernels.matmul.config import GemmConfig
+from pumice.kernels.matmul.from_registers import RegisterEpilogue, holds_no_copies, renumbered, renumbering
 from pumice.kernels.matmul.gemm import TiledGemm
 from pumice.kernels.matmul.grid import launch_tiles
 from pumice.kernels.matmul.problem import Gemm
 from pumice.kernels.matmul.tile import PrefetchedTile, Tile
 from pumice.kernels.registry import Problem, algorithm
-from pumice.kernels.tensor_kernel import TensorKernel, all_of
-from pumice.kernels.vectors import element, widest_vector
+from pumice.kernels.tensor_kernel import TensorKernel
+from pumice.kernels.vectors import element
 from pumice.spirv import (
     VEC4,
     Capabilities,
@@ -48,20 +48,18 @@ class DirectGemm(TiledGemm):
         return is_half and device.many_registers and content(value.operands[0].shape[-1]) % 8 == 0
 
     def priority(self, value: Value) -> int:
-        """It has no fitted cost, so only tuning chooses it."""
+        """It is seldom faster, so only tuning chooses it."""
         return -1
 
-    def wants_fragment_layouts(self, value: Value) -> bool:
+    def wants_fragment_layouts(self, value: Value, device: Capabilities) -> bool:
         return True
 
     def configs(self, problem: Problem[ops.Matmul], device: Capabilities) -> list[GemmConfig]:
         matrix = heuristics.matrix_shapes(device, DType.FLOAT16)[0]
         if len(problem.core) > 1 or (layouts := dict(device.fragment_layouts).get(matrix)) is None:
             return []
-        gemm, a, b = self.gemm(problem), _renumbering(layouts.a, 1), _renumbering(layouts.b.transposed, 1)
-        if not (
-            gemm.a.k_major and gemm.b.k_major and a == b and all(map(any, layouts.accumulator.lane_bits))
-        ):
+        gemm, a, b = self.gemm(problem), renumbering(layouts.a, 1), renumbering(layouts.b.transposed, 1)
+        if not (gemm.a.k_major and gemm.b.k_major and a == b and holds_no_copies(layouts.accumulator)):
             return []
         every = (
             GemmConfig(m * along_m * matrix.m, n * along_n * matrix.n, step, (along_m, along_n, 1), matrix)
@@ -81,18 +79,6 @@ class DirectGemm(TiledGemm):
         workgroup.store_results()
 
 
-def _renumbering(layout: FragmentLayout, fragments: int) -> dict[int, int]:
-    """Where each bit of a column in so many fragments goes in memory. A lane's own bits go lowest."""
-    own, others = ([x for _, x in bits if x] for bits in (layout.component_bits, layout.lane_bits))
-    width = 1 << len(own) + len(others)
-    own = sorted(own) + [width << bit for bit in range(fragments.bit_length() - 1)]
-    return {bit: 1 << place for place, bit in enumerate(own + sorted(others))}
-
-
-def _renumbered(numbering: Mapping[int, int], column: Size) -> Size:
-    return sum(column // bit % 2 * to for bit, to in numbering.items())
-
-
 def _fragments_per_load(layout: FragmentLayout) -> int:
     """Along K, for a lane to hold a whole vec4 of each row."""
     return max(8 // len(layout.columns), 1)
@@ -107,7 +93,7 @@ class _Workgroup:
     def __init__(self, k: TensorKernel, gemm: Gemm, config: GemmConfig) -> None:
         self.k, self.gemm, self.config, one = k, gemm, config, config.fragment
         layouts = dict(k.device.fragment_layouts)[one]
-        self.a, self.b, self.accumulator = layouts.a, layouts.b.transposed, layouts.accumulator
+        self.a, self.b = layouts.a, layouts.b.transposed
         self.batch, self.first_row, first_column = launch_tiles(k, gemm, config)
         self.matrices, lanes = Matrices(k, one), k.device.subgroup_size or 1
         thread, (along_m, along_n, _) = k.bind(k.local_index, k.threads), config.fragments
@@ -118,10 +104,8 @@ class _Workgroup:
         self.rows = [(row * along_m + at) * one.m for at in range(along_m)]
         self.first_column = first_column + column * along_n * one.n
         self.fragments_per_load = _fragments_per_load(self.a)
-        self.along_k, self.along_n = (
-            _renumbering(self.a, self.fragments_per_load),
-            _renumbering(self.accumulator, along_n),
-        )
+        self.along_k = renumbering(self.a, self.fragments_per_load)
+        self.epilogue = RegisterEpilogue(k, gemm, layouts.accumulator, along_n)
         self.offsets = range(0, config.block_k, self.fragments_per_load * one.k)
         self.steps = ceil_div(gemm.k, config.block_k)
 
@@ -163,7 +147,7 @@ class _Workgroup:
         """The row, and the place along K, of each that a lane holds of one load's fragments."""
         down, across = corner(layout, self.lane)
         for row, at in product(layout.rows, range(0, self.fragments_per_load * len(layout.columns), 8)):
-            yield down + row, _renumbered(self.along_k, across) + at
+            yield down + row, renumbered(self.along_k, across) + at
 
     def _components(self, layout: FragmentLayout, words: Sequence[Register]) -> Iterator[list[Register]]:
         """Each fragment's, from the words of `_vec4s`."""
@@ -185,7 +169,7 @@ class _Workgroup:
     def _load_b(self, position: Size) -> list[Register]:
         k, gemm, words = self.k, self.gemm, []
         for fragment, (row, at) in product(range(self.config.fragments[1]), self._vec4s(self.b)):
-            column = self.first_column + _renumbered(self.along_n, fragment * self.config.fragment.n + row)
+            column = self.first_column + self.epilogue.column_of(fragment * self.config.fragment.n + row)
             inside, vector = k.guard((position + at) // 8, gemm.k // 8)
             _, index = gemm.b.locate(k, self.batch, k.clamp(column, gemm.n), vector * 8 + element(8))
             words += k.choose(inside, partial(self._words, index), [k.u32(0)] * 4)
@@ -201,31 +185,7 @@ class _Workgroup:
         return list(zip(*(map(self.matrices.make_b, column) for column in columns), strict=True))
 
     def store_results(self) -> None:
-        k, gemm, layout = self.k, self.gemm, self.accumulator
-        down, across = corner(layout, self.lane)
-        first, own = (
-            self.first_column + _renumbered(self.along_n, across),
-            self.config.fragments[1] * len(layout.columns),
-        )
-        count = math.gcd(widest_vector(own, gemm.store.itemsize), content(gemm.n))
-        for first_row, line in zip(self.rows, self.acc, strict=True):
-            held = [
-                dict(
-                    zip(
-                        layout.positions,
-                        self.matrices.components(acc.get(), range(len(layout.positions))),
-                        strict=True,
-                    )
-                )
-                for acc in line
-            ]
-            for row in layout.rows:
-                results = [fragment[row, column] for fragment in held for column in layout.columns]
-                in_rows, at_row = k.guard(self.first_row + first_row + down + row, gemm.m)
-                for at in range(0, own, count):
-                    inside, vector = k.guard((first + at) // count, gemm.n // count)
-                    with k.when(all_of(in_rows, inside)):
-                        gemm.store(
-                            gemm.locate(self.batch, at_row, vector * count + element(count)),
-                            results[at : at + count],
-                        )
+        one, acc = self.config.fragment, [[x.get() for x in line] for line in self.acc]
+        rows = tuple(self.first_row + row for row in self.rows)
+        columns = tuple(self.first_column + at * one.n for at in range(len(acc[0])))
+        self.epilogue.store(self.matrices, acc, self.batch, rows, columns)

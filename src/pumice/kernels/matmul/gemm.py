@@ -1,7 +1,7 @@
 """Tiled GEMM through shared memory, on cooperative matrices or in registers, for operands in any layout."""
 
 from pumice.ir import DType, Index, Size, Value, ops
-from pumice.ir.indexing import row_major, unflatten
+from pumice.ir.indexing import axes, row_major, unflatten
 from pumice.ir.symbolic import product
 from pumice.kernels.matmul import heuristics
 from pumice.kernels.matmul.config import GemmConfig
@@ -20,6 +20,11 @@ class GemmAlgorithm(Algorithm[Primitive, GemmConfig]):
 
     def supports(self, value: Value, device: Capabilities) -> bool:
         return value.dtype.arithmetic is DType.FLOAT32
+
+    def wants_fragment_layouts(self, value: Value, device: Capabilities) -> bool:
+        """For the epilogue. On a CPU it would gain nothing, and take longer to compile."""
+        has_matrices = bool(heuristics.matrix_shapes(device, value.operands[0].dtype))
+        return has_matrices and device.many_registers and not device.software
 
     def configs(self, problem: Problem[Primitive], device: Capabilities) -> list[GemmConfig]:
         if len(problem.core) > 1:
@@ -68,5 +73,13 @@ class TiledGemm(GemmAlgorithm[ops.Matmul]):
 def matmul_layouts(matmul: Value) -> Layouts:
     """A weight is prepacked K-major, which GEMV needs. So prefill and decode can share one copy of it."""
     b = matmul.operands[1]
+    if b.rank == 3 and isinstance(b.op, ops.View) and _is_sliced_along_k(b, b.op.index):
+        return Layouts(row_major(matmul.rank), viewed={1: (1, 0)})
     is_weight = isinstance(b.op, ops.Constant) and b.rank == 2
     return Layouts(row_major(matmul.rank), {1: (1, 0)} if is_weight else {})
+
+
+def _is_sliced_along_k(view: Value, index: Index) -> bool:
+    """Whether it is a weight as split-K views it."""
+    (split, position, column), weight = axes(view.shape), view.operands[0]
+    return isinstance(weight.op, ops.Constant) and index == (split * view.shape[1] + position, column)

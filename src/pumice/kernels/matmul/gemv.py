@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial, reduce
+from typing import TypeAlias
 
 from pumice.ir import DType, Index, Shape, Size, Value, ops
 from pumice.ir.graph import behind_views
@@ -11,6 +12,7 @@ from pumice.ir.indexing import axes, broadcast_index, unflatten
 from pumice.ir.size_classes import surely_at_most, typical
 from pumice.ir.symbolic import ceil_div, content, hint, product
 from pumice.kernels.matmul.gemm import matmul_layouts
+from pumice.kernels.matmul.matrix_gemv import MatrixGemv, MatrixGemvConfig, matrix_configs, may_use_matrices
 from pumice.kernels.matmul.shared_row import SharedRow, can_share_row
 from pumice.kernels.operands import Indexed, Quantized
 from pumice.kernels.reduce import power_of_two
@@ -23,6 +25,8 @@ _MOST_ROWS = 8
 _THREADS = 256
 _THREADS_PER_CORE = 768
 """Fewer would leave a core too few loads in flight."""
+_LONG_ROW = 1024
+"""In vectors. Loading so much of A for each column would take as long as the matrix does."""
 _OTHER_SHAPES = [(1, 2), (1, 4), (2, 1), (2, 2), (2, 4), (4, 1), (4, 2)]
 """The columns and loads in flight that tuning tries."""
 _MOST_COLUMNS_WITH_PROLOGUE = 1 << 15
@@ -43,6 +47,9 @@ class GemvConfig:
     threads: int
 
 
+AnyConfig: TypeAlias = GemvConfig | MatrixGemvConfig
+
+
 def has_few_rows(matmul: Value) -> bool:
     a, b = matmul.operands
     m = product(a.shape[:-1])
@@ -60,7 +67,7 @@ def is_weight_gemv(matmul: Value) -> bool:
     return has_few_rows(matmul) and is_weight and matmul.shape[-1] != 1
 
 
-class GemvAlgorithm(Algorithm[Primitive, GemvConfig]):
+class GemvAlgorithm(Algorithm[Primitive, AnyConfig]):
     """For any primitive whose batches each multiply a few rows by a matrix of the second operand."""
 
     def batches(self, value: Value) -> Shape:
@@ -71,9 +78,21 @@ class GemvAlgorithm(Algorithm[Primitive, GemvConfig]):
         """Where the batch's matrix lies in the second operand of `value`, one of the core's."""
         return ()
 
-    def configs(self, problem: Problem[Primitive], device: Capabilities) -> list[GemvConfig]:
-        b, batches = problem.operands[1], self.batches(problem.value)
-        m = _most_rows(product(problem.value.shape[len(batches) : -1]))
+    def rows(self, value: Value) -> int:
+        return _most_rows(product(value.shape[len(self.batches(value)) : -1]))
+
+    def wants_fragment_layouts(self, value: Value, device: Capabilities) -> bool:
+        return may_use_matrices(value, self.rows(value), device)
+
+    def configs(self, problem: Problem[Primitive], device: Capabilities) -> list[AnyConfig]:
+        is_able = self.wants_fragment_layouts(problem.value, device)
+        on_matrices = matrix_configs(problem, self.batches(problem.value), device) if is_able else []
+        scalar = self._scalar_configs(problem, device)
+        is_narrow = self.rows(problem.value) <= 2 and on_matrices and not on_matrices[0].fills_the_cores
+        return [*scalar, *on_matrices] if is_narrow else [*on_matrices, *scalar]
+
+    def _scalar_configs(self, problem: Problem[Primitive], device: Capabilities) -> list[GemvConfig]:
+        b, batches, m = problem.operands[1], self.batches(problem.value), self.rows(problem.value)
         bits = b.source.format.bits if isinstance(b.source, Quantized) else 8 * b.type.dtype.itemsize
         width = min(power_of_two(8 * ACCESS_BYTES // bits), 32 if m <= 2 else 16)
         if device.software:
@@ -87,12 +106,21 @@ class GemvAlgorithm(Algorithm[Primitive, GemvConfig]):
         # A second column shares the loads of A, which matter once they outweigh those of the matrix.
         columns = 2 if bits < 16 or m > 1 else 1
         threads_wanted = device.cores * (_THREADS_PER_CORE if bits < 16 else 8 * _THREADS_PER_CORE)
-        least, most = (2, 4) if bits >= 16 else (1, bits // 2)
+        if bits >= 16 and m == 1 and vectors >= _LONG_ROW and not problem.prologue:
+            columns = 4
+        # Each workgroup repeats a prologue, so there are fewer.
+        least, most = (
+            (4 if problem.prologue else 2, 4) if bits >= 16 else (1, power_of_two(bits // 2 + 1) // 2)
+        )
         n = typical(product(batches) * b.shape[-1], [4096])
         loads = power_of_two(vectors * n // (columns * threads_wanted) + 1) // 2
         return [config(*x) for x in dict.fromkeys([(columns, min(max(loads, least), most)), *_OTHER_SHAPES])]
 
-    def emit(self, k: TensorKernel, problem: Problem[Primitive], config: GemvConfig) -> None:
+    def emit(self, k: TensorKernel, problem: Problem[Primitive], config: AnyConfig) -> None:
+        if isinstance(config, MatrixGemvConfig):
+            gemv = MatrixGemv(k, problem, config, self.batches(problem.value), self.rows(problem.value))
+            gemv.emit(partial(self.matrix, k, problem))
+            return
         length, n = problem.operands[1].shape[-2:]
         count, per_column = math.gcd(config.vector_width, content(length)), config.threads_per_column
         block_n = math.gcd(max(config.columns // len(problem.core), 1), content(n))
@@ -203,7 +231,7 @@ class Gemv(GemvAlgorithm[ops.Matmul]):
         suits = is_weight_gemv(value) and isinstance(n, int) and 0 < n <= _MOST_COLUMNS_WITH_PROLOGUE
         return (0,) if suits and _will_be_k_major(b) and can_share_row(a, producers[0], device) else ()
 
-    def configs(self, problem: Problem[ops.Matmul], device: Capabilities) -> list[GemvConfig]:
+    def configs(self, problem: Problem[ops.Matmul], device: Capabilities) -> list[AnyConfig]:
         is_k_major = problem.operands[1].is_faster(-2, than=-1)
         is_committed = len(problem.core) > 1 or problem.prologue
         return super().configs(problem, device) if is_k_major or is_committed else []

@@ -3,29 +3,33 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn, cast
 
-from pumice.ir import DType
+from pumice.ir import DType, TensorType
 from pumice.ir.size_classes import is_guarded, likely_at_most
 from pumice.ir.symbolic import hint, minimum
 from pumice.kernels.matmul.config import GemmConfig
-from pumice.kernels.matmul.problem import Gemm
+from pumice.kernels.matmul.from_registers import holds_no_copies
+from pumice.kernels.matmul.problem import Gemm, GemmOperand
+from pumice.kernels.operands import Loader, Storer
 from pumice.spirv import Capabilities, MatrixShape
 
-# A subgroup's fragments (along M, N, K), the grid of subgroups, prefetch (0 overlaps) and buffers.
+# A subgroup's fragments (along M, N, K), the grid of subgroups, prefetch (negative overlaps) and buffers.
 # Sides that are no power of two let the tiles fill the cores evenly. The last of each list is the least code.
 _COOPERATIVE = [
-    ((3, 3, 4), (4, 3, 1), 0, 1),
-    ((3, 3, 4), (3, 4, 1), 0, 1),
-    ((4, 3, 4), (2, 4, 1), 0, 1),
-    ((3, 4, 4), (4, 2, 1), 0, 1),
-    ((4, 2, 4), (2, 4, 1), 0, 1),
-    ((4, 2, 4), (4, 2, 1), 0, 1),
-    ((2, 3, 4), (4, 2, 1), 0, 1),
+    ((3, 3, 4), (3, 4, 1), -1, 1),
+    ((3, 3, 4), (4, 3, 1), -1, 1),
+    ((4, 3, 4), (2, 4, 1), -1, 1),
+    ((3, 4, 4), (4, 2, 1), -1, 1),
+    ((2, 5, 4), (4, 2, 1), -1, 1),
+    ((5, 2, 4), (2, 4, 1), -1, 1),
+    ((4, 2, 4), (2, 4, 1), -1, 1),
+    ((4, 2, 4), (4, 2, 1), -1, 1),
+    ((2, 3, 4), (4, 2, 1), -1, 1),
     ((2, 2, 4), (4, 2, 1), 1, 1),
     ((2, 2, 4), (2, 2, 1), 1, 1),
-    ((3, 2, 4), (2, 2, 2), 0, 1),
-    ((2, 3, 4), (2, 2, 2), 0, 1),
+    ((3, 2, 4), (2, 2, 2), -1, 1),
+    ((2, 3, 4), (2, 2, 2), -1, 1),
     ((2, 2, 4), (2, 2, 2), 2, 1),
     ((2, 3, 2), (2, 1, 4), 2, 1),
     ((2, 2, 2), (2, 1, 4), 3, 1),
@@ -72,8 +76,10 @@ class _Costs(NamedTuple):
     barrier: float
 
 
-_COOPERATIVE_COSTS = _Costs(0.000212, 0.0031, 0.0126, 0.137, 80, 207, 228, 0.0094, 13.5)
+_COOPERATIVE_COSTS = _Costs(0.000253, 0.0041, 0.0095, 0.173, 128, 92, 28, 0.0039, 15.7)
 _REGISTER_COSTS = _Costs(0.0018, 0.0046, 0, 0.17, 0, 707, 0, 0.00027, 233)
+_FROM_REGISTERS = 2 / 3
+"""Of the time of an epilogue through shared memory."""
 _REGISTERS_PER_CORE = 1 << 16
 
 
@@ -81,13 +87,19 @@ def configs(gemm: Gemm, device: Capabilities) -> list[GemmConfig]:
     """Those that fit the device, from the largest tile to the smallest."""
     for shape in matrix_shapes(device, gemm.dtype):
         least = GemmConfig(shape.m, shape.n, shape.k, (1, 1, 1), shape)
-        for choices in _cooperative(shape, device), [least]:
+        for choices in (_with_epilogue(x, gemm, device) for x in _cooperative(shape, device)), [least]:
             if fitting := [config for config in choices if config.fits(gemm, device)]:
                 return fitting
     in_registers = _IN_REGISTERS if device.many_registers else map(_lean, _IN_REGISTERS)
     packed = device.half_dot_product and gemm.dtype is DType.FLOAT16 and gemm.a.k_major and gemm.b.k_major
     every = (replace(config, packed=packed) for config in in_registers)
     return [config for config in every if config.fits(gemm, device)]
+
+
+def _with_epilogue(config: GemmConfig, gemm: Gemm, device: Capabilities) -> GemmConfig:
+    layouts = dict(device.fragment_layouts).get(config.fragment)
+    is_known = layouts is not None and holds_no_copies(layouts.accumulator)
+    return replace(config, from_registers=is_known and gemm.b.k_major and config.workers[2] == 1)
 
 
 def _lean(config: GemmConfig) -> GemmConfig:
@@ -101,7 +113,7 @@ def _lean(config: GemmConfig) -> GemmConfig:
 def _cooperative(shape: MatrixShape, device: Capabilities) -> Iterator[GemmConfig]:
     for fragments, workers, prefetch, buffers in _COOPERATIVE if device.many_registers else _LEAN_COOPERATIVE:
         m, n, k = (a * b * c for a, b, c in zip(fragments, workers, (shape.m, shape.n, shape.k), strict=True))
-        yield GemmConfig(m, n, k, workers, shape, max(prefetch, 1), buffers, overlapped=prefetch == 0)
+        yield GemmConfig(m, n, k, workers, shape, abs(prefetch), buffers, overlapped=prefetch < 0)
 
 
 def _typical_sizes(gemm: Gemm, device: Capabilities) -> list[int]:
@@ -124,6 +136,18 @@ def estimate(config: GemmConfig, gemm: Gemm, device: Capabilities) -> float:
     return nanoseconds(config, _typical_sizes(gemm, device), loaded, device)
 
 
+def least_nanoseconds(sizes: Sequence[int], dtype: DType, device: Capabilities) -> float:
+    """Of the best tile, before there is a kernel: the operands are taken to be K-major."""
+    operand = GemmOperand(Loader(TensorType(dtype, ()), (), _unused, _unused), _unused, True, 0)
+    batch, m, n, k = sizes
+    gemm = Gemm(batch, m, n, k, operand, operand, cast(Storer, None), _unused)
+    return min(estimate(config, gemm, device) for config in configs(gemm, device))
+
+
+def _unused(*_: object) -> NoReturn:
+    raise AssertionError("an estimate emits no code")
+
+
 def nanoseconds(config: GemmConfig, sizes: Sequence[int], loaded: int, device: Capabilities) -> float:
     """Less what every configuration takes, for a batch, M, N and K, with so many elements `loaded` along K.
 
@@ -143,7 +167,8 @@ def nanoseconds(config: GemmConfig, sizes: Sequence[int], loaded: int, device: C
     work = padded_k * (area * costs.mma + fragment_reads * costs.shared_read + loaded * costs.store_shared)
     waiting = steps * (costs.step + costs.load_latency / config.prefetch) + costs.start
     traffic = groups * padded_k * edge / device.cores * costs.traffic
-    computing = per_core * (work + area * along_k * costs.epilogue + steps * costs.barrier)
+    epilogue = area * along_k * costs.epilogue * (_FROM_REGISTERS if config.from_registers else 1)
+    computing = per_core * (work + epilogue + steps * costs.barrier)
     return computing * device.slowness.arithmetic + waves * waiting + traffic * device.slowness.memory
 
 

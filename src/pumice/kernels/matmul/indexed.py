@@ -84,7 +84,7 @@ def _layouts(matmul: Value) -> Layouts:
     if not is_weight or inner not in index:
         return Layouts(result)
     order = sorted(range(weight.rank), key=lambda axis: index[axis] == inner)
-    return Layouts(result, viewed_weights={1: tuple(order)})
+    return Layouts(result, viewed={1: tuple(order)})
 
 
 @expands(ops.IndexedMatmul, Stage.UNFUSE)

@@ -4,6 +4,7 @@ from pumice.ir import Size
 from pumice.ir.symbolic import at_most, ceil_div
 from pumice.kernels.matmul.config import GemmConfig
 from pumice.kernels.matmul.epilogue import Epilogue
+from pumice.kernels.matmul.from_registers import RegisterEpilogue
 from pumice.kernels.matmul.grid import launch_tiles
 from pumice.kernels.matmul.problem import Gemm
 from pumice.kernels.matmul.tile import PrefetchedTile, Tile
@@ -13,42 +14,45 @@ from pumice.spirv import VEC4, Shared
 
 
 def emit_gemm(k: TensorKernel, gemm: Gemm, config: GemmConfig) -> None:
+    if config.from_registers:
+        _emit_from_registers(k, gemm, config)
+        return
     workgroup = _Workgroup(k, gemm, config)
     epilogue = Epilogue(
         k, gemm, workgroup.worker, workgroup.shared, (workgroup.batch, workgroup.row, workgroup.column)
     )
     epilogue.prefetch_if_few()
-    if config.overlapped and not at_most(workgroup.steps, 1):
-        workgroup.accumulate_overlapped()
-    else:
-        workgroup.accumulate()
+    workgroup.accumulate()
     epilogue.store()
 
 
+def _emit_from_registers(k: TensorKernel, gemm: Gemm, config: GemmConfig) -> None:
+    layout = dict(k.device.fragment_layouts)[config.fragment].accumulator
+    epilogue = RegisterEpilogue(k, gemm, layout, config.fragments[1])
+    workgroup = _Workgroup(k, gemm, config, epilogue)
+    worker = workgroup.worker
+    assert isinstance(worker, SubgroupWorker)
+    rows = tuple(workgroup.row + x for x in worker.rows)
+    columns = tuple(workgroup.column + x for x in worker.columns)
+    epilogue.prefetch_if_few(workgroup.batch, rows, columns)
+    workgroup.accumulate()
+    acc = [[x.get() for x in line] for line in worker.acc]
+    epilogue.store(worker.matrices, acc, workgroup.batch, rows, columns)
+
+
 class _Workgroup:
-    def __init__(self, k: TensorKernel, gemm: Gemm, config: GemmConfig) -> None:
+    def __init__(
+        self, k: TensorKernel, gemm: Gemm, config: GemmConfig, epilogue: RegisterEpilogue | None = None
+    ) -> None:
         self.k, self.gemm, self.config = k, gemm, config
-        cooperative = config.matrix is not None
+        group, reorder = (epilogue.group, [epilogue.column_of]) if epilogue else (1, [])
         self.batch, self.row, self.column = launch_tiles(k, gemm, config)
-        self.worker = SubgroupWorker(k, config) if cooperative else ThreadWorker(k, config)
+        self.worker = SubgroupWorker(k, config, group) if config.matrix else ThreadWorker(k, config)
         self.shared = Shared(k, VEC4, config.shared_vec4s(gemm))
+        storage = config.shared_dtype, config.matrix is not None
         self.tiles = [
-            Tile(
-                k,
-                gemm.a,
-                (config.block_m, config.block_k),
-                (gemm.m, gemm.k),
-                config.shared_dtype,
-                cooperative,
-            ),
-            Tile(
-                k,
-                gemm.b,
-                (config.block_n, config.block_k),
-                (gemm.n, gemm.k),
-                config.shared_dtype,
-                cooperative,
-            ),
+            Tile(k, gemm.a, (config.block_m, config.block_k), (gemm.m, gemm.k), *storage),
+            Tile(k, gemm.b, (config.block_n, config.block_k), (gemm.n, gemm.k), *storage, *reorder),
         ]
         self.steps = ceil_div(gemm.k, config.block_k)
         # Each step's loads are issued `prefetch` steps early, and wait in these registers.
@@ -57,32 +61,35 @@ class _Workgroup:
             self._load_global(slot, slot)
 
     def accumulate(self) -> None:
+        is_overlapped = self.config.overlapped and not at_most(self.steps, self.config.prefetch)
+        if is_overlapped:
+            self._store_shared(0, 0)
+            self.k.barrier()
         k, stages = self.k, self.config.prefetch
-        for iteration in k.each(ceil_div(self.steps, stages), unroll=1):
+        for iteration in k.each(ceil_div(self.steps, stages), unroll=0 if is_overlapped else 1):
             for slot in range(stages):
                 step = iteration * stages + slot
                 with k.when(all_of(k.guard(step, self.steps)[0], self._has_terms(step))):
-                    self._store_shared(slot, step)
-                    k.barrier()
-                    self._load_global(slot, step + stages)
-                    self.worker.multiply(*self._tiles_of(step))
+                    (self._overlapped_step if is_overlapped else self._step)(slot, step)
 
-    def accumulate_overlapped(self) -> None:
-        """Each step loads the next tiles first, and stores them to shared memory behind its last MMAs."""
-        k, worker = self.k, self.worker
-        assert isinstance(worker, SubgroupWorker) and self.config.prefetch == 1
-        self._store_shared(0, 0)
+    def _step(self, slot: int, step: Size) -> None:
+        self._store_shared(slot, step)
+        self.k.barrier()
+        self._load_global(slot, step + self.config.prefetch)
+        self.worker.multiply(*self._tiles_of(step))
+
+    def _overlapped_step(self, slot: int, step: Size) -> None:
+        """It loads later tiles first, and stores the next ones to shared memory behind its last MMAs."""
+        k, worker, stages = self.k, self.worker, self.config.prefetch
+        assert isinstance(worker, SubgroupWorker)
+        self._load_global(slot, k.clamp(step + stages, self.steps))
+        fragments = worker.load(*self._tiles_of(step), worker.k_offsets[0])
+        for k_offset in worker.k_offsets[1:]:
+            fragments, earlier = worker.load(*self._tiles_of(step), k_offset), fragments
+            worker.multiply_accumulate(earlier)
+        self._store_shared((slot + 1) % stages, step + 1)
+        worker.multiply_accumulate(fragments)
         k.barrier()
-        for step in k.each(self.steps, unroll=0):
-            with k.when(self._has_terms(step)):
-                self._load_global(0, k.clamp(step + 1, self.steps))
-                fragments = worker.load(*self._tiles_of(step), worker.k_offsets[0])
-                for k_offset in worker.k_offsets[1:]:
-                    fragments, earlier = worker.load(*self._tiles_of(step), k_offset), fragments
-                    worker.multiply_accumulate(earlier)
-                self._store_shared(0, step + 1)
-                worker.multiply_accumulate(fragments)
-                k.barrier()
 
     def _has_terms(self, step: Size) -> Condition:
         return self.gemm.reaches(self.k, self.batch, step * self.config.block_k)

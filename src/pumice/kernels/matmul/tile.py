@@ -1,7 +1,7 @@
 """Moves an operand's tile from device memory, through registers, into shared memory."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from pumice.ir import DType, Index, Size
@@ -49,10 +49,14 @@ class Tile(TileLayout):
         extent: tuple[Size, Size],
         dtype: DType,
         for_matrices: bool,
+        reorder: Callable[[Size], Size] = lambda line: line,
     ) -> None:
-        """`extent` is the operand's outer and inner size. The tile is kept as `dtype`."""
+        """`extent` is the operand's outer and inner size. The tile is kept as `dtype`.
+
+        A K-major tile may `reorder` its lines: that says which of the operand's each one holds.
+        """
         super().__init__(shape, operand.k_major, dtype, for_matrices)
-        self.k, self.operand, self.extent = k, operand, extent
+        self.k, self.operand, self.extent, self._reorder = k, operand, extent, reorder
         self.format = format_of(operand.load.type.dtype)
         self.count = math.gcd(self.per_vec4, content(operand.contiguous))
         self.zeros = [k.u32(0)] * (len(list(self._shares())) * self.format.words(self.per_vec4))
@@ -63,7 +67,8 @@ class Tile(TileLayout):
         for _, outer, inner in self._shares():
             starts = range(0, self.per_vec4, self.count)
             vectors = [
-                self._locate(batch, first_outer + outer, first_inner + inner, start) for start in starts
+                self._locate(batch, first_outer + self._reorder(outer), first_inner + inner, start)
+                for start in starts
             ]
             if self.count * self.format.size >= 4:
                 for inside, index in vectors:

@@ -55,8 +55,13 @@ class Worker:
 class SubgroupWorker(Worker):
     """Cooperative matrices: the tensor cores."""
 
-    def __init__(self, k: TensorKernel, config: GemmConfig) -> None:
+    def __init__(self, k: TensorKernel, config: GemmConfig, group: int = 1) -> None:
+        """So many of its fragments are neighbours along N."""
         super().__init__(k, config, k.subgroup_index)
+        self.columns = [
+            ((j // group * config.workers[1] + self.column) * group + j % group) * config.fragment.n
+            for j in range(len(self.columns))
+        ]
         self.matrices = Matrices(k, config.fragment)
         self.acc = [[k.variable(self.matrices.zeros()) for _ in self.columns] for _ in self.rows]
 

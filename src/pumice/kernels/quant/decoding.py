@@ -1,9 +1,9 @@
 """Decodes block-quantised weights, by their format's description, for GEMV, GEMM and gather alike."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from pumice.ir import Index, Size, ops
 from pumice.ir.symbolic import content, hint
@@ -14,6 +14,7 @@ from pumice.spirv import F32, U32, Register
 from pumice.spirv.formats import exact_float16
 
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
+R = TypeVar("R", bound="Run")
 
 
 class PartLoader(Protocol):
@@ -24,18 +25,26 @@ class PartLoader(Protocol):
 
 def decode(k: TensorKernel, op: ops.Dequantize, parts: Sequence[PartLoader], index: Index) -> Vector:
     """The weights at `index`, a row and a vector of columns, as float32."""
-    format, count, (row, column) = FORMATS[op.format], vector_width(index), index
-    first = at_element(column, 0)
+    return [x for run in runs(Run, k, FORMATS[op.format], op.unit, parts, index) for x in run.weights()]
+
+
+def runs(
+    kind: type[R],
+    k: TensorKernel,
+    format: WeightFormat,
+    unit: float,
+    parts: Sequence[PartLoader],
+    index: Index,
+) -> Iterator[R]:
+    count, (row, column) = vector_width(index), index
+    first, named = at_element(column, 0), dict(zip(format.parts, parts, strict=True))
     is_along_row = vector_width([row]) == 1 and column == first + element(count)
     length = math.gcd(count, content(first), format.group) if is_along_row else 1
-    named, weights = dict(zip(format.parts, parts, strict=True)), []
     for start in range(0, count, length):
-        run = _Run(k, format, op.unit, named, at_element(row, start), at_element(column, start), length)
-        weights += run.weights()
-    return weights
+        yield kind(k, format, unit, named, at_element(row, start), at_element(column, start), length)
 
 
-class _Run:
+class Run:
     """A `Block` for `length` neighbours within one group. The first column is a multiple of `length`."""
 
     def __init__(
@@ -86,9 +95,9 @@ class _Run:
     def integer(self, *fields: Bits) -> Register:
         placed, place = [], 0
         for field in fields:
-            word, shift = self._locate(field)
-            moved = word >> shift - place if shift >= place else word << place - shift
-            placed.append(moved & (1 << field.width) - 1 << place)
+            placed.append(
+                self._moved(*self._locate(field, self._offset), place) & (1 << field.width) - 1 << place
+            )
             place += field.width
         return reduce(Register.__or__, placed)
 
@@ -99,7 +108,7 @@ class _Run:
             return self._as_float(fields[0], 0, 0, zero)
         if len(packed) > 1 or self._k.device.exact_is_slow:
             return self._as_float(self.integer(*packed), 0, sign, zero + sign)
-        word, shift = self._locate(packed[0])
+        word, shift = self._locate(packed[0], self._offset)
         masked = word >> shift // 16 * 16 & (1 << packed[0].width) - 1 << shift % 16
         return self._as_float(masked, shift % 16, sign, zero + sign)
 
@@ -124,17 +133,21 @@ class _Run:
         with self._k.exact():
             return number - ((1 << exponent) + zero)
 
-    def _locate(self, field: Bits) -> tuple[Register, int]:
+    @staticmethod
+    def _moved(word: Register, bit: int, to: int) -> Register:
+        return word >> bit - to if bit >= to else word << to - bit
+
+    def _locate(self, field: Bits, offset: int) -> tuple[Register, int]:
         """The word that holds the weight's field, and the field's lowest bit in it.
 
         A field's place only reorders the bits of its column, so the run's start and an offset just add up.
         """
         if field not in self._words:
             word, shift = _place(field, self._first)
-            count = 1 + max(hint(_place(field, offset)[0]) for offset in range(self._length))
+            count = 1 + max(hint(_place(field, at)[0]) for at in range(self._length))
             loaded = self._load(field.part, word, count)
             self._words[field] = [x >> self._k.integer(shift) for x in loaded]
-        word, shift = _place(field, self._offset)
+        word, shift = _place(field, offset)
         return self._words[field][hint(word)], hint(shift)
 
     def _load(self, part: str, start: Size, count: int) -> Vector:

@@ -80,13 +80,17 @@ def lower_directly(
 
 
 def _with_packed_convolutions(graph: Graph) -> Graph:
-    """Implicit GEMM reads each element many times, in vectors along the channels. So it is repacked."""
+    """Implicit GEMM reads each element many times, in vectors along one of the first two axes."""
 
     def packed(x: Value) -> Value:
         if not (isinstance(x.op, ops.View) and isinstance(x.operands[0].op, ops.Input)):
             return x
-        linear = affine_strides(x.op.index[0], x.shape)
-        return build.computed(x) if linear and linear[1][1] != 1 and content(x.shape[1]) % 4 == 0 else x
+        if not (linear := affine_strides(x.op.index[0], x.shape)):
+            return x
+        suits = [
+            content(size) % 4 == 0 and step == 1 for size, step in zip(x.shape[:2], linear[1], strict=False)
+        ]
+        return build.computed(x) if not any(suits) and content(x.shape[1]) % 4 == 0 else x
 
     def rule(_: Value, value: Value) -> Value:
         if not (isinstance(value.op, ops.Conv) and value.op.groups == 1):
