@@ -124,3 +124,10 @@ def test_queued_calls_reuse_the_memory_of_dropped_results():
 def test_a_large_clone_goes_by_kernel():
     array = np.arange(9 << 20, dtype=np.float32)
     np.testing.assert_array_equal(pumice.tensor(array).clone().numpy(), array)
+
+
+def test_a_large_input_on_the_device_may_come_back_to_the_host():
+    x = torch.randn(1 << 19)
+    compute = compute_of(pumice.compile(lambda x: x.view(2, -1), (x,)))
+    (result,) = compute.execute([pumice.tensor(x)._memory], {}, [False], waits=True)
+    assert torch.equal(torch.from_numpy(result), x.view(2, -1))

@@ -72,6 +72,10 @@ def share_memory(
     def anchors(family: list[GraphValue]) -> list[GraphValue]:
         return [value for value in family if value.role in _PERSISTENT or value in (*from_caller, *near)]
 
+    def may_be_the_callers(value: GraphValue) -> bool:
+        """Copies to and from the host are recorded with fixed addresses."""
+        return value.indirect and (value.role is not Role.STAGING or value in from_caller)
+
     def is_spent(value: GraphValue, step: int) -> bool:
         if value.role is Role.STATE:
             may_overwrite = nodes[step].may_overwrite_state or value in dict(nodes[step].overwrites)
@@ -82,7 +86,7 @@ def share_memory(
         family = source + result
         if len(anchors(family)) > 1 or any(value in on_host for value in family):
             return False
-        if any(value in from_caller for value in family) and not all(value.indirect for value in family):
+        if any(value in from_caller for value in family) and not all(map(may_be_the_callers, family)):
             return False
         if result[0].role is Role.STATE:  # its memory holds the old contents until this step
             return False
