@@ -25,6 +25,8 @@ _C: Any = torch._C
 _CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)
 _AUTOCAST = _C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1)
 _PLAIN = _C.DispatchKeySet(_C.DispatchKey.PrivateUse1).add(_C.DispatchKey.AutogradPrivateUse1)
+_OF_A_TENSOR = (_PLAIN | _AUTOCAST).add(_C.DispatchKey.ADInplaceOrView)
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, _C._any_requires_grad
 _set = torch.ops.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
 _new_storage, _new_tensor = _C._construct_storage_from_data_pointer, _C._acc.create_empty_tensor
@@ -49,6 +51,11 @@ def claim(module: object) -> None:
 def place() -> torch.device:
     """Comparing a tensor's device with it is quicker than reading that device's type."""
     return _place[0]
+
+
+def index() -> int:
+    """The GPU's, even before "vk" is registered: pinned memory needs no more."""
+    return _place[0].index if _place else 0
 
 
 def move_to(index: int) -> None:
@@ -137,6 +144,17 @@ def implement_composite(operator: Any, whole: Callable[..., Any], in_parts: Call
 
     implement(operator, whole)
     _libraries[0].impl(operator, _hidden(above_autograd), "AutogradPrivateUse1", with_keyset=True)
+
+
+def are_plain(tensors: Sequence[Tensor]) -> bool:
+    """Whether a kernel may take them without the dispatcher, as no mode, subclass or view needs that."""
+    if _C._len_torch_dispatch_stack() or transforms_are_active():
+        return False
+    return all(type(x) in _PLAIN_TYPES and _C._dispatch_keys(x) == _OF_A_TENSOR for x in tensors)
+
+
+def are_plain_for_autograd(tensors: Sequence[Tensor]) -> bool:
+    return _is_grad_enabled() and _any_requires_grad(*tensors) and are_plain(tensors)
 
 
 def transforms_are_active() -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pumice.pytorch.compat import hooks
 from pumice.pytorch.compat.dispatcher import is_autocast_on_cuda, schema_of, tree_leaves
+from pumice.pytorch.device import autocast_linear
 from pumice.pytorch.translate.registry import aten
 
 _LOWER_PRECISION = """
@@ -44,7 +45,7 @@ def register() -> None:
         ("binary_cross_entropy", _refuse),
     ):
         for operator in _operators(names):
-            hooks.implement_autocast(operator, rule)
+            hooks.implement_autocast(operator, _linear if operator is aten.linear.default else rule)
 
 
 def _operators(names: str) -> Iterator[Any]:
@@ -72,6 +73,12 @@ def _in_type(dtype: torch.dtype, operator: Callable[..., Any], *args: Any, **kwa
 
 def _in_lower_precision(operator: Any, *args: Any, **kwargs: Any) -> Any:
     return _in_type(torch.get_autocast_dtype(hooks.NAME), operator, *args, **kwargs)
+
+
+def _linear(operator: Any, *args: Any) -> Any:
+    if autocast_linear.is_usual(*args):
+        return autocast_linear.linear(torch.get_autocast_dtype(hooks.NAME), *args)
+    return _in_lower_precision(operator, *args)
 
 
 def _in_widest(operator: Any, *args: Any, **kwargs: Any) -> Any:

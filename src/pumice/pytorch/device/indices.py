@@ -14,7 +14,7 @@ _is_settled = False
 
 
 def current() -> int:
-    return hooks.place().index
+    return hooks.index()
 
 
 def count() -> int:
