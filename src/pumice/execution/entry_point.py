@@ -1,18 +1,18 @@
 """One callable graph. Sizes that outgrow the device's buffers get a variant, and so does determinism."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from pumice.errors import FormatError
 from pumice.execution.budget import DeviceBudget
 from pumice.execution.lifetime import Lifetime
-from pumice.execution.variant import Variant
+from pumice.execution.variant import OnDevice, Variant
 from pumice.ir import Array, Graph
 from pumice.ir.symbolic import Sizes
 from pumice.ir.verify import InvalidGraphError, ShapeConstraints
 from pumice.passes.sharding import WeightShards
 from pumice.runtime import ComputeGraph
-from pumice.runtime.compute_graph import Progress, release_unused
+from pumice.runtime.compute_graph import Allocate, Progress, release_unused
 from pumice.runtime.nodes import Timing
 from pumice.vulkan import Allocation
 
@@ -32,7 +32,7 @@ class EntryPoint:
         progress: Progress,
         tune: bool,
         constraints: ShapeConstraints | None,
-        on_device: Collection[int],
+        on_device: OnDevice,
     ) -> None:
         """Made by `Executable.add`."""
         self._lifetime, self._constraints = lifetime, constraints
@@ -58,8 +58,12 @@ class EntryPoint:
         sizes: Sizes,
         on_device: bool,
         timings: list[Timing] | None = None,
+        allocate: Allocate | None = None,
     ) -> list[Any]:
-        """The graph's outputs: arrays, device memory, or what a host call gave. None for an assignment."""
+        """The graph's outputs: arrays, device memory, or what a host call gave. None for an assignment.
+
+        Those that stay `on_device` get their memory from `allocate`, if there is one.
+        """
         self._lifetime.require()
         with self._lifetime.lock:  # `in_use`, without the microseconds that a context manager costs
             self._lifetime.require()
@@ -67,7 +71,7 @@ class EntryPoint:
                 _check(self._constraints, sizes)
             if not self._variants[0].serves(sizes):
                 self._switch_to(sizes)
-            return self._variants[0].run(inputs, sizes, on_device, timings)
+            return self._variants[0].run(inputs, sizes, on_device, timings, allocate)
 
     def let_go(self) -> None:
         self.graph, self.states, self._constraints = Graph((), ()), {}, None

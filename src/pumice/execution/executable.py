@@ -8,6 +8,7 @@ from pumice.execution.budget import DeviceBudget, placement_of
 from pumice.execution.entry_point import EntryPoint
 from pumice.execution.freeing import register
 from pumice.execution.lifetime import Lifetime
+from pumice.execution.variant import FROM_THE_HOST, OnDevice
 from pumice.ir import Array, DType, Graph, TensorType
 from pumice.ir.indexing import row_major
 from pumice.ir.ops import Weight
@@ -47,12 +48,12 @@ class Executable:
         sizes: Sizes,
         progress: Progress = lambda *_: None,
         constraints: ShapeConstraints | None = None,
-        on_device: Collection[int] = (),
+        on_device: OnDevice = FROM_THE_HOST,
     ) -> EntryPoint:
         """Compile `graph`, and upload the weights and state that no other entry point has brought.
 
         Memory is set aside for a call with `sizes`. A graph from a file comes with `constraints`, which each
-        call's sizes must meet. Calls are expected to bring device memory for the inputs at `on_device`.
+        call's sizes must meet.
         """
         entry = EntryPoint(
             graph,

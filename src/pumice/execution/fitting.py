@@ -38,7 +38,7 @@ def fit(
     tune: bool,
     on_device: Collection[Value] = (),
 ) -> list[Planned | HostPart]:
-    """The parts, in order. Activations are those for `sizes`. Inputs that come `on_device` need no room."""
+    """The parts, in order. Activations are those for `sizes`. What lies `on_device` needs no room."""
     fitter = _Fitter(graph, budgets, sizes, progress, tune, on_device)
     rooms = [budget.room() for budget in budgets]
     if (steps := fitter.within(rooms)) is not None:
@@ -145,6 +145,8 @@ class _Fitter:
             compute = lowering.compute
             inputs = zip(compute.inputs, part.sources, strict=True)
             compute.on_device = [x for x, source in inputs if at == 0 and source in self._on_device]
+            outputs = zip(compute.outputs, part.results, strict=True)
+            compute.on_device += [x for x, result in outputs if at == 0 and result in self._on_device]
             arena_bytes = ValuePlacement(compute, self._sizes, compute.on_device).plan.arena_bytes
             steps.append(Planned(part, lowering, arena_bytes))
             self._weights[at] += sum(evaluate(held.value.type.nbytes, {}) for held in new.values())

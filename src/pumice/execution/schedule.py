@@ -14,7 +14,7 @@ from pumice.ir import Array, Graph, Value, ops
 from pumice.ir.symbolic import Sizes
 from pumice.passes.partition import GpuPart, HostPart, is_host_call
 from pumice.runtime import ComputeGraph
-from pumice.runtime.compute_graph import Progress
+from pumice.runtime.compute_graph import Allocate, Progress
 from pumice.runtime.nodes import Timing
 from pumice.runtime.transfer import concrete, download
 from pumice.vulkan import Allocation
@@ -58,6 +58,7 @@ class Schedule:
         sizes: Sizes,
         on_device: bool,
         timings: list[Timing] | None,
+        allocate: Allocate | None = None,
     ) -> list[Any]:
         values: dict[Value, Any] = dict(zip(self.graph.inputs, inputs, strict=True))
         for step in self.steps:
@@ -68,7 +69,7 @@ class Schedule:
                 self._bring_to_host(step.part.sources, values, sizes)
             given = [_for_gpu(values[source], source, sizes) for source in step.part.sources]
             waits = bool(step.part.device) or (step is self.steps[-1] and not on_device)
-            results = step.compute.execute(given, sizes, step.stays[on_device], waits, timings)
+            results = step.compute.execute(given, sizes, step.stays[on_device], waits, timings, allocate)
             values.update(zip(step.part.results, results, strict=True))
         return [values.get(output) for output in self.graph.outputs]
 

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from pumice.environment import wants_determinism
 from pumice.execution.budget import DeviceBudget
@@ -15,9 +15,20 @@ from pumice.ir.symbolic import Sizes, bounds
 from pumice.lowering import offers_of
 from pumice.lowering.counts import large_counts
 from pumice.passes.sharding import WeightShards
-from pumice.runtime.compute_graph import Progress
+from pumice.runtime.compute_graph import Allocate, Progress
 from pumice.runtime.nodes import Timing
 from pumice.vulkan import Allocation
+
+
+class OnDevice(NamedTuple):
+    """What calls are expected to keep in device memory of their own, so that no room is set aside for it."""
+
+    inputs: Collection[int] = ()
+    """Their positions."""
+    outputs: bool = False
+
+
+FROM_THE_HOST = OnDevice()
 
 
 class Variant:
@@ -29,7 +40,7 @@ class Variant:
         sizes: Sizes,
         progress: Progress,
         tune: bool,
-        on_device: Collection[int],
+        on_device: OnDevice,
     ) -> None:
         self._graph, self._limit = graph, limit_of(budgets, dict(sizes))
         offers = [offers_of(x.device) for x in budgets]
@@ -38,8 +49,11 @@ class Variant:
         self._sharded = sharding.sharded if sharding else None
         self._is_specialized = sharding is not None and sharding.is_specialized
         lowered = self._sharded.graph if self._sharded else graph
-        brought = {lowered.inputs[at] for at in on_device}
-        brought |= {x.value for at in on_device for x in (self._sharded.inputs[at] if self._sharded else ())}
+        brought = {lowered.inputs[at] for at in on_device.inputs}
+        if self._sharded:
+            brought |= {x.value for at in on_device.inputs for x in self._sharded.inputs[at]}
+        elif on_device.outputs:
+            brought.update(lowered.outputs)
         self.schedule = Schedule(lowered, budgets, sizes, progress, tune, brought)
         computes = self.schedule.computes
         self._types = set(filter(self._may_outgrow, {x.type for compute in computes for x in compute.values}))
@@ -67,9 +81,10 @@ class Variant:
         sizes: Sizes,
         on_device: bool,
         timings: list[Timing] | None,
+        allocate: Allocate | None,
     ) -> list[Any]:
         if self._sharded is None:
-            return self.schedule.run(inputs, sizes, on_device, timings)
+            return self.schedule.run(inputs, sizes, on_device, timings, allocate)
         call = ShardedCall(self._graph, self._sharded, self.schedule.device, sizes, on_device)
         return call.joined(self.schedule.run(call.cut(inputs), sizes, on_device, timings))
 

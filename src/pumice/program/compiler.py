@@ -12,6 +12,7 @@ from pumice.execution.executable import Executable
 from pumice.execution.freeing import freeing_on_failure
 from pumice.execution.host import host_array, is_torch_tensor
 from pumice.execution.shared_weights import shared_residents
+from pumice.execution.variant import FROM_THE_HOST, OnDevice
 from pumice.ir import Array, DType, Graph
 from pumice.ir.signature import Signature
 from pumice.passes.quantize import Scheme
@@ -86,9 +87,8 @@ def build_program(
     options: Options,
     progress: Progress,
     shares_weights: bool = False,
-    on_device: Collection[int] = (),
+    on_device: OnDevice = FROM_THE_HOST,
 ) -> Program:
-    """`on_device` are the positions of the inputs for which calls bring device memory."""
     announce_host_calls(graph, options.fallback)
     progress("Optimizing the graph", 0, 0)
     graph, budgets = options.optimized(graph), options.open_budgets()

@@ -104,8 +104,10 @@ class Program(Compiled):
 
     def _call(self, call: Arguments, kind: Kind) -> Any:
         earlier = sys.exception()
+        is_cached = kind is Kind.VK and vk_interop().device() is self._main.device
+        allocate = vk_interop().allocate if is_cached else None
         try:
-            outputs = self._main.run(call.inputs, call.sizes, kind >= Kind.VK)
+            outputs = self._main.run(call.inputs, call.sizes, kind >= Kind.VK, None, allocate)
         except DeviceError as error:
             forget_frames(error, earlier)
             raise

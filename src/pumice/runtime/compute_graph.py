@@ -21,6 +21,8 @@ from pumice.vulkan import Allocation, CommandBuffer, Device
 
 Progress = Callable[[str, int, int], None]
 """Told the current stage, the steps done in it and their total."""
+Allocate = Callable[[int], Allocation]
+"""Gives device memory of at least so many bytes."""
 
 _RECORDINGS_KEPT = 8
 _WORTH_IMPORTING = 1 << 20
@@ -35,7 +37,7 @@ class ComputeGraph(NodeGraph):
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         self.on_device: list[GraphValue] = []
-        """The inputs for which calls usually bring device memory."""
+        """The inputs, and then the outputs, that usually lie in the caller's device memory."""
         self.faults, self._log = faults.Faults(device), log_of(device)
         self._faults_pool = faults.FaultsPool()
         self._movers: dict[faults.Faults, CommandBuffer] = {}
@@ -124,6 +126,7 @@ class ComputeGraph(NodeGraph):
         on_device: Sequence[bool],
         waits: bool,
         timings: list[Timing] | None = None,
+        allocate: Allocate | None = None,
     ) -> list[Array | Allocation]:
         """Queue a run. Each output is new device memory where `on_device` says so, and else a new array.
 
@@ -135,7 +138,7 @@ class ComputeGraph(NodeGraph):
         }
         read = [*self._states, *memory.values()]
         for value in compress(self.outputs, on_device):
-            memory[value] = self.device.allocate(evaluate(value.type.nbytes, sizes))
+            memory[value] = (allocate or self.device.allocate)(evaluate(value.type.nbytes, sizes))
         arrays = self._use_in_place(inputs, sizes, memory) if self.device.shares_host_memory else {}
         with self._lock:
             if self._was_cut_short:  # that call may still be running, and what it finds is nobody's

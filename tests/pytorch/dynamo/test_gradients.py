@@ -8,6 +8,7 @@ from support.oracle import assert_same, check, relative_error
 import pumice.eager  # noqa: F401
 from pumice.ir import DType
 from pumice.lowering import Lowering
+from pumice.pytorch.device import interop, memory
 from pumice.pytorch.dynamo import aot
 
 
@@ -78,3 +79,49 @@ def test_a_one_hot_scatter_checks_its_positions():
     for wrong in 5, -1:
         with pytest.raises(IndexError):
             program(torch.tensor([[1], [wrong]]))
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_saved_and_permuted_tensors_cross_between_graphs_without_copies(monkeypatch, dynamic):
+    def model(x, first, second):
+        return F.conv2d(F.conv2d(x, first, padding=1).tanh(), second, stride=2).permute(2, 0, 3, 1)
+
+    def noting(tensor, memory_of=interop.memory_of):
+        given.append(tensor.is_contiguous())
+        return memory_of(tensor)
+
+    given, compiled = [], torch.compile(model, backend="pumice", dynamic=dynamic)
+    monkeypatch.setattr(interop, "memory_of", noting)
+    x, weights = (
+        torch.randn(3, 7, 6, 4).movedim(-1, 1),
+        (torch.randn(8, 4, 3, 3) / 4, torch.randn(4, 8, 1, 1)),
+    )
+    assert_same(
+        gradients(compiled, x, *weights, device="vk"), gradients(model, x, *weights), rtol=1e-4, atol=1e-3
+    )
+    assert given and all(given)
+    with torch.enable_grad():
+        leaves = [y.to("vk").requires_grad_() for y in (x.contiguous(), *weights)]
+        assert compiled(*leaves).stride() == model(*leaves).stride()
+
+
+def test_a_later_step_asks_the_device_for_no_memory(monkeypatch):
+    compiled = torch.compile(lambda x, weight: (x @ weight).tanh() @ weight, backend="pumice")
+    inputs = torch.randn(40, 24), torch.randn(24, 24)
+    expected = [gradients(compiled, *inputs, device="vk") for _ in range(2)][-1]
+    monkeypatch.setattr(interop.device().local_heap, "allocate", None)
+    assert_same(gradients(compiled, *inputs, device="vk"), expected)
+
+
+def test_a_graph_that_was_compiled_again_keeps_no_activations():
+    def held():
+        torch.vk.synchronize()
+        return interop.device().local_heap.used_bytes - memory.usage.allocated - memory.usage.cached
+
+    compiled = torch.compile(lambda x, flag: ((x @ x.T).tanh() @ x).sum() + len(flag), backend="pumice")
+    x = torch.randn(256, 4, device="vk")
+    first = compiled(x, "a")
+    before = held()
+    compiled(x, "bb")
+    assert held() - before < 256 * 256 * 4 / 2
+    assert_same(compiled(x, "a").cpu(), first.cpu())

@@ -1,6 +1,6 @@
 """How compiled programs take and return "vk" tensors without a copy."""
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 from pumice.ir import DType
 from pumice.lowering.strided_copy import row_major_strides
 from pumice.pytorch.compat import hooks
+from pumice.pytorch.compat.dlpack import TensorMaker
 from pumice.pytorch.device import memory, seeds
 from pumice.pytorch.tensors import TORCH_DTYPES
 from pumice.vulkan import Allocation, Device
@@ -33,9 +34,20 @@ def numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
     return next((ours.numpy for ours, theirs in TORCH_DTYPES.items() if theirs is dtype), np.dtype(object))
 
 
+def allocate(nbytes: int) -> Allocation:
+    """For a result. Asking the driver for each would take longer than a training step does."""
+    held = memory.reuse_or_allocate(memory.size_class(nbytes))
+    memory.taint_log().overwritten(held)
+    return held
+
+
 def tensor_over(held: Allocation, dtype: DType, shape: tuple[int, ...]) -> Tensor:
-    strides = row_major_strides([max(size, 1) for size in shape])
-    return hooks.tensor_over(memory.StorageOwner(held), held.size, shape, strides, TORCH_DTYPES[dtype])
+    return _maker(shape, dtype).over(memory.StorageOwner(held), held.address)
+
+
+@lru_cache(maxsize=1024)
+def _maker(shape: tuple[int, ...], dtype: DType) -> TensorMaker:
+    return TensorMaker(shape, row_major_strides([max(size, 1) for size in shape]), TORCH_DTYPES[dtype])
 
 
 def next_seed() -> Tensor:

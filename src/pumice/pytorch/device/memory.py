@@ -41,6 +41,9 @@ class Usage:
     peak_reserved: int = 0
     cached: int = 0
     most_cached: int = 0
+    """So much is always kept."""
+    most_held: int = 0
+    """More is kept while the cache and the tensors together stay within this. A training step frees most."""
     limit: int | None = None
 
 
@@ -51,6 +54,8 @@ usage = Usage()
 def device() -> Device:
     opened = calibrated(open_device(indices.settle()))
     usage.most_cached = opened.info.memory_bytes // 8
+    if opened.info.kind == "discrete":  # any other takes its memory from the rest of the machine
+        usage.most_held = opened.info.memory_bytes * 3 // 4
     return opened
 
 
@@ -79,8 +84,9 @@ class StorageOwner:
         """Its defaults are globals, which may be gone at exit."""
         size = self.memory.size
         usage.allocated -= size
-        if size in free and usage.cached + size <= usage.most_cached:
-            usage.cached += size
+        cached = usage.cached + size
+        if size in free and (cached <= usage.most_cached or cached + usage.allocated <= usage.most_held):
+            usage.cached = cached
             push(free[size], (self.memory.address, self.memory))
 
 
@@ -93,16 +99,22 @@ def size_class(nbytes: int) -> int:
 
 
 def take(size: int) -> StorageOwner:
+    return StorageOwner(reuse_or_allocate(size))
+
+
+def reuse_or_allocate(size: int) -> Allocation:
     """Memory from the free list, or else from the device. `size` is a size class."""
     try:
         memory = heappop(_free[size])[1]
-        usage.cached -= size
     except IndexError:
-        memory = _allocate(size)
-    return StorageOwner(memory)
+        return _allocate(size)
+    usage.cached -= size
+    return memory
 
 
 def _allocate(size: int) -> Allocation:
+    if usage.cached > usage.most_cached and usage.allocated + usage.cached + size > usage.most_held:
+        empty_cache()  # some drivers would rather move memory to the host than refuse
     if usage.limit is not None and usage.allocated + usage.cached + size > usage.limit:
         empty_cache()
         if usage.allocated + size > usage.limit:

@@ -1,13 +1,14 @@
 """The graphs of `torch.compile`: split into forward and backward by AOTAutograd, then translated."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from pumice.ir import DType, Graph
+from pumice.ir import DType, Graph, Order
+from pumice.ir.indexing import row_major
 from pumice.ir.signature import Container, InputLeaf, Signature
 from pumice.pytorch.capture.eager_strides import eager_strides
 from pumice.pytorch.capture.view_writes import exact_view_writes
@@ -17,6 +18,7 @@ from pumice.pytorch.dynamo.input_aliases import InputAliases
 from pumice.pytorch.dynamo.output_views import split_off_views
 from pumice.pytorch.dynamo.partition import partition
 from pumice.pytorch.translate.boundary import Boundary, is_on_vk
+from pumice.pytorch.translate.clones import storage_of
 from pumice.pytorch.translate.decompose import training_decompositions
 from pumice.pytorch.translate.registry import is_random
 from pumice.pytorch.translate.sizes import Symbols, hint_of
@@ -39,6 +41,8 @@ class Traced:
     """Whether it works on "vk" tensors. If it draws random numbers there, its last argument is a seed."""
     draws_for_cpu: bool
     """Whether it draws random numbers for CPU tensors, which must follow the CPU's generator."""
+    orders: Mapping[int, Order | None]
+    """How the results on "vk" should lie. None for one that only the backward pass sees."""
 
 
 def compile_graph(
@@ -49,13 +53,16 @@ def compile_graph(
 ) -> Callable[..., Any]:
     def compiler(stage: str) -> Callable[[GraphModule, Any], Callable[[list[Any]], list[Any]]]:
         def compile_stage(functional: GraphModule, _examples: Any) -> Callable[[list[Any]], list[Any]]:
-            take_views = split_off_views(functional, _visible_results(stage))
-            returned = list(functional.graph.output_node().args[0])  # type: ignore[arg-type]
+            visible = _visible_results(stage)
+            seen = {storage_of(x) for x in _returned(functional)[:visible] if isinstance(x, Node)}
+            take_views, returned = split_off_views(functional, visible), _returned(functional)
+            on_vk = [isinstance(x, Node) and is_on_vk(x) for x in returned]
+            orders = {
+                at: None if stage == "forward" and on_vk[at] and storage_of(x) not in seen else order
+                for at, x in enumerate(returned)
+                if (order := _stride_order(x)) is not None
+            }
             graph, signature = _translate(functional, dtypes)
-            orders, on_vk = (
-                list(map(_stride_order, returned)),
-                [isinstance(x, Node) and is_on_vk(x) for x in returned],
-            )
             run = make_runner(
                 Traced(
                     graph,
@@ -64,14 +71,17 @@ def compile_graph(
                     stage,
                     any(map(is_on_vk, functional.graph.nodes)),
                     any(is_random(x.target) and not is_on_vk(x) for x in functional.graph.nodes),
+                    {at: order for at, order in orders.items() if on_vk[at]},
                 )
             )
 
+            elsewhere = [(at, orders.get(at)) for at, stays in enumerate(on_vk) if not stays]
+
             def call(args: list[Any]) -> list[Any]:
-                results = zip(run(args), on_vk, orders, strict=True)
-                return take_views(
-                    args, [_with_strides(x if stays else _off_vk(x), order) for x, stays, order in results]
-                )
+                results = run(args)
+                for at, order in elsewhere:
+                    results[at] = _with_strides(_off_vk(results[at]), order)
+                return take_views(args, results)
 
             return boxed(call)
 
@@ -101,6 +111,10 @@ def _translate(module: GraphModule, dtypes: Collection[DType]) -> tuple[Graph, S
     return boundary.graph(), Signature(parameters, tuple(parameters), result, {}, ())  # Dynamo has the guards
 
 
+def _returned(module: GraphModule) -> list[Any]:
+    return list(module.graph.output_node().args[0])  # type: ignore[arg-type]
+
+
 def _forward_facts(stage: str) -> Any:
     """What AOTAutograd knows of a forward graph's inputs and outputs, or None."""
     context = TracingContext.try_get()
@@ -118,23 +132,22 @@ def _persistent(stage: str) -> frozenset[int]:
     return frozenset(at for at in facts.static_input_indices if not facts.input_info[at].mutates_data)
 
 
-def _stride_order(node: Any) -> list[int] | None:
-    """How eager PyTorch would lay this output out, if not row-major. Later views of it count on that."""
+def _stride_order(node: Any) -> Order | None:
+    """How eager PyTorch would lay this output out. Later views of it count on that."""
     example = node.meta.get("val") if isinstance(node, Node) else None
     if not isinstance(example, torch.Tensor) or example.layout is not torch.strided:
         return None
     strides = [hint_of(x) for x in example.stride()]
-    if None in strides:  # they depend on the data
-        return None
-    order = sorted(range(example.dim()), key=lambda axis: -strides[axis])
-    return None if order == sorted(order) or 0 in strides else order
+    if None in strides or 0 in strides:  # they depend on the data, or it is expanded
+        return row_major(example.dim())
+    return tuple(sorted(range(example.dim()), key=lambda axis: -strides[axis]))
 
 
 def _off_vk(result: Any) -> Any:
     return result.cpu() if isinstance(result, torch.Tensor) and result.device.type == "vk" else result
 
 
-def _with_strides(result: Any, order: list[int] | None) -> Any:
-    if order is None:
+def _with_strides(result: Any, order: Order | None) -> Any:
+    if order is None or order == row_major(len(order)):
         return result
     return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device).copy_(result)

@@ -7,11 +7,12 @@ from contextlib import nullcontext, suppress
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from pumice.errors import InputError, OutOfMemoryError
 from pumice.execution.freeing import freeing_on_failure
 from pumice.execution.host import is_vk_tensor
+from pumice.execution.variant import OnDevice
 from pumice.ir import Value, build, ops
 from pumice.ir.signature import InputLeaf
 from pumice.ir.types import OPAQUE
@@ -23,6 +24,7 @@ from pumice.program.progress import show_progress
 from pumice.program.tensor import Tensor, tensor
 from pumice.pytorch.device import interop, memory, seeds
 from pumice.pytorch.dynamo.aot import SEED, Traced, compile_graph
+from pumice.pytorch.dynamo.strides import Permuted
 from pumice.pytorch.fallback.host_calls import function_named
 from pumice.pytorch.tensors import to_array
 from pumice.pytorch.translate.registry import is_random
@@ -30,6 +32,8 @@ from pumice.pytorch.weights import changes
 from pumice.pytorch.weights.changes import Stamp
 from pumice.pytorch.weights.storages import Watched
 from pumice.vulkan import Device
+
+_on_vk: "WeakSet[_Runner]" = WeakSet()
 
 
 class _Copies(NamedTuple):
@@ -76,12 +80,9 @@ class _Runner:
     def __init__(self, options: Options, normalizes: bool, traced: Traced) -> None:
         if traced.stage == "backward":  # unscaled gradients underflow in half
             options = replace(options, precision=None)
-        self._options, self._normalizes, self._traced = options, normalizes, traced
+        self._options, self._normalizes = options, normalizes
         self._open_devices()
-        tensors = [
-            at for at, tree in enumerate(traced.signature.parameters.values()) if isinstance(tree, InputLeaf)
-        ]
-        self._inputs = {at: x for at, x in zip(tensors, traced.graph.inputs, strict=True) if x.type != OPAQUE}
+        self._take(traced)
         static = {at for at, x in self._inputs.items() if all(isinstance(size, int) for size in x.shape)}
         self._foldable = [] if traced.on_vk else sorted(traced.persistent & static)  # those are there already
         calls = {x.op.operator for x in traced.graph.values if isinstance(x.op, ops.HostCall)}
@@ -91,6 +92,7 @@ class _Runner:
         """The positions of the arguments that stay on the device between calls."""
         self._frozen: dict[int, Stamp] | None = None
         self._program: Program | None = None
+        self._permuted: Permuted | None = None
         self._lock = threading.Lock()
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
@@ -103,6 +105,8 @@ class _Runner:
             self._open_devices()
             self._program = self._frozen = None
         with self._lock:
+            if self._traced.on_vk and self._permuted is None:
+                self._permute(args)
             if self._weights is None:
                 self._weights = [at for at in self._inputs if self._lasts(at, args[at])]
             weights = [args[at] for at in self._weights]
@@ -111,6 +115,8 @@ class _Runner:
                 with freeing_on_failure():
                     self._program = self._build(args, stamps)
             program, frozen = self._program, self._frozen
+        if self._permuted is not None:
+            args = self._permuted.arguments(args)
         if frozen is not None:
             given = [_for_host(x) for at, x in enumerate(args) if at not in frozen]
         else:
@@ -121,7 +127,19 @@ class _Runner:
         call = Arguments(program._signature, self._device, given, {})
         with seeds.on_cpu() if self._seeds_cpu else nullcontext():
             results: list[Any] = program._call(call, Kind.VK if self._traced.on_vk else Kind.TORCH)
-        return results
+        return results if self._permuted is None else self._permuted.results(results)
+
+    def _permute(self, args: Sequence[Any]) -> None:
+        """Fits the graph to the strides of its first call."""
+        traced = self._traced
+        permuted = Permuted(traced.graph, traced.signature, args, traced.orders, self._device.capabilities)
+        self._take(replace(traced, graph=permuted.graph, signature=permuted.signature))
+        self._permuted = permuted
+
+    def _take(self, traced: Traced) -> None:
+        trees = enumerate(traced.signature.parameters.values())
+        tensors = zip((at for at, x in trees if isinstance(x, InputLeaf)), traced.graph.inputs, strict=True)
+        self._traced, self._inputs = traced, {at: x for at, x in tensors if x.type != OPAQUE}
 
     def _open_devices(self) -> None:
         self._devices = self._options.devices()
@@ -134,6 +152,8 @@ class _Runner:
         return is_weight and not is_vk_tensor(argument)
 
     def _build(self, args: Sequence[Any], stamps: Mapping[int, Stamp]) -> Program:
+        if self._traced.on_vk:
+            self._release_the_others()
         did_fit = self._program is None or not self._program.report.offloaded_bytes
         has_changed, self._program, self._frozen = self._frozen is not None, None, None
         if self._traced.stage != "inference":
@@ -146,6 +166,13 @@ class _Runner:
         program = self._compile({at: changes.unexposed(args[at]) for at in self._foldable}, args)
         self._frozen = {at: stamps[at] for at in self._foldable}
         return program
+
+    def _release_the_others(self) -> None:
+        """A graph that this one replaces would keep its activations. The rest reserve theirs again."""
+        for other in [x._program for x in list(_on_vk)]:
+            for compute in other._main.computes if other is not None else ():
+                compute.release()
+        _on_vk.add(self)
 
     def _compile_resident(self, args: Sequence[Any], stamps: Mapping[int, Stamp]) -> Program:
         program = self._compile({}, args, stamps)
@@ -184,7 +211,7 @@ class _Runner:
         graph = traced.graph.bind(constants)
         brought = {x for at, x in self._inputs.items() if at in resident or is_vk_tensor(args[at])}
         inputs = [x for x in traced.graph.inputs if x not in constants]
-        on_device = [at for at, x in enumerate(inputs) if x in brought]
+        on_device = OnDevice([at for at, x in enumerate(inputs) if x in brought], outputs=traced.on_vk)
         with show_progress() as progress:
             return build_program(
                 graph, signature, self._options, progress, shares_weights=True, on_device=on_device
