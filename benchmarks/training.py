@@ -82,7 +82,15 @@ def measure(
     with turn:
         module = torch.get_device_module(device)
         milliseconds = median_ms(finished(step, module.synchronize))
-        return Figures(milliseconds, 0 if device == "cpu" else module.max_memory_allocated(), losses)
+        peak_bytes = 0 if device == "cpu" else module.max_memory_allocated()
+        return Figures(milliseconds, peak_bytes + (held_by_programs() if device == "vk" else 0), losses)
+
+
+def held_by_programs() -> int:
+    """Compiled graphs keep memory for their intermediate values, which no tensor accounts for."""
+    from pumice.pytorch.device import memory
+
+    return memory.device().local_heap.used_bytes - memory.usage.allocated - memory.usage.cached
 
 
 def print_row(name: str, given: argparse.Namespace) -> None:
@@ -111,7 +119,7 @@ def print_row(name: str, given: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(MODELS), help=", ".join(MODELS))
-    parser.add_argument("--dtype", choices=["float16", "bfloat16"], default="float16", help='on "vk"')
+    parser.add_argument("--dtype", choices=["float16", "bfloat16"], default="bfloat16", help='on "vk"')
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--compiled-peer", action="store_true", help="also time CUDA with torch.compile")
     parser.add_argument("--tiny", action="store_true", help="small sizes, to try the script")
