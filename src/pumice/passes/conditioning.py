@@ -106,9 +106,9 @@ def _takes_difference(value: Value) -> bool:
         return False
     if value.op.function is Scalar.ADD:
         return number_in(value.operands[1]) is not None and _reduction_behind(value.operands[0]) is None
-    return value.op.function in COMPARISONS or (
-        value.op.function is Scalar.SUB and not _centres(value, Scalar.ADD)
-    )
+    if value.op.function in COMPARISONS:
+        return not _is_overflow_test(value)
+    return value.op.function is Scalar.SUB and not (_centres(value, Scalar.ADD) or _is_corrected(value))
 
 
 def _centres(value: Value, kind: Scalar) -> bool:
@@ -120,9 +120,36 @@ def _centres(value: Value, kind: Scalar) -> bool:
 
 def _reduction_behind(statistic: Value) -> tuple[Scalar, Value] | None:
     """Its kind and operand, if `statistic` is a reduction or a mean."""
-    while isinstance(statistic.op, ops.View) or statistic.op == ops.Elementwise(Scalar.DIV):
+    while _is_corrected(statistic := _behind_scaling(statistic)):
         statistic = statistic.operands[0]
     return (statistic.op.kind, statistic.operands[0]) if isinstance(statistic.op, ops.Reduce) else None
+
+
+def _is_corrected(value: Value) -> bool:
+    """Whether it offsets a moment by the sum of the deviations from a mean, which is only rounding error."""
+    if value.op not in (ops.Elementwise(Scalar.ADD), ops.Elementwise(Scalar.SUB)):
+        return False
+    offset = value.operands[1]
+    residue = _behind_scaling(offset.operands[0] if offset.op == ops.Elementwise(Scalar.MUL) else offset)
+    return isinstance(residue.op, ops.Reduce) and _centres(residue.operands[0], Scalar.ADD)
+
+
+def _behind_scaling(value: Value) -> Value:
+    """Looks through views, divisions, lower bounds and guards against overflow."""
+    while True:
+        function = value.op.function if isinstance(value.op, ops.Elementwise) else None
+        is_bounded = function is Scalar.MAX and number_in(value.operands[1]) == 0
+        if isinstance(value.op, ops.View) or function is Scalar.DIV or is_bounded:
+            value = value.operands[0]
+        elif function is Scalar.WHERE and _is_overflow_test(value.operands[0]):
+            value = value.operands[1]
+        else:
+            return value
+
+
+def _is_overflow_test(value: Value) -> bool:
+    is_comparison = isinstance(value.op, ops.Elementwise) and value.op.function in COMPARISONS
+    return is_comparison and number_in(value.operands[1]) == math.inf
 
 
 def _is_embedding(value: Value) -> bool:
