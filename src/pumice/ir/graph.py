@@ -57,17 +57,14 @@ class Graph:
 
     def bind(self, constants: Mapping[Value, Value]) -> Graph:
         """The graph in which some inputs are constants instead."""
-        replaced: dict[Value, Value] = {}
-        for value in self.values:
-            op = constants.get(value, value).op
-            replaced[value] = Value(op, [replaced[x] for x in value.operands], value.dtype, value.shape)
-            replaced[value].origin = value.origin
-        inputs = tuple(replaced[x] for x in self.inputs if x not in constants)
-        return Graph(inputs, tuple(replaced[x] for x in self.outputs))
+        bound = {x: Value(constant.op, [], x.dtype, x.shape) for x, constant in constants.items()}
+        for given, constant in bound.items():
+            constant.origin = given.origin
+        return self.with_inputs((x for x in self.inputs if x not in bound), bound)
 
     def with_inputs(self, inputs: Iterable[Value], replacements: Mapping[Value, Value]) -> Graph:
-        """The graph of other `inputs`, from which the `replacements` of some of its own are computed."""
-        replaced = {x: replacements.get(x, x) for x in self.inputs}
+        """The graph of other `inputs`, from which the `replacements` of some of its leaves are computed."""
+        replaced = {x: x for x in self.inputs} | dict(replacements)
         for value in (x for x in self.values if x not in replaced):
             replaced[value] = Value(value.op, [replaced[x] for x in value.operands], value.dtype, value.shape)
             replaced[value].origin = value.origin

@@ -111,5 +111,10 @@ def row_major(rank: int) -> Order:
     return tuple(range(rank))
 
 
+def inverse_order(order: Sequence[int]) -> Order:
+    """The permutation that undoes `order`."""
+    return tuple(map(order.index, range(len(order))))
+
+
 def channels_last(rank: int) -> Order:
     return (0, *range(2, rank), 1)

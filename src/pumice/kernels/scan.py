@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from pumice.ir import Index, Size, Value, build, elementwise, ops
-from pumice.ir.indexing import unflatten
+from pumice.ir.indexing import inverse_order, unflatten
 from pumice.ir.scalar import identity
 from pumice.ir.size_classes import likely_at_most, typical
 from pumice.ir.symbolic import ceil_div, product
@@ -86,4 +86,4 @@ def _scan_then_propagate(value: Value, op: ops.Scan, chunks: Size, length: Size)
     whole = elementwise(op.kind, build.narrow(build.scan(op.kind, totals, 1), 1, 0, chunks), within)
     trimmed = build.narrow(build.reshape(whole, padded.shape), 1, 0, width)
     restored = build.reshape(trimmed, [x.shape[axis] for axis in order])
-    return build.permute(restored, [order.index(axis) for axis in range(x.rank)]).to(value.dtype)
+    return build.permute(restored, inverse_order(order)).to(value.dtype)

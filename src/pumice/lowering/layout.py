@@ -22,7 +22,7 @@ def choose_orders(
     graph: Graph, groups: Mapping[Value, Group], fixed: Mapping[Value, Order], device: Capabilities
 ) -> dict[Value, Order]:
     """For a stored value, its layout; for an inlined one, the order in which it is cheapest to read."""
-    layouts = {x: able[0].layouts(x) for x in graph.values if (able := supporting(x, device))}
+    layouts = _layouts(graph, device)
     outputs = {
         source: order
         for x in graph.outputs
@@ -56,8 +56,11 @@ def choose_orders(
 
 def natural_orders(graph: Graph, device: Capabilities) -> dict[Value, Order]:
     """The orders that values would have if the caller could take any."""
-    layouts = {x: able[0].layouts(x) for x in graph.values if (able := supporting(x, device))}
-    return choose_orders(graph, {}, {}, device) | _demands(graph, {}, layouts)
+    return choose_orders(graph, {}, {}, device) | _demands(graph, {}, _layouts(graph, device))
+
+
+def _layouts(graph: Graph, device: Capabilities) -> dict[Value, Layouts]:
+    return {x: able[0].layouts(x) for x in graph.values if (able := supporting(x, device))}
 
 
 def transposed_operand(

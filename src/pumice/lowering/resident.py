@@ -3,9 +3,8 @@
 import weakref
 from collections.abc import Collection, Iterator, Mapping
 
-import numpy as np
-
 from pumice.ir import Array, Order, TensorType
+from pumice.ir.indexing import inverse_order
 from pumice.ir.symbolic import hint
 from pumice.ir.weight import LazyWeight, Weight, pieces_of
 from pumice.runtime.transfer import download
@@ -30,7 +29,7 @@ class Resident:
         def pieces() -> Iterator[Array]:
             held = whereabouts[0]()
             assert held is not None, "the weight has left the device"
-            return pieces_of(download(device, held, packed).transpose(np.argsort(order).tolist()))
+            return pieces_of(download(device, held, packed).transpose(inverse_order(order)))
 
         return LazyWeight(type.dtype.numpy, tuple(map(hint, type.shape)), pieces)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from pumice.spirv.capabilities import MatrixShape
+from pumice.spirv.fragment_layout import Position
 from pumice.spirv.kernel import Kernel
 from pumice.spirv.memory import Shared
 from pumice.spirv.opcodes import Capability, CooperativeMatrixLayout, CooperativeMatrixUse, Opcode, Scope
@@ -61,6 +62,10 @@ class Matrices:
         """This lane's, as float32. Only a `FragmentLayout` says which elements they are."""
         held, type = self.k.variable(fragment), self._scalars[fragment.type]
         return [held.component(number, type).get().to(F32) for number in numbers]
+
+    def elements(self, fragment: Handle, positions: Sequence[Position]) -> dict[Position, Register]:
+        """All of this lane's components, by the `positions` that a layout gives them."""
+        return dict(zip(positions, self.components(fragment, range(len(positions))), strict=True))
 
     def make_a(self, components: Sequence[Register]) -> Handle:
         return self._make(self._a, components)

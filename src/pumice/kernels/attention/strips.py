@@ -101,7 +101,7 @@ class Strips:
         positions, found = self.config.accumulator.positions, dict[Position, Register]()
         for at, fragment in enumerate(fragments):
             moved = [(row, at * self._one.n + column) for row, column in positions]
-            found.update(zip(moved, self.matrices.components(fragment, range(len(moved))), strict=True))
+            found |= self.matrices.elements(fragment, moved)
         return found
 
     def runs(

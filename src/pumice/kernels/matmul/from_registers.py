@@ -68,8 +68,7 @@ class RegisterEpilogue:
         layout, store = self._layout, self._gemm.store
         self._prefetch(batch, rows, columns)
         for first_row, line in zip(rows, acc, strict=True):
-            numbers = range(len(layout.positions))
-            held = [dict(zip(layout.positions, matrices.components(x, numbers), strict=True)) for x in line]
+            held = [matrices.elements(x, layout.positions) for x in line]
             for row, first in product(layout.rows, range(0, len(line), self.group)):
                 results = [x[row, at] for x in held[first : first + self.group] for at in layout.columns]
                 for at, inside, index in self._vectors(batch, first_row + row, columns[first]):

@@ -213,13 +213,7 @@ class MatrixGemv:
 
         down, across = corner(layout, self._lane)
         for matrix, total in enumerate(totals):
-            held = dict(
-                zip(
-                    layout.positions,
-                    self._fragments.components(total, range(len(layout.positions))),
-                    strict=True,
-                )
-            )
+            held = self._fragments.elements(total, layout.positions)
             for first in (x for x in layout.rows if x < self._rows):
                 inside, row = k.guard(down + first, self._rows)
                 with k.when(inside):

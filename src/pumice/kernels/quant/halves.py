@@ -3,6 +3,7 @@
 One mask takes two integers that lie 16 bits apart in a word. So the weights come in an order of their own.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -23,7 +24,7 @@ _PAIR = F16.vector(2)
 def decode_halves(k: TensorKernel, source: Quantized, index: Index) -> dict[int, Register]:
     """The operand's vector at `index`, by place in that. Each two in a row share a register."""
     found: dict[int, Register] = {}
-    for run in runs(_PairedRun, k, source.format, source.unit, source.parts, compose(source.index, index)):
+    for run in _paired_runs(k, source, index):
         found |= {len(found) + at: x for at, x in run.halves().items()}
     return found
 
@@ -31,10 +32,12 @@ def decode_halves(k: TensorKernel, source: Quantized, index: Index) -> dict[int,
 def start_loads(k: TensorKernel, source: Quantized, index: Index) -> None:
     """Of what `decode_halves` will need."""
     with k.loads_only():
-        for run in runs(
-            _PairedRun, k, source.format, source.unit, source.parts, compose(source.index, index)
-        ):
+        for run in _paired_runs(k, source, index):
             run.load()
+
+
+def _paired_runs(k: TensorKernel, source: Quantized, index: Index) -> Iterator["_PairedRun"]:
+    return runs(_PairedRun, k, source.format, source.unit, source.parts, compose(source.index, index))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from pumice.ir import Graph, Order, Value, build
-from pumice.ir.indexing import row_major
+from pumice.ir.indexing import inverse_order, row_major
 from pumice.ir.signature import Container, InputLeaf, OutputLeaf, Signature
 from pumice.lowering.layout import natural_orders
 from pumice.pytorch.compat import hooks
@@ -38,7 +38,7 @@ class Permuted:
         orders = {x: order for x, order in orders.items() if order != row_major(len(order))}
         outputs = [_permuted(x, orders[at]) if at in orders else x for at, x in enumerate(graph.outputs)]
         self.graph = Graph(graph.inputs, tuple(outputs))
-        self._results = {at: _inverse(orders[x]) for at, x in positions.items() if x in orders}
+        self._results = {at: inverse_order(orders[x]) for at, x in positions.items() if x in orders}
 
     def arguments(self, args: Sequence[Any]) -> list[Any]:
         """One that lies otherwise than expected is still right: the program copies it."""
@@ -68,7 +68,7 @@ def _with_permuted_inputs(
             given = inputs[number]
             inputs[number] = Value(given.op, [], given.dtype, [given.shape[axis] for axis in order])
             inputs[number].origin = given.origin
-            views[given] = _permuted(inputs[number], _inverse(order))
+            views[given] = _permuted(inputs[number], inverse_order(order))
             parameters[name] = replace(leaf, shape=tuple(leaf.shape[axis] for axis in order))
     return graph.with_inputs(inputs, views), replace(signature, parameters=parameters)
 
@@ -76,7 +76,3 @@ def _with_permuted_inputs(
 def _permuted(value: Value, order: Order) -> Value:
     (view := build.permute(value, order)).origin = value.origin
     return view
-
-
-def _inverse(order: Order) -> Order:
-    return tuple(map(order.index, range(len(order))))

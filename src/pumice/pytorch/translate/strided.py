@@ -8,7 +8,7 @@ from torch.fx.node import map_arg
 
 from pumice.errors import UnsupportedError
 from pumice.ir import DType, Order, Size, Value, build, ops
-from pumice.ir.indexing import axes
+from pumice.ir.indexing import axes, inverse_order
 from pumice.ir.size_classes import likely_at_most
 from pumice.ir.symbolic import hint, product
 from pumice.pytorch.translate.clones import storage_of
@@ -42,7 +42,7 @@ def translate_strided(node: Node, known: Mapping[Node, Any], symbols: Symbols) -
         return build.view(memory, shape, (address,))
     addresses = Value(ops.Iota(address), [], DType.INT32, shape)
     changed = build.reshape(build.scatter(memory, [addresses], known[node.args[1]]), in_order.shape)  # type: ignore[index]
-    return build.permute(changed, [order.index(axis) for axis in range(whole.rank)])
+    return build.permute(changed, inverse_order(order))
 
 
 def _dense_order(example: Any, symbols: Symbols) -> Order:
