@@ -69,12 +69,13 @@ def test_tiles_columns_and_odd_slices(restrict, name):
 
 
 @pytest.fixture
-def on_matrices(monkeypatch, restrict):
-    """The GEMVs that have run on cooperative matrices."""
+def on_matrices(monkeypatch, restrict, device):
+    """The test's one GEMV must run on cooperative matrices, on every driver that has them."""
     restrict(software=False, cores=1, slowness=Slowness())
     emitted, emit = [], MatrixGemv.emit
     monkeypatch.setattr(MatrixGemv, "emit", lambda *given: emitted.append(None) or emit(*given))
-    return emitted
+    yield
+    assert len(emitted) == bool(device.capabilities.matrix_shapes)
 
 
 @pytest.mark.slow
@@ -84,7 +85,6 @@ def test_pairs_of_halves_on_cooperative_matrices(on_matrices, name):
     x = np.random.default_rng(1).normal(size=(rows, 768)).astype(np.float16)
     (product,) = run(build.matmul(build.constant("x", x), build.transpose(matrix)))
     np.testing.assert_allclose(product, x @ expected.T, atol=2e-3 * np.abs(product).max())
-    assert len(on_matrices) == 1
 
 
 @pytest.mark.slow
@@ -97,7 +97,7 @@ def test_a_norm_and_a_gated_layer_on_cooperative_matrices(on_matrices, quantize,
 
     program = pumice.compile(model, (x := torch.randn(rows, 512),), quantize=quantize, precision="fp16")
     simulate_quantization(nn.ModuleList([gate, up]), quantize)
-    assert relative_error(program(x), model(x)) < 2e-3 and len(on_matrices) == 1
+    assert relative_error(program(x), model(x)) < 2e-3
 
 
 @pytest.mark.slow
@@ -106,4 +106,4 @@ def test_scales_that_would_be_subnormal_in_half_lose_no_bits(on_matrices):
     layer.weight.data *= 0.005
     program = pumice.compile(layer, (x,), quantize="int8", precision="fp16")
     simulate_quantization(layer, "int8")
-    assert relative_error(program(x), layer(x)) < 1e-3 and on_matrices
+    assert relative_error(program(x), layer(x)) < 1e-3
