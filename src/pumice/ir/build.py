@@ -99,14 +99,16 @@ def scatter(
     *,
     wraps: bool = False,
     distinct: bool = False,
+    enabled: Value | None = None,
 ) -> Value:
-    """The reverse of `gather`, on a copy of `x`."""
+    """The reverse of `gather`, on a copy of `x`. Only the updates that are `enabled` are made."""
     if 0 in updates.shape:
         return x
     axes_or_none = tuple(None if isinstance(source, Value) else source for source in sources)
     lookups = [source for source in sources if isinstance(source, Value)]
     op = ops.Scatter(axes_or_none, wraps, kind, distinct or all(lookup.numel == 1 for lookup in lookups))
-    return Value(op, [x, updates.to(x.dtype), fill(True, DType.BOOL), *lookups], x.dtype, x.shape)
+    enabled = fill(True, DType.BOOL) if enabled is None else enabled
+    return Value(op, [x, updates.to(x.dtype), enabled, *lookups], x.dtype, x.shape)
 
 
 def scan(kind: Scalar, x: Value, axis: int) -> Value:

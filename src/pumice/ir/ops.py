@@ -141,6 +141,8 @@ class Gather(Op):
 
     sources: tuple[int | None, ...]
     wraps: bool
+    is_paged: bool = field(default=False, repr=False)
+    """A hint never to store the result, of which readers need little: a paged KV cache. No file has it."""
 
 
 @dataclass(frozen=True)
@@ -290,9 +292,10 @@ class Attention(Op):
     cap: float = 0.0
     """Unless it is zero, a scaled score becomes `cap * tanh(score / cap)`."""
     shifted: bool = False
-    """A last operand, an int32 scalar, is the first query's position among the keys, for the causal rule.
+    """A last operand, in int32, is the first query's position among the keys, for the causal rule.
 
-    The keys that no query sees cost nothing, so they may be the empty part of a cache.
+    It broadcasts to `[*batch, heads, 1, 1]`. The keys that no query sees cost nothing, so they may be the
+    empty part of a cache.
     """
     has_sinks: bool = False
     """An operand after the mask, `[heads, 1, 1]`, is one more score in each softmax, with no value."""

@@ -226,10 +226,9 @@ def _recurring(result: Value) -> Rules:
 def _attending(op: ops.Attention, result: Value) -> Rules:
     query, key, value, mask, start = op.split(result.operands)
     masks = [] if mask is None else [mask]
-    yield (
-        start is None or (op.causal and (start.dtype, start.shape) == (DType.INT32, ())),
-        "the position is wrong",
-    )
+    if start is not None:
+        yield op.causal and start.dtype is DType.INT32, "the position is wrong"
+        yield _broadcasts(start.shape, (*query.shape[:-2], 1, 1)), "the position is wrong"
     yield query.rank == key.rank == value.rank, "ranks differ"
     yield result.dtype.is_float and not any(x.dtype.is_integer for x in masks), "a type is wrong"
     yield _same(query.shape[-1:], key.shape[-1:]), "query and key differ in width"

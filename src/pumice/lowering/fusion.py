@@ -91,6 +91,8 @@ def is_free(value: Value) -> bool:
     if isinstance(value.op, ops.Cast):
         source = value.operands[0].dtype
         return source.is_float and value.dtype.is_float and source.itemsize < value.dtype.itemsize
+    if isinstance(value.op, ops.Gather):
+        return value.op.is_paged
     return isinstance(value.op, ops.View | ops.Argument | ops.Fill | ops.Iota | ops.Dequantize)
 
 

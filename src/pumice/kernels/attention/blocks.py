@@ -36,7 +36,7 @@ class QueryBlock:
         # Under a causal mask the last queries have the most to do, so they start first.
         self.batch, self.first_row = number // blocks, (blocks - 1 - number % blocks) * self.rows
         self.batch_index = unflatten(self.batch, self._query.shape[:-2])
-        self._shift = first_query(k, start, self.keys)
+        self._shift = first_query(k, start, self.batch_index, self.keys)
         self.first_block: Size = 0
         """Of keys. The earlier ones are skipped."""
         self.block_mask = operands[-1] if op.has_block_mask else None

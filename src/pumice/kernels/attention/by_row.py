@@ -103,7 +103,8 @@ class _Workgroup:
         k, keys = self.k, self.key.shape[-2]
         visible = k.integer(keys)
         if self.op.causal:
-            visible = visible.call(Glsl.UMin, first_query(k, self.start, keys) + k.integer(self.row[-1] + 1))
+            shift = first_query(k, self.start, self.row[:-1], keys)
+            visible = visible.call(Glsl.UMin, shift + k.integer(self.row[-1] + 1))
         query = self._load(self.query, self.row)
         if new is not None:
             is_visible = k.integer(new.place) < visible

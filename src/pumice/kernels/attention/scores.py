@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import islice
 
 from pumice.ir import DType, Size
+from pumice.ir.indexing import broadcast_index
 from pumice.ir.ops import Attention
 from pumice.kernels.math import scalar
 from pumice.kernels.math.transcendental import tanh
@@ -39,11 +40,12 @@ def scaled(dot: Register, scale: float) -> Register:
     return dot if scale == 1 else dot * scale
 
 
-def first_query(k: TensorKernel, start: Loader | None, keys: Size) -> Register:
-    """The first query's position among the keys."""
+def first_query(k: TensorKernel, start: Loader | None, batch: Sequence[Size], keys: Size) -> Register:
+    """The first query's position among the keys, for the head that ends `batch`."""
     if start is None:
         return k.u32(0)
-    return start((), 1)[0].call(Glsl.SMax, 0).bitcast(U32).call(Glsl.UMin, k.integer(keys))
+    (position,) = start(broadcast_index((*batch, 0, 0), start.shape), 1)
+    return position.call(Glsl.SMax, 0).bitcast(U32).call(Glsl.UMin, k.integer(keys))
 
 
 def max_of(a: Register, b: Register) -> Register:
