@@ -10,7 +10,7 @@ LOWEST := .cache/lowest
 LOWEST_TESTS := tests/archive tests/cli tests/project/test_ray_example.py tests/pytorch/capture tests/pytorch/dynamo \
 	tests/pytorch/test_threads.py $(patsubst %,tests/pytorch/device/test_%.py,device accelerator backward_errors layouts plans selecting) \
 	tests/llm/test_chat.py tests/llm/test_generating.py tests/llm/test_settings.py \
-	tests/llm/test_gguf_architectures.py tests/llm/test_checkpoints.py::test_recipes_give_what_transformers_loads \
+	$(patsubst %,tests/llm/server/test_%.py,api tools safety) tests/llm/test_gguf_architectures.py tests/llm/test_checkpoints.py::test_recipes_give_what_transformers_loads \
 	tests/llm/test_architectures.py::test_rotary_embeddings_that_a_long_call_has_changed
 
 .PHONY: demo test test-slow test-drivers test-vendors test-windows test-commands test-lowest test-benchmarks fuzz lint conformance models soak benchmark
@@ -70,13 +70,13 @@ benchmark: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
-	$(BIN)/python -m pip install --quiet --group dev --editable .
+	$(BIN)/python -m pip install --quiet --group dev --editable ".[serve]"
 	touch $@
 
 $(LOWEST)/.installed: pyproject.toml tools/lowest_versions.py
 	$(PYTHON) -m venv $(LOWEST)
 	$(LOWEST)/bin/python -m pip install --quiet "pip>=25.3" packaging
 	$(LOWEST)/bin/python tools/lowest_versions.py > $(LOWEST)/pins.txt
-	$(LOWEST)/bin/python -m pip install --quiet --group test --editable ".[llm,ray,torch]" \
+	$(LOWEST)/bin/python -m pip install --quiet --group test --editable ".[llm,ray,serve,torch]" \
 		--constraint $(LOWEST)/pins.txt --build-constraint $(LOWEST)/pins.txt
 	touch $@

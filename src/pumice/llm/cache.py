@@ -46,7 +46,7 @@ class Shapes:
     def of(entry: Entry) -> "Shapes":
         try:
             (ids, _, valid, _, _, *cache), (logits, *written) = entry.graph.inputs, entry.graph.outputs
-            capacity, vocabulary, kinds = valid.shape[1], logits.shape[2], set(map(_kind, cache))
+            capacity, vocabulary, kinds = valid.shape[1], logits.shape[2], set(map(kind_of, cache))
             is_whole = len(written) >= len(cache) and ("reach" in kinds) == bool(
                 kinds & {"rings", "recurrent"}
             )
@@ -64,7 +64,7 @@ def cache_states(entry: Entry, batch: int) -> list[Value]:
     return [new_state("cache", x.dtype, batch, *map(hint, x.shape[1:])) for x in entry.graph.inputs[5:]]
 
 
-def _kind(given: Value) -> str:
+def kind_of(given: Value) -> str:
     return given.op.name.partition("_")[0] if isinstance(given.op, ops.Input) else ""
 
 
@@ -74,7 +74,7 @@ class Cache:
     def __init__(self, executable: Executable, entry: Entry, batch: int) -> None:
         self._executable, self._shapes = executable, Shapes.of(entry)
         self.states = cache_states(entry, batch)
-        kinds = dict(zip(map(weight_of, self.states), map(_kind, entry.graph.inputs[5:]), strict=True))
+        kinds = dict(zip(map(weight_of, self.states), map(kind_of, entry.graph.inputs[5:]), strict=True))
         self._reach = [weight for weight, kind in kinds.items() if kind == "reach"]
         self._overwritten = [weight for weight, kind in kinds.items() if kind != "cache"]
         self._text = np.empty((batch, 0), np.int64)

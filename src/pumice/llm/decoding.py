@@ -11,15 +11,13 @@ from pumice.errors import DeviceError, OutOfMemoryError, PumiceError
 from pumice.execution.entry_point import EntryPoint
 from pumice.ir import Array
 from pumice.llm.request import Request
-from pumice.llm.sampling import NO_TOKEN
+from pumice.llm.sampling import NO_TOKEN, no_token_error
 from pumice.llm.session import Session
 from pumice.llm.steps import COUNT
 from pumice.runtime import faults
 
 Drafter: TypeAlias = Callable[[Array, int], Array | None]
 """Guesses at most so many tokens to follow one sequence's text. None says that it will guess no more."""
-
-_OVERFLOW = "the model's logits are NaN or infinite; in fp16, try its own precision"
 
 
 class Decoding:
@@ -80,7 +78,7 @@ class Decoding:
             logits = step.run([], {}, on_device=False)[0]
             if not np.isfinite(logits.max(1)).all():
                 self._session.cache.clear()
-                raise PumiceError(_OVERFLOW)
+                raise no_token_error()
             self._note(self._length, self._length)
             tokens = choose(logits)
             # A row that has ended goes on with padding, which need not be a token.
@@ -161,7 +159,7 @@ class Decoding:
         if NO_TOKEN in tokens:
             self._session.cache.clear()
             may_ban_all = self._sampler.random and (self._sampler.bans or self._sampler.no_repeat_ngram_size)
-            raise PumiceError(f"every token is ruled out, or {_OVERFLOW}" if may_ban_all else _OVERFLOW)
+            raise no_token_error(bool(may_ban_all))
         self._append(tokens)
         # A step that is queued already takes these tokens in, which a recurrent state cannot undo.
         taken = self._length if self._tickets else self._length - 1

@@ -1,8 +1,9 @@
 """What a `CausalLM` does once it is on a device: generating and scoring."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+import threading
+from collections.abc import Collection, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,15 +11,18 @@ from typing import Any
 import numpy as np
 
 from pumice import archive
-from pumice.errors import InputError
+from pumice.errors import InputError, OutOfMemoryError, UnsupportedError
 from pumice.execution.freeing import freeing_on_failure
 from pumice.execution.host import is_torch_tensor
 from pumice.ir import Array
 from pumice.llm import tokenizing
 from pumice.llm.cache import Shapes
 from pumice.llm.decoding import Decoding, Drafter
+from pumice.llm.engine.engine import Engine
+from pumice.llm.engine.starting import start_engine
 from pumice.llm.host_rules import rules_for
 from pumice.llm.inputs import generator_of, ids_of, like, mask_of
+from pumice.llm.overlapping import Calls, continued, suits_engine
 from pumice.llm.prompt_lookup import looked_up
 from pumice.llm.reply import Reply
 from pumice.llm.request import Request
@@ -27,6 +31,12 @@ from pumice.llm.settings import settle
 from pumice.llm.steps import MOST_VERIFIED, Sampler
 from pumice.program.compiled import Compiled
 from pumice.program.report import Report, report_of
+from pumice.vulkan.opening import is_forked
+
+_SHARED_BATCH_SIZES = (4, 16)
+"""For calls that overlap. They are few, as those calls wait while each is compiled."""
+_SHARED_TEXTS = 4
+"""Their cache has room for so many texts of the full length."""
 
 
 class Generating(Compiled):
@@ -35,6 +45,9 @@ class Generating(Compiled):
     _shapes: Shapes
     _trusted: bool
     _sessions: dict[int, Session]
+    _calls: Calls
+    _engine: Engine | None = None
+    _has_tried_engine = False
     _context: int | None = None
     """The model's own limit on tokens. A saved file does not hold it."""
     _loaded_tokenizer: Any = None
@@ -65,6 +78,7 @@ class Generating(Compiled):
         sampling follows `torch.manual_seed`.
 
         What the prompt shares with the last call's text, as a chat's earlier turns, is not computed again.
+        Calls from several threads are batched together, token by token.
         """
         ids, as_given = ids_of(input_ids), like(input_ids)
         settings = settle(self._about.generation, chosen, ids.shape[1], self.max_length, self._context)
@@ -84,7 +98,7 @@ class Generating(Compiled):
         request = Request(ids, valid, settings, uniforms.T)
         reply = Reply(request, rules)
         try:
-            with self._decoding(request, reply) as steps:
+            with self._steps(request, reply) as steps:
                 if streamer is not None:
                     streamer.put(as_given(reply.text))
                 for tokens in map(reply.add, steps):
@@ -109,14 +123,65 @@ class Generating(Compiled):
         with self._in_use():
             return like(input_ids)(self._session(len(ids)).score(ids, mask_of(attention_mask, ids)))
 
+    def close(self) -> None:
+        for ended in [] if is_forked() else self._calls.others():
+            ended.wait()
+        super().close()
+
     @contextmanager
     def _in_use(self) -> Iterator[None]:
         with self._executable.lifetime.in_use(), freeing_on_failure():
             yield
 
     @contextmanager
+    def _steps(self, request: Request, reply: Reply) -> Iterator[Iterator[Array]]:
+        """Each place's tokens. A call has the dense cache while it is alone, and then moves to the engine."""
+        is_callback = any(x.user == threading.get_ident() for x in list(self._sessions.values()))
+        if is_callback or not suits_engine(request):
+            with self._decoding(request, reply) as dense:
+                yield dense
+            return
+
+        def steps() -> Generator[Array, None, None]:
+            for tokens in dense:
+                yield tokens
+                if self._engine_if_shared() is not None:
+                    alone.close()
+                    break
+            if self._engine is not None:
+                yield from continued(self._engine, request, reply)
+
+        self._executable.lifetime.require()
+        with self._calls.joined(), ExitStack() as alone:
+            if self._engine_if_shared() is None:
+                dense = alone.enter_context(self._decoding(request, reply))
+            else:
+                dense = iter(())
+                self._assistant(request.settings.speculation.assistant, is_needed=False)  # only checks it
+            with closing(steps()) as tokens:
+                yield tokens
+
+    def _engine_if_shared(self) -> Engine | None:
+        """None for a call that is alone, and if the engine does not fit. Calls then take turns."""
+        if not self._calls.others():
+            return None
+        if not self._has_tried_engine:
+            with self._in_use():
+                if not self._has_tried_engine:
+                    with suppress(OutOfMemoryError, UnsupportedError):
+                        self._engine = self._start_engine(
+                            _SHARED_BATCH_SIZES, _SHARED_TEXTS * self.max_length
+                        )
+                    self._has_tried_engine = True
+        return self._engine
+
+    def _start_engine(self, batch_sizes: Sequence[int], cache_tokens: int | None) -> Engine:
+        with self._in_use():
+            return start_engine(self._executable, self._entry, self._trusted, batch_sizes, cache_tokens)
+
+    @contextmanager
     def _decoding(self, request: Request, reply: Reply) -> Iterator[Iterator[Array]]:
-        """Each place's tokens. It holds the model, and its assistant if it uses one."""
+        """On the dense cache. It holds the model, and its assistant if it uses one."""
         speculation, most = request.settings.speculation, self._most_drafted(request)
         assistant = self._assistant(speculation.assistant, is_needed=most > 0)
         with ExitStack() as held:
@@ -187,11 +252,14 @@ class Generating(Compiled):
     def _session(self, batch: int) -> Session:
         """The session for a batch size. Each has a KV cache, so only that of 1 and the latest are kept."""
         if batch not in self._sessions:
-            for size in self._sessions.keys() - {1}:
-                self._sessions[size].close()
-                del self._sessions[size]
+            self._drop_dense_caches(kept={1})
             self._sessions[batch] = Session(self._executable, self._entry, batch, self._trusted)
         return self._sessions[batch]
+
+    def _drop_dense_caches(self, kept: Collection[int] = ()) -> None:
+        for batch in self._sessions.keys() - kept:
+            self._sessions[batch].close()
+            del self._sessions[batch]
 
 
 def _at_most(most: int, drafter: Drafter) -> Drafter:

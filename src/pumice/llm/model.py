@@ -17,6 +17,7 @@ from pumice.llm.cache import Shapes
 from pumice.llm.capturing import Captured, CaptureOptions, capture_model
 from pumice.llm.checkpoint.opening import open_source
 from pumice.llm.generating import Generating
+from pumice.llm.overlapping import Calls
 from pumice.passes import optimize
 from pumice.passes.quantize import Scheme
 from pumice.program import files
@@ -75,7 +76,7 @@ class CausalLM(Generating):
     ) -> None:
         self._entry, self._about, self._shapes, self._trusted = entry, about, Shapes.of(entry), trusted
         self._executable = Executable(budgets, tune, "model")
-        self._sessions = {}
+        self._sessions, self._calls = {}, Calls()
         try:
             with freeing_on_failure():
                 self._compile_usual_steps()
@@ -101,7 +102,7 @@ class CausalLM(Generating):
 
     def _let_go(self) -> None:
         self._entry = archive.Entry(Graph((), ()), self._entry.signature)
-        self._sessions = {}
+        self._sessions, self._engine = {}, None
 
     def _contents(self, about: archive.LanguageModel) -> archive.Contents:
         return archive.Contents({archive.MAIN: self._entry}, language_model=about)

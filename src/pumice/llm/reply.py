@@ -26,6 +26,11 @@ class Reply:
     def has_ended(self) -> bool:
         return not self._running.any()
 
+    @property
+    def wants_tokens(self) -> Array:
+        """For each row, whether its next token counts, or is replaced by padding."""
+        return self._running | (self._rules is not None and not self._rules.pads)
+
     def add(self, tokens: Array) -> Array:
         """Gives them as they were added, with padding for the rows that had ended."""
         tokens = self._text[:, self._length] = self._padded(tokens)
@@ -46,8 +51,7 @@ class Reply:
         return self._padded(np.array(list(map(_drawn, scores, self._request.uniforms[:, step]))))
 
     def _padded(self, tokens: Array) -> Array:
-        pads = self._rules is None or self._rules.pads
-        return np.where(self._running, tokens, self._request.settings.pad or 0) if pads else tokens
+        return np.where(self.wants_tokens, tokens, self._request.settings.pad or 0)
 
 
 def _drawn(scores: Array, uniform: float) -> int:

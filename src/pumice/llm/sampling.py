@@ -4,17 +4,27 @@ import math
 
 import numpy as np
 
+from pumice.errors import PumiceError
 from pumice.ir import DType, Scalar, Shape, Value, build, elementwise, fill, where
 
 NO_TOKEN = -1
 """What is chosen from logits that hold NaN, have overflowed, or leave no token to draw."""
+_OVERFLOW = "the model's logits are NaN or infinite; in fp16, try its own precision"
+
+
+def no_token_error(may_ban_all: bool = False) -> PumiceError:
+    return PumiceError(f"every token is ruled out, or {_OVERFLOW}" if may_ban_all else _OVERFLOW)
 
 
 def penalized(logits: Value, tokens: Value, start: Value, end: Value, penalty: Value) -> Value:
     """Each row's `tokens[start:end]` become less likely."""
     places = build.iota(tokens.shape, 1)
     is_seen = _among(tokens, (places >= start) & (places < end), logits.shape)
-    return where(is_seen, where(logits < 0, logits * penalty, logits / penalty), logits)
+    return where(is_seen, with_penalty(logits, penalty), logits)
+
+
+def with_penalty(logits: Value, penalty: Value) -> Value:
+    return where(logits < 0, logits * penalty, logits / penalty)
 
 
 def repeating(tokens: Value, end: Value, size: int, shape: Shape) -> Value:
@@ -34,9 +44,13 @@ def repeating(tokens: Value, end: Value, size: int, shape: Shape) -> Value:
 
 
 def without(logits: Value, is_banned: Value, random: bool) -> Value:
-    """If all are banned, transformers' greedy choice is the first token, and drawing one is an error."""
-    lowest = -math.inf if random else float(np.finfo(np.float32).min)
+    lowest = banned_logit(random)
     return where(is_banned & (logits > lowest), lowest, logits)
+
+
+def banned_logit(random: bool) -> float:
+    """If all are banned, transformers' greedy choice is the first token, and drawing one is an error."""
+    return -math.inf if random else float(np.finfo(np.float32).min)
 
 
 def _among(tokens: Value, counts: Value, shape: Shape) -> Value:

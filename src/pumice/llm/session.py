@@ -1,5 +1,6 @@
 """A KV cache for one batch size, and the entry points that fill it."""
 
+import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,27 +13,25 @@ from pumice.errors import PumiceError
 from pumice.execution.entry_point import EntryPoint
 from pumice.execution.executable import Executable
 from pumice.ir import Array, Graph, Value
-from pumice.ir.verify import ShapeConstraints
 from pumice.ir.weight import Weight
 from pumice.kernels.attention.split_keys import MANY_KEYS
 from pumice.llm.cache import Cache, Shapes
 from pumice.llm.request import Request
 from pumice.llm.state import weight_of
-from pumice.llm.steps import COUNT, Sampler, Steps
-from pumice.program.progress import show_progress
+from pumice.llm.steps import COUNT, Sampler, Steps, compile_step
 from pumice.runtime.chunked_transfer import Staging
 from pumice.runtime.transfer import host_view
 
 
 class Session:
     def __init__(self, executable: Executable, entry: Entry, batch: int, trusted: bool) -> None:
-        """A graph from a file is not `trusted`."""
         self.shapes, self.cache = Shapes.of(entry), Cache(executable, entry, batch)
         self._steps = Steps(entry, batch, self.cache.states)
         self._executable, self.device, self._trusted = executable, executable.device, trusted
         self.chosen()
         self._names: list[Hashable] = []
-        self._is_busy = False
+        self.user: int | None = None
+        """The thread that has `taken` it."""
         self.assistants: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
         """What was compiled of each model of transformers that has drafted for this one."""
 
@@ -73,13 +72,13 @@ class Session:
     @contextmanager
     def taken(self) -> Iterator[None]:
         """The model's lock keeps other threads out, but not a callback in this one."""
-        if self._is_busy:
+        if self.user is not None:
             raise PumiceError("a streamer, processor or criterion cannot call the model that runs it")
-        self._is_busy = True
+        self.user = threading.get_ident()
         try:
             yield
         finally:
-            self._is_busy = False
+            self.user = None
 
     def close(self) -> None:
         """Free the cache and the other states."""
@@ -127,11 +126,8 @@ class Session:
         """The entry point for a kind of step, compiled at its first use."""
         name = self._steps.batch, step
         if name not in self._names:
-            graph, sizes = make(), {COUNT: count or self._steps.most_at_once}
-            constraints = None if self._trusted else ShapeConstraints(graph)
-            with show_progress() as progress:
-                progress("Optimizing the graph", 0, 0)
-                self._executable.add(name, graph, sizes, progress, constraints)
+            sizes = {COUNT: count or self._steps.most_at_once}
+            compile_step(self._executable, name, make(), sizes, self._trusted)
             self._names.append(name)
         return self._executable.entry_points[name]
 

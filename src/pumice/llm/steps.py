@@ -1,19 +1,23 @@
 """The graphs that a language model replays. Most take no arguments: all they need is state on the GPU."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from pumice.archive import Entry
 from pumice.errors import UnsupportedError
+from pumice.execution.entry_point import EntryPoint
+from pumice.execution.executable import Executable
 from pumice.ir import DType, Graph, Origin, Scalar, Size, Value, as_value, build, fill, ops, where
 from pumice.ir.graph import attribute
-from pumice.ir.symbolic import evaluate, substitute, symbol
+from pumice.ir.symbolic import Sizes, evaluate, substitute, symbol
+from pumice.ir.verify import ShapeConstraints
 from pumice.llm import sampling
 from pumice.llm.cache import Shapes
 from pumice.llm.state import assign, new_state
 from pumice.passes.simplify import simplify
 from pumice.passes.specialize import sizes_for, specialize
+from pumice.program.progress import show_progress
 
 COUNT = "s0"
 """The symbol for how many tokens a step takes."""
@@ -34,8 +38,8 @@ class Steps:
     """For one batch size. A step reads its tokens from `tokens` at `length`, which it then advances."""
 
     def __init__(self, entry: Entry, batch: int, cache: list[Value]) -> None:
-        self._graph, self._shapes, self.batch = entry.graph, Shapes.of(entry), batch
-        capacity, self._guards = self._shapes.capacity, entry.signature.guards
+        self._entry, self._shapes, self.batch = entry, Shapes.of(entry), batch
+        capacity = self._shapes.capacity
         self.most_at_once = self._shapes.most_at_once
         self.most_verified = min(MOST_VERIFIED, self.most_at_once)
         self.length, self.top_k = new_state("length", DType.INT32), new_state("top_k", DType.INT32)
@@ -54,28 +58,28 @@ class Steps:
     def prefill(self) -> Graph:
         count = symbol(COUNT, 1, self.most_at_once, self.most_at_once)
         logits, effects = self._forward(count, build.reshape(as_value(count - 1, DType.INT64), [1]))
-        return _finished([assign(self._logits, build.reshape(logits, self._logits.shape)), *effects])
+        return finished([assign(self._logits, build.reshape(logits, self._logits.shape)), *effects])
 
     def score(self) -> Graph:
         count = symbol(COUNT, 1, self.most_at_once, self.most_at_once)
         logits, effects = self._forward(count, build.iota([count], 0, DType.INT64))
-        return _finished([logits, *effects])
+        return finished([logits, *effects])
 
     def first_choice(self, sampler: Sampler) -> Graph:
-        return _finished(self._append(sampler, self._logits, self.length))
+        return finished(self._append(sampler, self._logits, self.length))
 
     def decode(self, sampler: Sampler, is_long: bool = False) -> Graph:
         logits, effects = self._forward_one()
-        graph = _finished([*self._append(sampler, logits, self.length + 1), *effects])
+        graph = finished([*self._append(sampler, logits, self.length + 1), *effects])
         return graph.rewrite(_with_many_keys) if is_long else graph
 
     def first_logits(self) -> Graph:
         """This and `next_logits` leave the choice to the host."""
-        return _finished([build.copy(self._logits)])
+        return finished([build.copy(self._logits)])
 
     def next_logits(self) -> Graph:
         logits, effects = self._forward_one()
-        return _finished([logits, *effects])
+        return finished([logits, *effects])
 
     def verify(self, sampler: Sampler) -> Graph:
         """For one sequence. It takes the last token and a draft, and gives the token to follow each of those.
@@ -97,7 +101,7 @@ class Steps:
         kept = build.reshape(agreed + 1, ())
         text = build.scatter(text, [0, build.transpose(places)], _readable(chosen), distinct=True)
         effects += [assign(self.tokens, text), assign(self.length, self.length + kept)]
-        return _finished([chosen, kept, *effects], given)
+        return finished([chosen, kept, *effects], given)
 
     def _forward_one(self) -> tuple[Value, list[Value]]:
         logits, effects = self._forward(1, fill(0, DType.INT64, [1]))
@@ -115,18 +119,9 @@ class Steps:
         """The model, on `tokens` that come at `length`."""
         ids, positions = (x.to(DType.INT64) for x in (tokens, self._next(self.positions, tokens.shape[1])))
         inputs = [ids, positions, self.valid, self.length.to(DType.INT64), wanted, *self.cache]
-        self._check_guards(sizes_for(self._graph, inputs))
-        logits, *rest = specialize(self._graph, inputs)
+        logits, *rest = apply_model(self._entry, inputs)
         written, checks = rest[: len(self.cache)], rest[len(self.cache) :]
         return logits, [*checks, *map(assign, self.cache, written)]
-
-    def _check_guards(self, sizes: Mapping[str, Size]) -> None:
-        for guard in self._guards:
-            slack = substitute(guard.slack, sizes)
-            if any(evaluate(slack, {COUNT: count}) < 0 for count in range(1, self.most_at_once + 1)):
-                raise UnsupportedError(
-                    f"capturing the model assumed {guard.text}, which not every step meets"
-                )
 
     def _append(self, sampler: Sampler, logits: Value, place: Value) -> list[Value]:
         token = self._choose(sampler, logits, self.tokens, place)
@@ -151,6 +146,26 @@ class Steps:
         return sampling.sampled(logits, temperature, self.top_k, top_p, min_p, uniform)
 
 
+def apply_model(entry: Entry, inputs: Sequence[Value]) -> list[Value]:
+    """The outputs of the captured step. What capturing assumed must hold for any `COUNT`."""
+    sizes, most = sizes_for(entry.graph, inputs), Shapes.of(entry).most_at_once
+    for guard in entry.signature.guards:
+        slack = substitute(guard.slack, sizes)
+        if any(evaluate(slack, {COUNT: count}) < 0 for count in range(1, most + 1)):
+            raise UnsupportedError(f"capturing the model assumed {guard.text}, which not every step meets")
+    return specialize(entry.graph, inputs, sizes)
+
+
+def compile_step(
+    executable: Executable, name: Hashable, graph: Graph, sizes: Sizes, trusted: bool
+) -> EntryPoint:
+    """A graph from a file is not `trusted`."""
+    constraints = None if trusted else ShapeConstraints(graph)
+    with show_progress() as progress:
+        progress("Optimizing the graph", 0, 0)
+        return executable.add(name, graph, sizes, progress, constraints)
+
+
 def _with_many_keys(_: Value, value: Value) -> Value:
     if not isinstance(value.op, ops.Attention):
         return value
@@ -162,7 +177,7 @@ def _readable(token: Value) -> Value:
     return where(token < 0, 0, token)
 
 
-def _finished(outputs: list[Value], *inputs: Value) -> Graph:
+def finished(outputs: list[Value], *inputs: Value) -> Graph:
     for output in outputs:
         attribute(output, Origin("generate", "(sampling)"))
     return simplify(Graph(inputs, tuple(outputs)))

@@ -1,17 +1,22 @@
 """A reply's text, piece by piece as its tokens arrive."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
+
+_CONTEXT = 8
 
 
 class TextStream:
     """No piece holds part of a character, and none takes back an earlier one."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, self._stream = tokenizer, DecodeStream(skip_special_tokens=True)
-        self._previous: list[int] = []
+    def __init__(self, tokenizer: Any, prompt: Sequence[int] = ()) -> None:
+        """The pieces continue the text of the `prompt`, if there is one."""
+        self._tokenizer, context = tokenizer, list(prompt[-_CONTEXT:])
+        self._previous = [] if context and self._decode(context).endswith("\ufffd") else context
         """The tokens of the last piece, which decide whether the next begins with a space."""
+        self._stream = DecodeStream(self._previous, skip_special_tokens=True)
         self._pending: list[int] = []
 
     def step(self, token: int) -> str:

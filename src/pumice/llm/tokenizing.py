@@ -65,6 +65,26 @@ def published(name: str, **options: Any) -> Any:
     return tokenizer
 
 
+def chat_text(tokenizer: Any, messages: list[dict[str, Any]], **options: Any) -> str:
+    """The prompt for a reply. Without a chat template, the model continues the messages' text."""
+    if not tokenizer.chat_template:
+        return "".join(x["content"] for x in messages)
+    try:
+        options = {"add_generation_prompt": True} | options
+        return str(tokenizer.apply_chat_template(messages, tokenize=False, **options))
+    except Exception as error:
+        raise InputError(f"the model's chat template refuses these messages: {error}") from error
+
+
+def encoded(tokenizer: Any, text: str, is_chat: bool) -> list[int]:
+    """A chat template writes the special tokens itself."""
+    adds_special = not (is_chat and tokenizer.chat_template)
+    try:
+        return list(tokenizer(text, add_special_tokens=adds_special, verbose=False).input_ids)
+    except Exception as error:  # the tokenizers library has no narrower class
+        raise InputError(f"the model's tokenizer refuses these messages: {error}") from error
+
+
 def _transformers() -> Any:
     try:
         import transformers
