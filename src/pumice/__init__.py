@@ -15,6 +15,7 @@ from pumice.errors import (
 if TYPE_CHECKING:
     from pumice.debug.verify import verify
     from pumice.llm.model import CausalLM
+    from pumice.llm.serving import openai_app
     from pumice.loading import load
     from pumice.program.compiler import compile
     from pumice.program.program import Program
@@ -38,6 +39,7 @@ __all__ = [
     "devices",
     "export",
     "load",
+    "openai_app",
     "tensor",
     "verify",
 ]
@@ -49,6 +51,7 @@ _MODULES = {
     "devices": "vulkan",
     "export": "program.saving",
     "load": "loading",
+    "openai_app": "llm.serving",
     "tensor": "program.tensor",
     "verify": "debug.verify",
 }

@@ -16,13 +16,14 @@ from pumice.cli.doctor import doctor
 from pumice.cli.executing import execute
 from pumice.cli.inspecting import inspect
 from pumice.cli.running import bench, profile, run
+from pumice.cli.serving import serve
 from pumice.cli.terminal import one_line, printable
 from pumice.errors import PumiceError
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in export, inspect, run, bench, profile, verify, chat, doctor:
+for command in export, inspect, run, bench, profile, verify, chat, serve, doctor:
     app.command()(command)
 app.command("devices")(list_devices)
 app.command("cache")(show_cache)

@@ -1,19 +1,16 @@
 """`pumice chat`."""
 
 import io
-import os
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from enum import StrEnum
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-import pumice
 from pumice.cli import options
+from pumice.cli.language_models import early_tokenizer, loader
 from pumice.cli.terminal import one_line, printable
 from pumice.errors import InputError
 
@@ -21,15 +18,8 @@ if TYPE_CHECKING:
     from pumice.llm.model import CausalLM
 
 
-class ChatPrecision(StrEnum):
-    FP16 = "fp16"
-    FP32 = "fp32"
-
-
 def chat(
-    model: Annotated[
-        str, typer.Argument(help="A Hugging Face hub name, a folder, a GGUF file or a saved one.")
-    ],
+    model: options.LanguageModel,
     prompt: Annotated[str | None, typer.Option("--prompt", "-p", help="Answer this, and exit.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 512,
@@ -38,11 +28,9 @@ def chat(
         typer.Option(min=0, help="0 is greedy. By default the model's generation config decides."),
     ] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
-    tokenizer: Annotated[
-        str | None, typer.Option(help="A hub name or folder. By default the model's own.")
-    ] = None,
+    tokenizer: options.Tokenizer = None,
     max_length: options.MaxLength = None,
-    precision: Annotated[ChatPrecision | None, typer.Option(help="By default fp16.")] = None,
+    precision: options.LanguagePrecisionName = None,
     quantize: options.Quantize = None,
     device: options.DevicesOption = None,
     memory_limit: options.MemoryLimit = None,
@@ -60,36 +48,12 @@ def chat(
       pumice chat HuggingFaceTB/SmolLM2-135M-Instruct --quantize int8
     """
     from pumice.llm import tokenizing
-    from pumice.llm.checkpoint.sources import is_gguf
 
     for name, text in ("--prompt", prompt), ("--system", system):
         _check_text(name, text or "", sys.getfilesystemencoding())
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    is_saved = model.endswith(".pumice") or (Path(model).is_file() and not is_gguf(model))
-    # First, so that a mistake shows before the wait.
-    words = (
-        tokenizing.published(tokenizer or model) if tokenizer or not (is_saved or is_gguf(model)) else None
-    )
-    if is_saved:
-        if max_length or precision or quantize or kv_cache:
-            raise InputError(
-                "a saved file has its --max-length, --precision, --quantize and --kv-cache already"
-            )
-        lm = pumice.load(model, device=device or None, memory_limit=memory_limit, offload=offload)
-        if not isinstance(lm, pumice.CausalLM):
-            raise InputError(f"{model} holds a program, not a language model; use `pumice run`")
-    else:
-        lm = pumice.CausalLM(
-            model,
-            max_length,
-            device=device or None,
-            memory_limit=memory_limit,
-            offload=offload,
-            kv_cache=kv_cache.value if kv_cache else None,
-            **options.compiling(
-                None if precision is ChatPrecision.FP32 else options.Precision.FP16, quantize
-            ),
-        )
+    words = early_tokenizer(model, tokenizer)
+    placement = {"device": device or None, "memory_limit": memory_limit, "offload": offload}
+    lm = loader(model, max_length, precision, quantize, kv_cache, **placement)()
     words = words or tokenizing.tokenizer_of(lm._about)
     sampling: dict[str, Any] = (
         {} if temperature is None else {"do_sample": temperature > 0, "temperature": temperature}
@@ -149,18 +113,9 @@ class _Conversation:
         self._turns = [*turns, {"role": "assistant", "content": printer.text}]
 
     def _encode(self, turns: list[dict[str, str]]) -> list[int]:
-        messages, tokenizer = [*self._opening, *turns], self._tokenizer
-        try:
-            if tokenizer.chat_template:
-                text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-            else:
-                text = "".join(x["content"] for x in messages)
-        except Exception as error:
-            raise InputError(f"the model's chat template refuses these messages: {error}") from error
-        try:
-            return list(tokenizer(text, add_special_tokens=not tokenizer.chat_template).input_ids)
-        except Exception as error:  # the tokenizers library has no narrower class
-            raise InputError(f"the model's tokenizer refuses these messages: {error}") from error
+        from pumice.llm.tokenizing import chat_text, encoded
+
+        return encoded(self._tokenizer, chat_text(self._tokenizer, [*self._opening, *turns]), is_chat=True)
 
 
 class _Printer:

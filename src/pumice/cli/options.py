@@ -13,6 +13,11 @@ class Precision(StrEnum):
     FP16 = "fp16"
 
 
+class LanguagePrecision(StrEnum):
+    FP16 = "fp16"
+    FP32 = "fp32"
+
+
 class Quantization(StrEnum):
     INT8 = "int8"
     INT4 = "int4"
@@ -61,6 +66,11 @@ PrecisionName = Annotated[
     Precision | None, typer.Option("--precision", help="Store floats in half. By default types are kept.")
 ]
 Quantize = Annotated[Quantization | None, typer.Option(help="Store the weights of matmuls as integers.")]
+LanguageModel = Annotated[
+    str, typer.Argument(help="A Hugging Face hub name, a folder, a GGUF file or a saved one.")
+]
+Tokenizer = Annotated[str | None, typer.Option(help="A hub name or folder. By default the model's own.")]
+LanguagePrecisionName = Annotated[LanguagePrecision | None, typer.Option(help="By default fp16.")]
 MaxLength = Annotated[int | None, typer.Option(help="The most tokens that a language model remembers.")]
 KvCache = Annotated[
     CacheType | None, typer.Option(help="Keep a language model's keys and values in integers.")

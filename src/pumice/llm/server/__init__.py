@@ -1,0 +1,1 @@
+"""OpenAI's API over the engine. It needs the `serve` extra."""
