@@ -125,7 +125,10 @@ def _describe(writer: Any, shape: Shape) -> None:
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list([*letters, *words, "<|endoftext|>"])
-    writer.add_token_types([gguf.TokenType.NORMAL] * (shape.vocabulary - 1) + [gguf.TokenType.CONTROL])
+    # llama.cpp's server fails a reply that is no UTF-8, so the bytes beyond ASCII stand for no text.
+    codes = [*printable, *sorted(set(range(256)) - set(printable))]
+    types = [gguf.TokenType.NORMAL if code < 128 else gguf.TokenType.UNUSED for code in codes]
+    writer.add_token_types([*types, *[gguf.TokenType.NORMAL] * len(words), gguf.TokenType.CONTROL])
     writer.add_token_merges([f"{word[:-1]} {word[-1]}" for word in words])
     writer.add_bos_token_id(shape.vocabulary - 1)
     writer.add_eos_token_id(shape.vocabulary - 1)

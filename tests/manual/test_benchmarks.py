@@ -31,6 +31,7 @@ def test_whole_models(checkout):
     [
         (".venv/bin/python benchmarks/generating.py --llama-cpp FOLDER", 6),
         (".venv/bin/python benchmarks/gguf_models.py --llama-cpp FOLDER", 4),
+        (".venv/bin/python benchmarks/serving.py --llama-cpp FOLDER", 4),
     ],
 )
 def test_generating(checkout, line, rows):

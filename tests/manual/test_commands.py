@@ -7,6 +7,7 @@ import re
 import runpy
 import shlex
 import shutil
+import signal
 import site
 import subprocess
 import sys
@@ -18,7 +19,9 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import torch
+import uvicorn
 import with_vulkan
+from support import llama_cpp
 from support.commands import succeeds
 from support.gguf_files import llama
 from support.language import save_chat_model, small
@@ -51,6 +54,10 @@ def test_pumice(line, files, monkeypatch):
     monkeypatch.chdir(files)
     monkeypatch.setenv("PUMICE_CACHE", str(files / "cache") if "cache" in line else "off")
     monkeypatch.setattr(sys, "stdin", io.StringIO())
+    if line.startswith("pumice serve"):  # it starts, on a free port, and then ends instead of serving
+        monkeypatch.setattr(uvicorn.Server, "run", lambda *_: None)
+        monkeypatch.setattr(signal, "signal", lambda *_: None)
+        line += " --port 0 --max-sequences 1"
     if line.startswith("pumice exec"):  # which changes PyTorch for the rest of its process
         subprocess.run([sys.executable, "-m", *shlex.split(line)], check=True)
     else:
@@ -95,6 +102,12 @@ def test_everyday_code_in_small(checkout):
 def test_the_path_without_matrices_in_small(checkout):
     printed = checkout.run(".venv/bin/python benchmarks/without_matrices.py", "--tiny", "--peer", "cpu")
     assert len(re.findall(r"^\| \S+ \| [\d.]+ ms.* MiB \|$", printed, re.MULTILINE)) == 3
+
+
+def test_serving_in_small(checkout):
+    (checkout.folder / "FOLDER").symlink_to(llama_cpp.programs())
+    printed = checkout.run(".venv/bin/python benchmarks/serving.py --llama-cpp FOLDER", "--tiny")
+    assert len(re.findall(r"^\| [^|]+ \| [\d,]+( \| [\d.]+; [\d.]+){2} \|", printed, re.MULTILINE)) == 4
 
 
 def test_a_short_soak(checkout):

@@ -11,7 +11,7 @@ _PREFIX = Path(__file__).parents[2] / ".cache" / "llama.cpp"
 
 
 @cache
-def _programs():
+def programs():
     _PREFIX.parent.mkdir(exist_ok=True)
     with filelock.FileLock(_PREFIX.with_name("llama.cpp.lock")):
         if not (stamp := _PREFIX / ".installed").exists():
@@ -21,10 +21,10 @@ def _programs():
 
 
 def quantize(source, target, name, *options):
-    Peer(_programs()).quantize(source, target, name, *options)
+    Peer(programs()).quantize(source, target, name, *options)
 
 
 def logits(path, text):
     """The text's tokens as `[1, tokens]`, and the logits after each, with attention in float32."""
     exact = "--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"
-    return Peer(_programs()).logits(path, text, "-c", 64, "-t", 1, *exact)
+    return Peer(programs()).logits(path, text, "-c", 64, "-t", 1, *exact)
