@@ -59,6 +59,10 @@ def narrow(x: Value, axis: int, start: Size, length: Size, step: int = 1) -> Val
     return view(x, shape, tuple(index))
 
 
+def select(x: Value, axis: int, position: Size) -> Value:
+    return squeeze(narrow(x, axis, position, 1), [axis])
+
+
 def squeeze(x: Value, dropped: Iterable[int]) -> Value:
     gone = set(dropped)
     return reshape(x, [size for axis, size in enumerate(x.shape) if axis not in gone])

@@ -119,6 +119,10 @@ def behind_views(value: Value) -> Value:
     return value
 
 
+def keeps_precision(value: Value) -> bool:
+    return value.origin is not None and value.origin.keeps_precision
+
+
 def is_constant(value: Value) -> bool:
     """Whether `value` is a constant, or a view of one."""
     return isinstance(behind_views(value).op, ops.Constant)

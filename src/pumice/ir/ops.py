@@ -245,6 +245,62 @@ class Recurrence(Op):
 
 
 @dataclass(frozen=True)
+class Sequential(Op):
+    """Steps that depend on each other, for each of a batch of matrices, in float32 or float64.
+
+    Its kernel works in its result's memory, so nothing is fused after it.
+    """
+
+
+PANEL_WIDTH = 32
+"""The most columns of a panel. `ir/factorizations.py` builds larger matrices from panels and matmuls."""
+MOST_PANEL_ROWS = 1 << 17
+MOST_JACOBI_ORDER = 128
+"""One workgroup takes each matrix, so beyond these a dispatch could outlast a driver's watchdog."""
+
+
+@dataclass(frozen=True)
+class LuPanel(Sequential):
+    """Gaussian elimination of `[batch, m, n]`, with m at least n.
+
+    The result holds L and U as LAPACK packs them, and two more columns: the row that each came from, and for
+    each of the first n, the row that it was swapped with.
+    """
+
+    pivots: bool
+
+
+@dataclass(frozen=True)
+class QrPanel(Sequential):
+    """Householder's QR of `[batch, m, n]`, with m at least n, as LAPACK packs it. One more column has tau."""
+
+
+@dataclass(frozen=True)
+class TriangularSolve(Sequential):
+    """Forward substitution with the lower triangle of `[batch, n, n]`, for `[batch, n, columns]`."""
+
+    unit_diagonal: bool
+
+
+@dataclass(frozen=True)
+class Jacobi(Sequential):
+    """One-sided Jacobi: rotates the columns of `[batch, n, n]` until they are orthogonal.
+
+    The result has those, and then the product of the rotations. The greatest element must be near one.
+    """
+
+
+@dataclass(frozen=True)
+class ForwardAlgorithm(Sequential):
+    """CTC's: the logarithm of the chance to be in each state at each time, as `[batch, times, states]`.
+
+    The operands are such logarithms for each state's emission, and `[batch, states]` of which states can be
+    reached by skipping one. Each can be reached from itself and from the one before. Paths start in the
+    first, a step before the first time.
+    """
+
+
+@dataclass(frozen=True)
 class Conv(Op):
     """`[batch, in, *space]` with `[out, in / groups, *window]`, summed in at least float32.
 

@@ -16,6 +16,7 @@ from pumice.ir.constraints import (
 )
 from pumice.ir.indexing import Shape
 from pumice.ir.scalar import COMPARISONS, Scalar, accepts, arity, combines
+from pumice.ir.symbolic import hint
 from pumice.ir.types import OPAQUE, DType
 from pumice.ir.value import Value, broadcast_shapes
 from pumice.ir.weight_formats import FORMATS
@@ -44,7 +45,7 @@ def _operand_counts(op: ops.Op) -> range:
             least = most = 0
         case ops.Elementwise(function):
             least = most = arity(function)
-        case ops.Pad() | ops.Matmul() | ops.Conv():
+        case ops.Pad() | ops.Matmul() | ops.Conv() | ops.TriangularSolve() | ops.ForwardAlgorithm():
             least = most = 2
         case ops.IndexedMatmul():
             least = most = 3
@@ -166,6 +167,8 @@ def _computing(value: Value) -> Rules:
             yield from _choosing_matrices(value)
         case ops.Recurrence():
             yield from _recurring(value)
+        case ops.Sequential():
+            yield from _in_sequence(value)
         case ops.Attention():
             yield from _attending(op, value)
         case ops.AttentionPass():
@@ -221,6 +224,28 @@ def _recurring(result: Value) -> Rules:
     for x in rate:
         yield _broadcasts(x.shape, value.shape), "the rate does not broadcast"
     yield _same((batch, heads, width * (depth + tokens)), result.shape), "the shape is wrong"
+
+
+def _in_sequence(result: Value) -> Rules:
+    op, (first, *others), last = result.op, result.operands, result.operands[-1]
+    yield result.dtype in (DType.FLOAT32, DType.FLOAT64) and _alike(result, first), "a type is wrong"
+    yield first.rank == result.rank == 3, "a rank is wrong"
+    batch, rows, columns = first.shape
+    if isinstance(op, ops.ForwardAlgorithm):
+        yield last.dtype is DType.BOOL and _same(last.shape, (batch, columns)), "the skips do not fit"
+        yield _same(first.shape, result.shape), "the shape is wrong"
+        return
+    most = ops.MOST_JACOBI_ORDER if isinstance(op, ops.Jacobi) else ops.PANEL_WIDTH
+    yield isinstance(rows, int) and isinstance(columns, int), "the matrices are dynamic"
+    yield 0 < hint(columns) <= min(hint(rows), most) and hint(rows) <= ops.MOST_PANEL_ROWS, "a size is wrong"
+    yield isinstance(op, ops.LuPanel | ops.QrPanel) or rows == columns, "the matrices are not square"
+    for x in others:
+        yield (
+            x.rank == 3 and _alike(result, x) and _same(x.shape, result.shape),
+            "the right-hand sides do not fit",
+        )
+    added = {ops.LuPanel: 2, ops.QrPanel: 1, ops.Jacobi: columns}.get(type(op), 0)
+    yield _same((batch, rows, last.shape[2] + added), result.shape), "the shape is wrong"
 
 
 def _attending(op: ops.Attention, result: Value) -> Rules:

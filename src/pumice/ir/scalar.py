@@ -48,6 +48,9 @@ class Scalar(StrEnum):
     LE = auto()
     WHERE = auto()
     REQUIRE = auto()  # its operand, which must be true
+    REQUIRE_INVERTIBLE = auto()  # likewise, each with an error of its own
+    REQUIRE_POSITIVE_DEFINITE = auto()
+    REQUIRE_CONVERGED = auto()
 
 
 def _named(names: str) -> frozenset[Scalar]:
@@ -58,7 +61,8 @@ COMPARISONS = _named("eq ne lt le sign_bit")
 _FLOAT_FUNCTIONS = _named(
     "floor ceil trunc round sqrt rsqrt exp expm1 log log1p sin cos tanh erf normal_cdf sign_bit"
 )
-_UNARY = _FLOAT_FUNCTIONS | _named("neg abs not require")
+CHECKS = _named("require require_invertible require_positive_definite require_converged")
+_UNARY = _FLOAT_FUNCTIONS | CHECKS | _named("neg abs not")
 _FOR_FLOATS = _FLOAT_FUNCTIONS | _named("atan2 log_add_exp")
 _FOR_INTEGERS = _named("shift_left shift_right")
 _FOR_BITS = _named("and or xor not")
@@ -73,7 +77,7 @@ def accepts(function: Scalar, dtype: DType) -> bool:
     if dtype is DType.BOOL:
         return function not in _FOR_FLOATS | _FOR_INTEGERS | _FOR_NUMBERS
     barred = _FOR_INTEGERS | _FOR_BITS if dtype.is_float else _FOR_FLOATS
-    return function is not Scalar.REQUIRE and function not in barred
+    return function not in CHECKS and function not in barred
 
 
 def combines(kind: Scalar, dtype: DType) -> bool:

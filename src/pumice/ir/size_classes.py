@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from pumice.errors import UnsupportedError
 from pumice.ir.symbolic import Size, at_most, hint
 
 _guards: ContextVar[list[Size] | None] = ContextVar("guards", default=None)
@@ -47,3 +48,10 @@ def typical(size: Size, classes: Sequence[int]) -> int:
     if isinstance(size, int) or not is_guarded():
         return hint(size)
     return next((bound for bound in classes[:-1] if likely_at_most(size, bound)), classes[-1])
+
+
+def pinned(size: Size, what: str) -> int:
+    """The size as a number, for a graph whose very structure depends on it."""
+    if not (surely_at_most(size, hint(size)) and surely_at_most(hint(size), size)):
+        raise UnsupportedError(f"{what} is dynamic")
+    return hint(size)

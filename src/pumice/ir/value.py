@@ -23,6 +23,8 @@ class Origin:
     operator: str
     module: str = ""
     line: str = ""
+    keeps_precision: bool = False
+    """It is a step of an algorithm, such as an FFT, that passes must neither narrow nor quantise."""
 
 
 class Value:
@@ -74,6 +76,9 @@ class Value:
 
     def __mul__(self, other: Operand) -> Value:
         return elementwise(Scalar.MUL, self, other)
+
+    def __pow__(self, other: Operand) -> Value:
+        return elementwise(Scalar.POW, self, other)
 
     def __truediv__(self, other: Operand) -> Value:
         return elementwise(Scalar.DIV, self, other)

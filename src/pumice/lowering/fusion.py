@@ -174,8 +174,9 @@ def _grow_heavy_groups(
         if start in owners:
             continue
         core = grow(start, _same_rows(start)) if isinstance(start.op, ops.Reduce) else [start]
-        # A scatter has no storer: most of its result is never touched.
-        members = core if isinstance(start.op, ops.Scatter) else [*core, *grow(core[-1], _fits_storer)[1:]]
+        # Most of a scatter's result is never touched, and a sequential kernel reads its own again.
+        has_storer = not isinstance(start.op, ops.Scatter | ops.Sequential)
+        members = [*core, *grow(core[-1], _fits_storer)[1:]] if has_storer else core
         while _is_loose_end(members) and members[-1] not in needed:
             members.pop()
         core, epilogue = members[: len(core)], members[len(core) :]

@@ -6,14 +6,14 @@ import numpy as np
 
 from pumice.ir import DType, Graph, Scalar, Value, ops
 from pumice.ir.build import number_in
-from pumice.ir.graph import ancestors, behind_views
+from pumice.ir.graph import ancestors, behind_views, keeps_precision
 from pumice.ir.scalar import COMPARISONS
 from pumice.ir.weight import LazyWeight
 from pumice.passes.deferred import magnitude
 from pumice.passes.large_arrays import extremes
 
 CONTRACTIONS = (ops.Matmul, ops.IndexedMatmul, ops.Conv, ops.Attention)
-BOUNDARIES = (ops.HostCall, ops.Assign, ops.AttentionPass)
+BOUNDARIES = (ops.HostCall, ops.Assign, ops.Sequential, ops.AttentionPass)
 """Their operands keep their types. Those of the last are gradients, which half may not hold."""
 _LARGEST_OFFSET = 64
 """Beyond it, the steps between halves are a sixteenth or more."""
@@ -59,7 +59,8 @@ class Conditioning:
         """Whether half cannot hold its weight, or it turns raw coordinates into angles or distances."""
         operands = contraction.operands[:3]
         is_raw = self._downstream.isdisjoint(operands)
-        return (is_delicate and is_raw) or not all(self._fits_half(behind_views(x)) for x in operands)
+        fits = all(self._fits_half(behind_views(x)) for x in operands)
+        return (is_delicate and is_raw) or not fits or keeps_precision(contraction)
 
     def _fits_half(self, value: Value) -> bool:
         largest = self._magnitudes.get(value, 0)

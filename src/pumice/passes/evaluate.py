@@ -8,6 +8,7 @@ import numpy as np
 
 from pumice.ir import Array, Scalar, Size, Value, ops
 from pumice.ir.indexing import affine_strides, axes, flatten
+from pumice.ir.scalar import CHECKS
 from pumice.ir.symbolic import hint, substitute
 from pumice.passes.large_arrays import concatenated, converted
 
@@ -51,7 +52,7 @@ def _apply(value: Value, operands: list[Array]) -> Any:
         for x, array in zip(value.operands, operands, strict=True)
     ]
     match value.op:
-        case ops.Elementwise(function) if function is not Scalar.REQUIRE:
+        case ops.Elementwise(function) if function not in CHECKS:
             return _FUNCTIONS[function](*wide)
         case ops.Reduce(kind, axes):
             exact = np.float64 if value.dtype.is_float else value.dtype.numpy

@@ -5,6 +5,7 @@ statistics keep their type, and so does whatever has met a large number.
 """
 
 from pumice.ir import DType, Graph, Value, ops
+from pumice.ir.graph import keeps_precision
 from pumice.passes.conditioning import BOUNDARIES, CONTRACTIONS, Conditioning
 
 _NARROWED = (DType.FLOAT32, DType.BFLOAT16)
@@ -17,7 +18,7 @@ def store_in_half(graph: Graph) -> Graph:
 
     def rule(old: Value, value: Value) -> Value:
         op, operands = value.op, list(value.operands)
-        if isinstance(op, BOUNDARIES) or old in conditioning.wide_contractions:
+        if isinstance(op, BOUNDARIES) or old in conditioning.wide_contractions or keeps_precision(old):
             restored = [new.to(was.dtype) for new, was in zip(operands, old.operands, strict=True)]
             return Value(op, restored, value.dtype, value.shape)
         if value.dtype not in _NARROWED:

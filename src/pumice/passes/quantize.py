@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from pumice.ir import Array, DType, Graph, Value, build, ops
-from pumice.ir.graph import behind_views
+from pumice.ir.graph import behind_views, keeps_precision
 from pumice.ir.indexing import axes
 from pumice.ir.symbolic import hint
 from pumice.ir.weight import LazyWeight, Weight, pieces_of
@@ -57,7 +57,8 @@ def weight_matmuls(graph: Graph) -> dict[Value, Value]:
     """For each constant that could be quantised, the first matmul that has it."""
     found: dict[Value, Value] = {}
     for value in graph.values:
-        if isinstance(value.op, ops.Matmul | ops.IndexedMatmul) and _inner_axis(value) is not None:
+        is_matmul = isinstance(value.op, ops.Matmul | ops.IndexedMatmul) and not keeps_precision(value)
+        if is_matmul and _inner_axis(value) is not None:
             found.setdefault(behind_views(value.operands[1]), value)
     return found
 

@@ -1,6 +1,7 @@
 """Errors that kernels find, raised when the host next waits."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -10,12 +11,24 @@ from pumice.spirv import Fault
 from pumice.vulkan import Allocation, Barrier, Command, Device, Span, Transfer, Update
 from pumice.vulkan.block import ALIGNMENT
 
-_ERRORS: dict[Fault, tuple[type[Exception], str]] = {
+
+def _linear_algebra_error(message: str) -> Exception:
+    """PyTorch's own, for whoever has imported it. That is a RuntimeError too."""
+    kind: type[Exception] = (
+        sys.modules["torch"].linalg.LinAlgError if "torch" in sys.modules else RuntimeError
+    )
+    return kind(f"linalg: {message}")
+
+
+_ERRORS: dict[Fault, tuple[Callable[[str], Exception], str]] = {
     Fault.BOUNDS: (DeviceError, "a kernel reached outside its buffer; this is a fault in Pumice"),
     Fault.INDEX: (IndexError, "index out of range"),
     Fault.ZERO_DIVISION: (ZeroDivisionError, "integer division by zero"),
     Fault.ASSERTION: (RuntimeError, "an assertion in the model failed"),
     Fault.LOOP_CUT_SHORT: (DeviceError, "the driver cut a long loop short; update it, or use smaller sizes"),
+    Fault.SINGULAR: (_linear_algebra_error, "the input matrix is singular"),
+    Fault.NOT_POSITIVE_DEFINITE: (_linear_algebra_error, "the input is not positive-definite"),
+    Fault.NOT_CONVERGED: (_linear_algebra_error, "the algorithm failed to converge; is the input finite?"),
 }
 _BYTES = 4 * len(Fault)
 _POOL_STEP = 16

@@ -31,6 +31,9 @@ class Fault(IntEnum):
     ZERO_DIVISION = 2
     ASSERTION = 3
     LOOP_CUT_SHORT = 4
+    SINGULAR = 5
+    NOT_POSITIVE_DEFINITE = 6
+    NOT_CONVERGED = 7
 
 
 @dataclass(frozen=True)

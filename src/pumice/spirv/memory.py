@@ -40,6 +40,14 @@ class Buffer:
             words = [k.read(self._address, U32, word, self._read_only) >> shift]
         return unpack(self.format, words, count)
 
+    def reload(self, position: Register) -> Register:
+        """An element of 32 or 64 bits that this very thread has stored."""
+        k, size = self.k, self.format.size
+        if (inside := self._check(position, size)) is not None:
+            position = inside.select(position, 0)
+        words = k.read(self._address, U32.vector(size // 4), position, read_only=False)
+        return unpack(self.format, words.scalars(), 1)[0]
+
     def store(self, position: Register, elements: Sequence[Register]) -> None:
         k, size = self.k, len(elements) * self.format.size
         k.writes.add(self.number)

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import cast
 
 from pumice.ir import DType, Number, Scalar
@@ -93,8 +94,8 @@ def _extreme(larger: bool) -> Callable[[Register, Register], Register]:
     return choose
 
 
-def _require(condition: Register) -> Register:
-    cast(Kernel, condition.function).report(Fault.ASSERTION, ~condition)
+def _require(fault: Fault, condition: Register) -> Register:
+    cast(Kernel, condition.function).report(fault, ~condition)
     return condition
 
 
@@ -158,7 +159,10 @@ _RULES: dict[Scalar, Callable[..., Register]] = {
     Scalar.NE: Register.ne,
     Scalar.LT: _false_for_nan(is_less),
     Scalar.LE: _false_for_nan(operator.le),
-    Scalar.REQUIRE: _require,
+    Scalar.REQUIRE: partial(_require, Fault.ASSERTION),
+    Scalar.REQUIRE_INVERTIBLE: partial(_require, Fault.SINGULAR),
+    Scalar.REQUIRE_POSITIVE_DEFINITE: partial(_require, Fault.NOT_POSITIVE_DEFINITE),
+    Scalar.REQUIRE_CONVERGED: partial(_require, Fault.NOT_CONVERGED),
     Scalar.WHERE: Register.select,
 }
 _ON_BOOLEANS: dict[Scalar, Callable[..., Register]] = {

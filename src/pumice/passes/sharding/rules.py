@@ -315,6 +315,14 @@ class _Recurrence(Rule[ops.Recurrence]):
         ]
 
 
+class _Sequential(Rule[ops.Sequential]):
+    def can_cut(self, axis: int) -> bool:
+        return axis == 0
+
+    def reads(self, box: Box) -> Reads:
+        return [(x, (box[0], *[None] * (x.rank - 1))) for x in self.operands]
+
+
 class _Conv(Rule[ops.Conv]):
     """The inner axis is the input's channels."""
 
@@ -403,6 +411,7 @@ _RULES: dict[type[ops.Op], type[Rule[Any]]] = {
     ops.Matmul: _Matmul,
     ops.IndexedMatmul: _IndexedMatmul,
     ops.Recurrence: _Recurrence,
+    **dict.fromkeys(ops.Sequential.__subclasses__(), _Sequential),
     ops.Conv: _Conv,
     ops.Attention: _Attention,
     ops.Dequantize: _Dequantize,

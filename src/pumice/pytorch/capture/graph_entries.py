@@ -86,14 +86,14 @@ def _write_origin(origin: Origin | None, key: Fingerprint) -> Any:
     if origin is None:
         return None
     place = place_of(origin)
-    return origin.operator, key.places[place] if place != Origin("") else None
+    return origin.operator, key.places[place] if place != Origin("") else None, origin.keeps_precision
 
 
 def _read_origin(item: Any, places: Sequence[Origin]) -> Origin | None:
     if item is None:
         return None
     place = Origin("") if item[1] is None else places[item[1]]
-    return Origin(item[0], place.module, place.line)
+    return Origin(item[0], place.module, place.line, item[2])
 
 
 def _are_identical(a: Any, b: Any) -> bool:

@@ -30,13 +30,6 @@ _FIXED_POINT = (
 )
 """On integers, these round otherwise than their decompositions do."""
 _MOST_COMPARED = 64
-_CHECKED = (
-    aten.linalg_inv.default,
-    aten.linalg_solve.default,
-    aten.linalg_cholesky.default,
-    aten.linalg_lu_factor.default,
-)
-"""Decomposed, these lose their error for a singular matrix in some PyTorch versions."""
 
 
 def core_decompositions() -> Table:
@@ -121,6 +114,6 @@ def _worthwhile(table: Table) -> Table:
 
     def stays_whole(operator: Any) -> bool:
         has_own_kernel = not (hasattr(operator, "name") and is_composite(operator))
-        return operator in TRANSLATIONS or operator in _CHECKED or (is_random(operator) and has_own_kernel)
+        return operator in TRANSLATIONS or (is_random(operator) and has_own_kernel)
 
     return {operator: rule for operator, rule in table.items() if not stays_whole(operator)}

@@ -23,14 +23,19 @@ class Translation:
     function: Callable[..., Any]
     signature: inspect.Signature
     promotes: bool
+    keeps_precision: bool
 
-    def __call__(self, args: Sequence[Any], kwargs: dict[str, Any], result: TensorType | None) -> Any:
+    def __call__(self, args: Sequence[Any], kwargs: dict[str, Any], results: Sequence[Any]) -> Any:
+        """`results` are types, or None for what the operator does not give."""
         kwargs = {name: argument for name, argument in kwargs.items() if name not in _IGNORED}
+        result: TensorType | None = next(filter(None, results), None)
         if self.promotes and result is not None:
             wide = result.dtype.arithmetic
             args = [x.to(wide) if isinstance(x, Value) else x for x in args]
         if "out" in self.signature.parameters:
             kwargs["out"] = result
+        if "outs" in self.signature.parameters:
+            kwargs["outs"] = results
         try:
             self.signature.bind(*args, **kwargs)
         except TypeError as error:
@@ -41,18 +46,23 @@ class Translation:
 TRANSLATIONS: dict[OpOverload, Translation] = {}
 
 
-def translates(*operators: OpOverload | OpOverloadPacket, promote: bool = False) -> Callable[[F], F]:
+def translates(
+    *operators: OpOverload | OpOverloadPacket, promote: bool = False, keeps_precision: bool = False
+) -> Callable[[F], F]:
     """Register a function that takes the operator's arguments, with tensors as IR values.
 
     It raises `UnsupportedError` for a call that it cannot handle. A keyword `out` receives the type of the
-    (first) result. With `promote`, tensors arrive converted to the type in which that result is computed.
-    Either way, what the function returns is converted to the result's type.
+    (first) result, and `outs` those of all. With `promote`, tensors arrive converted to the type in which the
+    first is computed. Either way, what the function returns is converted to the result's type. With
+    `keeps_precision`, its steps keep their types under `precision="fp16"`.
     """
 
     def register(function: F) -> F:
         for overload in _overloads(operators):
             assert overload not in TRANSLATIONS, f"{overload} is translated twice"
-            TRANSLATIONS[overload] = Translation(function, inspect.signature(function), promote)
+            TRANSLATIONS[overload] = Translation(
+                function, inspect.signature(function), promote, keeps_precision
+            )
         return function
 
     return register

@@ -1,8 +1,9 @@
 """Walks a graph of ATen operators and builds the IR for it, with host calls for what the GPU cannot run."""
 
 import operator
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -79,7 +80,7 @@ class Translator:
                 self.known[node] = result = self._translate(node)
                 for value in tree_leaves(result):
                     if isinstance(value, Value):
-                        attribute(value, self._origin or origin_of(node))
+                        attribute(value, self._origin_of(node))
 
     def results(self) -> Iterator[tuple[Any, Any]]:
         """Each of the graph's outputs: its node, and a value, a size or a plain object."""
@@ -88,6 +89,12 @@ class Translator:
             if isinstance(node, Node) and self._depth == 0 and not self._is_made_on_gpu(node):
                 result = self._host.result(node)
             yield node, result
+
+    def _origin_of(self, node: Node) -> Origin:
+        origin, translation = self._origin or origin_of(node), TRANSLATIONS.get(node.target)
+        return (
+            replace(origin, keeps_precision=True) if translation and translation.keeps_precision else origin
+        )
 
     def _is_made_on_gpu(self, node: Node) -> bool:
         result = self.known[node]
@@ -162,7 +169,7 @@ class Translator:
         ):
             results: list[Any] = [None] * len(types)
         else:
-            result = self._apply(node, next(filter(None, types), None))
+            result = self._apply(node, types)
             results = list(result) if several else [result]
         results = [x if type is None else _conformed(x, type) for x, type in zip(results, types, strict=True)]
         if any(results[user.args[1]] is None and user.users for user in node.users if several):  # type: ignore[index]
@@ -173,16 +180,14 @@ class Translator:
             raise UnsupportedError("it needs a type that this device cannot compute with")
         return results if several else results[0]
 
-    def _apply(self, node: Node, result_type: TensorType | None) -> Any:
+    def _apply(self, node: Node, types: Sequence[TensorType | None]) -> Any:
         if node.target in STRIDED:
             return translate_strided(node, self.known, self._symbols)
         if node.target in TRANSLATIONS:
             args, kwargs = map_arg((node.args, dict(node.kwargs)), self.known.__getitem__)
-            return TRANSLATIONS[node.target](args, dict(kwargs), result_type)
+            return TRANSLATIONS[node.target](args, dict(kwargs), types)
         if node in self.draws and node.kwargs.get("generator") is None:
-            return DRAWS[node.target](
-                self.draws[node], result_type, *map_arg(node.args, self.known.__getitem__)
-            )
+            return DRAWS[node.target](self.draws[node], types[0], *map_arg(node.args, self.known.__getitem__))
         if is_random(node.target):
             raise UnsupportedError("it draws random numbers; is the model in training mode?")
         if self._depth >= _DEEPEST_DECOMPOSITION:
@@ -190,7 +195,7 @@ class Translator:
         module = decompose_node(node)
         inner = Translator(module, self._symbols, self._dtypes, self._depth + 1)
         placeholders = module.graph.find_nodes(op="placeholder")
-        inner._origin = self._origin or origin_of(node)
+        inner._origin = self._origin_of(node)
         inner.known.update(zip(placeholders, (self.known[x] for x in node.all_input_nodes), strict=True))
         inner.run()
         self.effects += inner.effects

@@ -54,6 +54,18 @@ def log(x: Value) -> Value:
     return elementwise(Scalar.LOG, x)
 
 
+def sin(x: Value) -> Value:
+    return elementwise(Scalar.SIN, x)
+
+
+def cos(x: Value) -> Value:
+    return elementwise(Scalar.COS, x)
+
+
+def log1p(x: Value) -> Value:
+    return elementwise(Scalar.LOG1P, x)
+
+
 def sqrt(x: Value) -> Value:
     return elementwise(Scalar.SQRT, x)
 
@@ -140,7 +152,7 @@ def log10(x: Value) -> Value:
 
 @translates(aten.tan.default, promote=True)
 def tan(x: Value) -> Value:
-    return elementwise(Scalar.SIN, x) / elementwise(Scalar.COS, x)
+    return sin(x) / cos(x)
 
 
 @translates(aten._to_copy.default)

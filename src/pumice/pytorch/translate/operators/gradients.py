@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from functools import partial
 
-from pumice.ir import Scalar, Value, build, fill
+from pumice.ir import DType, Scalar, Size, TensorType, Value, build, fill, where
 from pumice.ir.symbolic import product
 from pumice.pytorch.translate.operators.matmul import convolve, window_of
 from pumice.pytorch.translate.operators.pooling import average_divisors
 from pumice.pytorch.translate.registry import aten, translates
+
+_MEAN = 1
 
 
 @translates(aten.convolution_backward.default)
@@ -74,7 +76,75 @@ for _rank in (2, 3):
     translates(
         getattr(aten, f"max_pool{_rank}d_with_indices_backward").default,
         getattr(aten, f"adaptive_max_pool{_rank}d_backward").default,
+        getattr(aten, f"fractional_max_pool{_rank}d_backward").default,
     )(partial(_max_pool_backward, _rank))
     translates(getattr(aten, f"avg_pool{_rank}d_backward").default, promote=True)(
         partial(_average_pool_backward, _rank)
     )
+
+
+@translates(aten.hardshrink_backward.default, aten.softshrink_backward.default, promote=True)
+def shrink_backward(gradient: Value, x: Value, threshold: float) -> Value:
+    return where(abs(x) <= threshold, 0, gradient)
+
+
+@translates(aten.masked_scatter_backward.default)
+def masked_scatter_backward(gradient: Value, mask: Value, shape: Sequence[Size]) -> Value:
+    chosen, flat = (
+        build.reshape(build.broadcast(x, gradient.shape), [gradient.numel]) for x in (mask, gradient)
+    )
+    places = where(chosen, build.scan(Scalar.ADD, chosen.to(DType.INT32), 0) - 1, 0)
+    zeros = fill(0, flat.dtype, [product(shape)])
+    return build.reshape(build.scatter(zeros, [places], flat, distinct=True, enabled=chosen), shape)
+
+
+@translates(aten._efficientzerotensor.default)
+def zeros(_shape: object, *, out: TensorType) -> Value:
+    return fill(0, out.dtype, out.shape)
+
+
+@translates(aten.multi_margin_loss_backward.default)
+def multi_margin_loss_backward(
+    gradient: Value,
+    x: Value,
+    target: Value,
+    p: float,
+    margin: float,
+    weight: Value | None = None,
+    reduction: int = _MEAN,
+) -> Value:
+    scores = _as_rows(x).to(x.dtype.arithmetic)
+    target = build.reshape(target, (scores.shape[0], 1))
+    excess = margin - build.gather(scores, [0, target], target.shape) + scores
+    is_target = build.iota(scores.shape, 1, target.dtype).eq(target)
+    slopes = where(~is_target & (excess > 0), fill(1, scores.dtype) if p == 1 else excess * 2, 0)
+    slopes = slopes if weight is None else slopes * build.gather(weight, [target], target.shape)
+    slopes = where(is_target, -build.reduce(Scalar.ADD, slopes, [1]), slopes)
+    return build.reshape(_averaged(slopes, gradient, reduction), x.shape)
+
+
+@translates(aten.multilabel_margin_loss_backward.default)
+def multilabel_margin_loss_backward(
+    gradient: Value, x: Value, target: Value, reduction: int, is_target: Value
+) -> Value:
+    scores, target = _as_rows(x).to(x.dtype.arithmetic), _as_rows(target)
+    is_listed = build.scan(Scalar.MIN, target.to(DType.INT32), 1) >= 0
+    labels = where(is_listed, target, 0)
+    excess = (
+        1 - build.unsqueeze(build.gather(scores, [0, labels], scores.shape), 2) + build.unsqueeze(scores, 1)
+    )
+    counts = build.unsqueeze(is_listed, 2) & build.unsqueeze(_as_rows(is_target).eq(0), 1) & (excess > 0)
+    others, own = (
+        build.squeeze(build.reduce(Scalar.ADD, counts.to(scores.dtype), [at]), [at]) for at in (1, 2)
+    )
+    slopes = build.scatter(others, [0, labels], -own, Scalar.ADD)
+    return build.reshape(_averaged(slopes, gradient, reduction), x.shape)
+
+
+def _as_rows(x: Value) -> Value:
+    return x if x.rank == 2 else build.reshape(x, (1, x.numel))
+
+
+def _averaged(slopes: Value, gradient: Value, reduction: int) -> Value:
+    count = slopes.numel if reduction == _MEAN else slopes.shape[1]
+    return slopes * build.reshape(gradient, (gradient.numel, 1)) / count

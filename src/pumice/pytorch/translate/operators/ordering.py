@@ -2,10 +2,25 @@
 
 from functools import partial
 
-from pumice.ir import DType, Operand, Scalar, Size, TensorType, Value, as_value, build, where
+from pumice.ir import (
+    DType,
+    Operand,
+    Scalar,
+    Size,
+    TensorType,
+    Value,
+    as_value,
+    build,
+    elementwise,
+    fill,
+    where,
+)
+from pumice.ir.size_classes import likely_at_most, surely_at_most
 from pumice.pytorch.translate.operators.comparisons import common_dtype
 from pumice.pytorch.translate.operators.indexing import at_least_1d
 from pumice.pytorch.translate.registry import aten, axis_of, translates
+
+_MOST_COUNTED = 128
 
 
 def _cumulative(kind: Scalar, x: Value, dim: int, *, out: TensorType) -> Value:
@@ -72,6 +87,20 @@ translates(aten.median.default, aten.median.dim)(partial(_median, False))
 translates(aten.nanmedian.default, aten.nanmedian.dim)(partial(_median, True))
 
 
+@translates(aten.mode.default)
+def mode(x: Value, dim: int = -1, _keepdim: bool = False, *, out: TensorType) -> list[Value]:
+    """The least of the most frequent elements, and where it last stands."""
+    line, axis = at_least_1d(x), axis_of(x, dim)
+    values, places = _ranked(line, axis, False, 0, line.shape[axis], line.type)
+    ranks = build.iota(line.shape, axis)
+    before = build.gather(values, build.along(line, axis, elementwise(Scalar.MAX, ranks - 1, 0)), line.shape)
+    lengths = ranks - build.scan(Scalar.MAX, where(values.ne(before), ranks, 0), axis)
+    is_longest = lengths.eq(build.reduce(Scalar.MAX, lengths, [axis]))
+    end = build.reduce(Scalar.MIN, where(is_longest, ranks, line.shape[axis]), [axis])
+    found = (build.gather(y, build.along(line, axis, end), end.shape) for y in (values, places))
+    return [build.reshape(y, out.shape) for y in found]
+
+
 @translates(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
 def search_sorted(
     sequence: Value,
@@ -82,13 +111,30 @@ def search_sorted(
     side: str | None = None,
     sorter: Value | None = None,
 ) -> Value:
-    """Counts the elements that come first, which takes no notice of their order."""
-    dtype = common_dtype(sequence, wanted)
-    keys = as_value(wanted, dtype)
-    sequence, column = sequence.to(dtype), build.unsqueeze(keys, keys.rank)
-    row = build.unsqueeze(sequence, sequence.rank - 1) if sequence.rank > 1 else sequence
-    earlier = ~(row > column) if right or side == "right" else ~(row >= column)
-    return build.reshape(build.reduce(Scalar.ADD, earlier.to(DType.INT32), [earlier.rank - 1]), keys.shape)
+    """In a short sequence it counts the elements that come first. In a long one it bisects."""
+    dtype, last, length = common_dtype(sequence, wanted), sequence.rank - 1, sequence.shape[-1]
+    keys, sequence = as_value(wanted, dtype), sequence.to(dtype)
+
+    def is_earlier(element: Value, key: Value) -> Value:
+        return ~(element > key) if right or side == "right" else ~(element >= key)
+
+    if likely_at_most(length, _MOST_COUNTED):
+        row = build.unsqueeze(sequence, last) if last else sequence
+        earlier = is_earlier(row, build.unsqueeze(keys, keys.rank)).to(DType.INT32)
+        return build.reshape(build.reduce(Scalar.ADD, earlier, [earlier.rank - 1]), keys.shape)
+    if sorter is not None:
+        sequence = build.gather(sequence, build.along(sequence, last, sorter), sequence.shape)
+    # A last element makes every position valid, even in a sequence whose dynamic length is zero.
+    sequence, count = (
+        build.pad(sequence, [0] * (last + 1), [*[0] * last, 1]),
+        fill(0, DType.INT32, keys.shape),
+    )
+    steps = next(x for x in (8, 12, 16, 20, 24, 30, 31) if surely_at_most(length, 2**x - 1) or x == 31)
+    for step in reversed(range(steps)):
+        place = elementwise(Scalar.MIN, count + (2**step - 1), length)
+        element = build.gather(sequence, build.along(sequence, last, place), keys.shape)
+        count = where((place < length) & is_earlier(element, keys), place + 1, count)
+    return count
 
 
 @translates(aten.bucketize.Tensor, aten.bucketize.Scalar)

@@ -184,9 +184,10 @@ def nonzero_static(x: Value, *, size: Size, fill_value: int = -1) -> Value:
         build.reshape(build.broadcast(build.iota(x.shape, axis), x.shape), (x.numel, 1))
         for axis in range(x.rank)
     ]
-    # What is zero, or does not fit, goes to a spare row.
-    targets = build.unsqueeze(where(chosen & (rows < size), rows, size), 1)
-    listed = build.scatter(
-        fill(fill_value, DType.INT64, (size + 1, x.rank)), [targets, 1], build.concat(places, 1)
+    is_kept = build.unsqueeze(chosen & (rows < size), 1)
+    targets, blank = (
+        where(is_kept, build.unsqueeze(rows, 1), 0),
+        fill(fill_value, DType.INT64, (size + 1, x.rank)),
     )
-    return build.narrow(listed, 0, 0, size)
+    listed = build.scatter(blank, [targets, 1], build.concat(places, 1), distinct=True, enabled=is_kept)
+    return build.narrow(listed, 0, 0, size)  # the spare row keeps position 0 valid where `size` is zero

@@ -3,12 +3,8 @@
 import math
 
 from pumice.ir import DType, Operand, Scalar, TensorType, Value, as_value, elementwise, where
-from pumice.pytorch.translate.operators.arithmetic import exp, log, rounded, sqrt
+from pumice.pytorch.translate.operators.arithmetic import exp, log, log1p, rounded, sqrt
 from pumice.pytorch.translate.registry import aten, translates
-
-
-def _log1p(x: Value) -> Value:
-    return elementwise(Scalar.LOG1P, x)
 
 
 def _with_sign_of(x: Value, magnitude: Value) -> Value:
@@ -59,19 +55,19 @@ def sinh(x: Value) -> Value:
 
 @translates(aten.asinh.default, promote=True)
 def asinh(x: Value) -> Value:
-    near = _log1p(abs(x) + x * x / (sqrt(x * x + 1) + 1))
+    near = log1p(abs(x) + x * x / (sqrt(x * x + 1) + 1))
     return _with_sign_of(x, where(abs(x) > 1e9, log(abs(x)) + math.log(2), near))
 
 
 @translates(aten.acosh.default, promote=True)
 def acosh(x: Value) -> Value:
-    near = _log1p(x - 1 + sqrt(x - 1) * sqrt(x + 1))
+    near = log1p(x - 1 + sqrt(x - 1) * sqrt(x + 1))
     return where(x > 1e9, log(x) + math.log(2), near)
 
 
 @translates(aten.atanh.default, promote=True)
 def atanh(x: Value) -> Value:
-    return (_log1p(x) - _log1p(-x)) * 0.5
+    return (log1p(x) - log1p(-x)) * 0.5
 
 
 @translates(aten.exp2.default, promote=True)
