@@ -21,14 +21,17 @@ TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, tor
 UNDEFINED = re.compile(r"(new_)?empty(_like|_strided|_permuted)?$|resize_|resize_as_")
 """Entries whose results hold uninitialised memory."""
 HALVES = (torch.float16, torch.bfloat16)
-ANY_OF_EQUALS = ("topk", "kthvalue", "median", "nanmedian")
+ANY_OF_EQUALS = ("topk", "kthvalue", "median", "nanmedian", "mode")
 """Among equal elements, PyTorch leaves open whose position these return."""
 SORTS = ("sort", "argsort")
 """Unless asked to be stable, PyTorch leaves the order of equal elements open. Pumice's sort always is."""
 REMAINDERS = ("fmod", "remainder", "__rmod__")
 """PyTorch's float32 kernels give NaN where the quotient overflows."""
+SIGNS_OPEN = ("svd", "linalg.svd", "linalg.eigh")
+"""Their vectors are judged by what they reconstruct, and by being orthonormal."""
 _PAGE = (Path(__file__).parents[2] / "docs" / "operators.md").read_text()
-ON_GPU = set(re.findall(r"`([\w.]+)`", _PAGE[_PAGE.index("## On the GPU") :]))
+ON_GPU = set(re.findall(r"`([\w.-]+)`", _PAGE[_PAGE.index("## On the GPU") :]))
+"""Compiled, and also on "vk"."""
 _BATCH = 12
 
 
@@ -47,7 +50,7 @@ class Calls(torch.nn.Module):
 
     def __init__(self, entry, samples):
         super().__init__()
-        self.operator = entry.op
+        self.operator = partial(_multiplied_out, entry) if entry.name in SIGNS_OPEN else entry.op
         self.leaves, self.spec = pytree.tree_flatten(
             [(x.input, x.args, x.kwargs) for x in samples], is_leaf=_is_size
         )
@@ -64,6 +67,36 @@ class Calls(torch.nn.Module):
         ]
 
 
+def _multiplied_out(entry, *args, **kwargs):
+    found = entry.op(*args, **kwargs)
+    if entry.name == "linalg.eigh":
+        u, values, v = found.eigenvectors, *found
+    else:
+        u, values, v = found if entry.name == "svd" else (found.U, found.S, found.Vh.mH)
+    count = values.shape[-1]
+    return (
+        values,
+        u[..., :count] * values[..., None, :] @ v[..., :count].mH,
+        *((x.mH @ x).detach() for x in (u, v)),
+    )
+
+
+class Gradients(Calls):
+    """Of one sample, by each of its tensors that asks for one."""
+
+    def forward(self, *tensors):
+        wanted = [x.requires_grad for x in self.leaves if isinstance(x, torch.Tensor)]
+        tensors = [x.requires_grad_(is_wanted) for x, is_wanted in zip(tensors, wanted, strict=True)]
+        with torch.enable_grad():
+            results = [
+                x for x in pytree.tree_leaves(super().forward(*tensors)) if getattr(x, "requires_grad", False)
+            ]
+        draws = torch.Generator().manual_seed(0)
+        seeds = [torch.randn(x.shape, dtype=x.dtype, generator=draws).to(x.device) for x in results]
+        sources = [x for x in tensors if x.requires_grad]
+        return torch.autograd.grad(results, sources, seeds, allow_unused=True) if results else ()
+
+
 def _is_size(value):
     return isinstance(value, torch.Size)
 
@@ -77,10 +110,7 @@ def run_entry(name, dtype, most=None):
         return Outcome("not deterministic")
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
-        torch.manual_seed(0)
-        samples = [x for x in entry.sample_inputs("cpu", dtype) if _runs_in_eager(entry, x)]
-        if most is not None and len(samples) > most:
-            samples = random.Random(name).sample(samples, most)
+        samples = _samples(entry, dtype, most)
         outcomes = [
             x for at in range(0, len(samples), _BATCH) for x in _run(entry, samples[at : at + _BATCH])
         ]
@@ -89,6 +119,16 @@ def run_entry(name, dtype, most=None):
             cpu_ops = sorted({op for x in outcomes for op in x.cpu_ops})
             return Outcome(verdict, sum(x.samples for x in outcomes), cpu_ops, matching[0].detail)
     return Outcome("not captured")
+
+
+def _samples(entry, dtype, most, with_gradients=False):
+    torch.manual_seed(0)
+    samples = [x for x in entry.sample_inputs("cpu", dtype, with_gradients) if _runs_in_eager(entry, x)]
+    return (
+        samples
+        if most is None or len(samples) <= most
+        else random.Random(entry.full_name).sample(samples, most)
+    )
 
 
 def _runs_in_eager(entry, sample):
@@ -203,30 +243,68 @@ def _assert_close(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
 
 
-def run_on_vk(name, dtype, most):
-    """What is wrong with the entry's results on the "vk" device, if anything."""
-    from pumice.pytorch.device import seeds
+def run_on_vk(name, dtype, most=None):
+    """Like `run_entry`, on the "vk" device. In float32 and complex64 it also compares the gradients."""
+    import pumice.eager  # noqa: F401
+    from pumice.pytorch.device import on_cpu, seeds
 
-    entry = ENTRIES[name]
-    torch.manual_seed(0)
-    samples = [x for x in entry.sample_inputs("cpu", dtype) if _runs_in_eager(entry, x)]
-    for sample in random.Random(name).sample(samples, min(most, len(samples))):
-        model = Calls(entry, [sample])
-        theirs = model.inputs()
-        if UNDEFINED.match(entry.name) or any(x.layout != torch.strided for x in theirs):
-            continue
-        ours, want = [x.to("vk") for x in theirs], model(*theirs)
-        if any(getattr(x, "layout", torch.strided) != torch.strided for x in want):
-            continue
-        with patch.object(seeds, "next_seed", wraps=seeds.next_seed) as draws:
-            results = pytree.tree_map_only(
-                torch.Tensor, lambda x: x.cpu() if x.is_vk else x, (model(*ours), ours)
-            )
-        if draws.called:  # not deterministic
-            continue
-        if wrong := _first_wrong(entry, [sample], *results):
-            return wrong
-    return None
+    entry, trips, run_on_cpu = ENTRIES[name], {}, on_cpu.taking_numbers
+    if dtype not in entry.supported_dtypes("cpu"):
+        return Outcome("other types only")
+    if UNDEFINED.match(entry.name):
+        return Outcome("not deterministic")
+    has_gradients = entry.supports_autograd and dtype in (torch.float32, torch.complex64)
+    with (
+        warnings.catch_warnings(record=True) as said,
+        torch.no_grad(),
+        patch.object(on_cpu, "_announced", set()),
+        patch.object(
+            on_cpu, "taking_numbers", lambda op, args: run_on_cpu(trips.setdefault(str(op), op), args)
+        ),
+        patch.object(seeds, "next_seed", wraps=seeds.next_seed) as draws,
+    ):
+        warnings.simplefilter("always")
+        samples = _samples(entry, dtype, most, has_gradients)
+        for sample in samples:
+            try:
+                wrong = _wrong_on_vk(entry, sample, has_gradients)
+            except Exception as error:
+                if not (isinstance(error, NotImplementedError) and _has_sparse(entry, sample)):
+                    return Outcome("crashed", detail=f"{error!r} in {sample.summary()}")
+                return Outcome("refused", len(samples), detail="it has no kernels for sparse tensors")
+            if draws.called:
+                return Outcome("not deterministic")
+            if wrong:
+                return Outcome("wrong", detail=wrong)
+    reasons = dict(x for y in said for x in re.findall(r'"vk" runs (\S+) on the CPU: (.*)', str(y.message)))
+    if silent := trips.keys() - reasons.keys():
+        return Outcome("wrong", detail=f"{silent} ran on the CPU without a warning")
+    verdict = "refused" if trips else "gpu" if samples else "no samples"
+    return Outcome(verdict, len(samples), sorted(trips), "; ".join(reasons.values()))
+
+
+def _has_sparse(entry, sample):
+    model = Calls(entry, [sample])
+    tensors = pytree.tree_leaves([model.inputs(), model(*model.inputs())])
+    return any(getattr(x, "layout", torch.strided) != torch.strided for x in tensors)
+
+
+def _wrong_on_vk(entry, sample, has_gradients):
+    def on_vk(model):
+        given = [x.to("vk") if x.dim() or entry.name != "tensor_split" else x for x in model.inputs()]
+        model.leaves = [
+            "vk" if isinstance(x, str | torch.device) and str(x) == "cpu" else x for x in model.leaves
+        ]
+        return pytree.tree_map_only(torch.Tensor, lambda x: x.detach().cpu(), (model(*given), given))
+
+    if (wrong := _first_wrong(entry, [sample], *on_vk(Calls(entry, [sample])))) or not has_gradients:
+        return wrong
+    try:
+        expected = (model := Gradients(entry, [sample]))(*model.inputs())
+    except RuntimeError:  # PyTorch has no derivative for this sample
+        return None
+    wrong = _difference(entry, None, on_vk(model)[0], expected, expected)
+    return wrong and f"{wrong} in the gradients of {sample.summary()}"
 
 
 _SHARES = {

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from pumice.archive import fields
@@ -11,9 +11,10 @@ from pumice.archive.signatures import read_signature, write_signature
 from pumice.archive.sizes import SizeReader, SizeWriter
 from pumice.archive.weights import DTYPES, WeightReader, WeightWriter
 from pumice.errors import FormatError
-from pumice.ir import DType, Graph, Origin, TensorType, Value, build, ops
+from pumice.ir import DType, Graph, Origin, TensorType, Value, build, control, ops
 from pumice.ir.constraints import constraint, stays_inside
 from pumice.ir.signature import Signature
+from pumice.ir.symbolic import as_atom
 from pumice.ir.verify import InvalidGraphError, ShapeConstraints, typical_sizes
 
 
@@ -45,6 +46,7 @@ def write_entry(entry: Entry, weights: WeightWriter) -> dict[str, Any]:
 
 
 def write_graph(graph: Graph, writing: Writing, number_of: Callable[[Origin | None], int]) -> dict[str, Any]:
+    writing = writing._replace(graph=lambda inner: write_graph(inner, writing, number_of))
     numbers = {value: number for number, value in enumerate(graph.values)}
     values = [
         write_op(writing, value.op)
@@ -68,12 +70,15 @@ def read_graph(
 ) -> Graph:
     """It is not yet verified."""
     values: list[Value] = []
+    read_inner = partial(read_graph, sizes=sizes, weights=weights, origins=origins)
     for number, item in enumerate(fields.of(list, document["values"])):
         with fields.reading(f"value {number} of its graph"):
             type = TensorType(fields.choice(DTYPES, item["dtype"]), sizes.shape(item["shape"]))
             operands = [fields.numbered(values, x) for x in fields.of(list, item["operands"])]
             values.append(
-                Value(read_op(Reading(sizes, weights, type), item), operands, type.dtype, type.shape)
+                Value(
+                    read_op(Reading(sizes, weights, type, read_inner), item), operands, type.dtype, type.shape
+                )
             )
             values[-1].origin = fields.numbered(origins, item["origin"])
     inputs, outputs = ([fields.numbered(values, x) for x in document[side]] for side in ("inputs", "outputs"))
@@ -89,7 +94,9 @@ def read_entry(document: Any, weights: WeightReader) -> Entry:
         graph = read_graph(document, sizes, weights, origins)
     with fields.reading("its signature"):
         entry = Entry(graph, read_signature(document["signature"], sizes, graph))
-        if unbound := set(sizes.symbols.values()) - entry.signature.symbols:
+        read = {x for x in sizes.symbols.values() if x.name.startswith(control.READ_PREFIX)}
+        bound = {as_atom(x.op.size) for x in control.every_value(graph) if isinstance(x.op, control.ReadSize)}
+        if unbound := set(sizes.symbols.values()) - (entry.signature.symbols ^ (read & bound)):
             raise ValueError(f"no argument gives the size {unbound.pop()}")
     try:
         entry.constraints.check(entry.signature.typical_sizes)
@@ -108,9 +115,11 @@ def _provable(graph: Graph) -> Graph:
         return not needed.holds(typical_sizes(needed))
 
     def rule(_: Value, value: Value) -> Value:
+        if isinstance(value.op, control.Control):
+            return Value(control.with_graphs(value.op, _provable), value.operands, value.dtype, value.shape)
         if not (isinstance(value.op, ops.View) and is_doubtful(value)):
             return value
         positions = [Value(ops.Iota(position), [], DType.INT32, value.shape) for position in value.op.index]
         return build.gather(value.operands[0], positions, value.shape)
 
-    return graph.rewrite(rule) if any(map(is_doubtful, graph.values)) else graph
+    return graph.rewrite(rule) if any(map(is_doubtful, control.every_value(graph))) else graph

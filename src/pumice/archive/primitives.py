@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from pumice.archive import fields
 from pumice.archive.sizes import SizeReader, SizeWriter
-from pumice.ir import Scalar, TensorType, ops
+from pumice.ir import Graph, Scalar, TensorType, control, ops
 from pumice.ir.weight_formats import FORMATS
 
 
@@ -25,6 +25,8 @@ class WeightTables(Protocol):
 class Writing(NamedTuple):
     sizes: SizeWriter
     weights: WeightNumbers
+    graph: Callable[[Graph], Any] | None = None
+    """Writes that of a branch or a loop."""
 
 
 class Reading(NamedTuple):
@@ -32,6 +34,7 @@ class Reading(NamedTuple):
     weights: WeightTables
     type: TensorType
     """Of the value that is being read."""
+    graph: Callable[[Any], Graph]
 
 
 class _Kind(NamedTuple):
@@ -75,6 +78,8 @@ _WINDOW = _Kind(
 )
 _WEIGHT_FORMAT = _Kind(_TEXT.write, lambda _, x: fields.choice(FORMATS, x).name)
 _LOOKUP = {"sources": _several(_optional(_INTEGER)), "wraps": _FLAG}
+_GRAPH = _Kind(lambda w, x: w.graph and w.graph(x), lambda r, x: r.graph(x))
+_CONTROL = {"graphs": _several(_GRAPH), "results": _INTEGER}
 _ATTENTION_FLAGS = ("causal", "zeros_when_blind", "shifted", "has_sinks")
 _CALL = {"operator": _TEXT, "arguments": _just(list), "keywords": _just(dict), "reason": _TEXT}
 
@@ -84,6 +89,11 @@ _PRIMITIVES: dict[str, tuple[type[ops.Op], dict[str, _Kind]]] = {
     "state": (ops.State, {"weight": _STATE}),
     "assign": (ops.Assign, {"weight": _STATE}),
     "host_call": (ops.HostCall, _CALL | {"sizes": _several(_SIZE), "constants": _several(_WEIGHT)}),
+    "read_size": (control.ReadSize, {"size": _SIZE}),
+    "cond": (control.Cond, _CONTROL),
+    "while_loop": (control.WhileLoop, _CONTROL),
+    "for_loop": (control.ForLoop, _CONTROL | {"carried": _INTEGER, "count": _SIZE}),
+    "unpack": (control.Unpack, {"position": _INTEGER}),
     "fill": (ops.Fill, {"number": _ELEMENT}),
     "iota": (ops.Iota, {"expression": _POSITION}),
     "elementwise": (ops.Elementwise, {"function": _SCALAR}),

@@ -6,7 +6,7 @@ from typing import Any
 from pumice.archive import fields
 from pumice.archive.containers import read_container, write_container
 from pumice.archive.sizes import SizeReader, SizeWriter
-from pumice.ir import Graph, ops
+from pumice.ir import Graph, Shape, ops
 from pumice.ir.signature import (
     Container,
     FixedLeaf,
@@ -19,6 +19,8 @@ from pumice.ir.signature import (
     leaves_of,
 )
 from pumice.ir.types import OPAQUE
+
+_PARTS = {"complex64": "float32", "complex128": "float64"}
 
 
 def write_signature(signature: Signature, sizes: SizeWriter) -> dict[str, Any]:
@@ -47,11 +49,11 @@ def read_signature(document: Any, sizes: SizeReader, graph: Graph) -> Signature:
 
 def write_tree(tree: Tree, sizes: SizeWriter) -> dict[str, Any]:
     match tree:
-        case InputLeaf(dtype, shape, contiguous, strides):
-            leaf = {"input": dtype, "shape": sizes.sizes(shape), "contiguous": contiguous}
+        case InputLeaf(dtype, shape, contiguous, strides, as_pairs):
+            leaf = {"input": dtype, "shape": sizes.sizes(shape), "contiguous": contiguous} | _pairs(as_pairs)
             return leaf if strides is None else leaf | {"strides": sizes.sizes(strides)}
-        case OutputLeaf(position, device):
-            return {"output": position, "device": device}
+        case OutputLeaf(position, device, as_pairs):
+            return {"output": position, "device": device} | _pairs(as_pairs)
         case SizeLeaf(size):
             return {"size": sizes.size(size)}
         case FixedLeaf(value):
@@ -63,19 +65,26 @@ def write_tree(tree: Tree, sizes: SizeWriter) -> dict[str, Any]:
     }
 
 
+def _pairs(as_pairs: bool) -> dict[str, Any]:
+    return {"as_pairs": True} if as_pairs else {}
+
+
 def read_tree(item: Any, sizes: SizeReader) -> Tree:
-    if "input" in fields.of(dict, item):
+    as_pairs = fields.of(bool, fields.of(dict, item).get("as_pairs", False))
+    if "input" in item:
         shape, strides = (
             sizes.shape(item["shape"]),
             sizes.shape(item["strides"]) if "strides" in item else None,
         )
         if strides is not None and len(strides) != len(shape):
             raise ValueError("an argument does not have one stride for each axis")
-        return InputLeaf(fields.of(str, item["input"]), shape, fields.of(bool, item["contiguous"]), strides)
+        return InputLeaf(
+            fields.of(str, item["input"]), shape, fields.of(bool, item["contiguous"]), strides, as_pairs
+        )
     if "output" in item:
         if not re.fullmatch("[a-z]+(:[0-9]+)?", fields.of(str, item["device"])):
             raise ValueError("a result's device has a bad name")
-        return OutputLeaf(fields.of(int, item["output"]), item["device"])
+        return OutputLeaf(fields.of(int, item["output"]), item["device"], as_pairs)
     if "size" in item:
         return SizeLeaf(sizes.size(item["size"]))
     if "fixed" in item:
@@ -91,7 +100,7 @@ def _check_against(signature: Signature, graph: Graph) -> None:
         raise ValueError("arguments and results are mixed up")
     tensors = [leaf for leaf in given if isinstance(leaf, InputLeaf)]
     if len(tensors) != len(graph.inputs) or not all(
-        value.type == OPAQUE or (value.dtype.value, value.shape) == (leaf.dtype, leaf.shape)
+        value.type == OPAQUE or (value.dtype.value, value.shape) == _in_the_graph(leaf)
         for leaf, value in zip(tensors, graph.inputs, strict=True)
     ):
         raise ValueError("its arguments are not the graph's inputs")
@@ -100,3 +109,10 @@ def _check_against(signature: Signature, graph: Graph) -> None:
     for position in *signature.written.values(), *(x.position for x in made if isinstance(x, OutputLeaf)):
         if isinstance(fields.numbered(graph.outputs, position).op, ops.Assign):
             raise ValueError("an assignment is returned")
+    for value in (graph.outputs[at] for at in signature.complex_outputs):
+        if value.type != OPAQUE and not (value.dtype.value in _PARTS.values() and value.shape[-1:] == (2,)):
+            raise ValueError("a complex result is no pairs of floats")
+
+
+def _in_the_graph(leaf: InputLeaf) -> tuple[str | None, Shape]:
+    return (_PARTS.get(leaf.dtype), (*leaf.shape, 2)) if leaf.as_pairs else (leaf.dtype, leaf.shape)

@@ -80,6 +80,6 @@ class SizeReader:
 def _symbol(name: str, entry: Any) -> Symbol:
     low, typical = fields.of(int, entry["low"]), fields.of(int, entry["typical"])
     high = math.inf if entry["high"] is None else fields.of(int, entry["high"])
-    if not (re.fullmatch("s[0-9]{1,9}", name) and low <= typical <= high):
+    if not (re.fullmatch("[sd][0-9]{1,9}", name) and low <= typical <= high):
         raise ValueError(f"the symbol {name[:20]!r} has a bad name or range")
     return Symbol(name, low, high, typical)

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pumice.errors import FormatError
+from pumice.errors import FormatError, InputError
 from pumice.execution.budget import DeviceBudget
 from pumice.execution.lifetime import Lifetime
 from pumice.execution.variant import OnDevice, Variant
 from pumice.ir import Array, Graph
+from pumice.ir.control import READ_PREFIX, read_symbols
 from pumice.ir.symbolic import Sizes
 from pumice.ir.verify import InvalidGraphError, ShapeConstraints
 from pumice.passes.sharding import WeightShards
@@ -35,12 +36,14 @@ class EntryPoint:
         on_device: OnDevice,
     ) -> None:
         """Made by `Executable.add`."""
+        if constraints is None and read_symbols(graph):
+            constraints = ShapeConstraints(graph, is_trusted=True)
         self._lifetime, self._constraints = lifetime, constraints
         self._budgets, self._shards, self._on_device = budgets, shards, on_device
         self.graph, self.device = graph, budgets[0].device
         self.states = graph.states()
-        if constraints is not None and sizes:
-            _check(constraints, sizes)
+        if sizes:
+            self._check(sizes)
         self._variants = [Variant(graph, budgets, shards, sizes, progress, tune, on_device)]
         """The one that ran last comes first. Only it holds activations."""
 
@@ -60,7 +63,8 @@ class EntryPoint:
         timings: list[Timing] | None = None,
         allocate: Allocate | None = None,
     ) -> list[Any]:
-        """The graph's outputs: arrays, device memory, or what a host call gave. None for an assignment.
+        """The graph's outputs: arrays, device memory, or what a host call gave. None for an assignment, and
+        the number for a size that was read.
 
         Those that stay `on_device` get their memory from `allocate`, if there is one.
         """
@@ -68,10 +72,10 @@ class EntryPoint:
         with self._lifetime.lock:  # `in_use`, without the microseconds that a context manager costs
             self._lifetime.require()
             if self._constraints is not None and sizes:
-                _check(self._constraints, sizes)
+                self._check(sizes)
             if not self._variants[0].serves(sizes):
                 self._switch_to(sizes)
-            return self._variants[0].run(inputs, sizes, on_device, timings, allocate)
+            return self._variants[0].run(inputs, sizes, on_device, timings, allocate, self._check)
 
     def let_go(self) -> None:
         self.graph, self.states, self._constraints = Graph((), ()), {}, None
@@ -87,9 +91,16 @@ class EntryPoint:
         )
         self._variants = [found, *(x for x in self._variants if x is not found)][:_VARIANTS_KEPT]
 
-
-def _check(constraints: ShapeConstraints, sizes: Sizes) -> None:
-    try:
-        constraints.check(sizes)
-    except InvalidGraphError as error:
-        raise FormatError(f"The loaded graph is not valid for the sizes {dict(sizes)}: {error}") from error
+    def _check(self, sizes: Sizes) -> None:
+        if self._constraints is None:
+            return
+        try:
+            self._constraints.check(sizes)
+        except InvalidGraphError as error:
+            if any(name.startswith(READ_PREFIX) for name in sizes):
+                raise InputError(
+                    f"The model cannot take the sizes that the data gave, {sizes}: {error}"
+                ) from error
+            raise FormatError(
+                f"The loaded graph is not valid for the sizes {dict(sizes)}: {error}"
+            ) from error

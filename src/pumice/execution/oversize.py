@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pumice.errors import UnsupportedError
 from pumice.execution.budget import DeviceBudget
-from pumice.ir import DType, Graph, Size, TensorType, Value, build, ops
+from pumice.ir import DType, Graph, Size, TensorType, Value, build, control, ops
 from pumice.ir.attention_passes import without_passes
 from pumice.ir.symbolic import Sizes, evaluate
 from pumice.kernels.registry import supporting
@@ -46,6 +46,12 @@ def sharded_if_oversize(
         return None
     if not any(_is_oversize(graph, limit, device) for device in devices):  # the large ones are fused away
         return None
+
+    if any(isinstance(x.op, control.Control | control.ReadSize) for x in graph.values):
+        raise UnsupportedError(
+            "A tensor is too large for one buffer, and a graph with branches, loops or sizes that depend on "
+            "the data cannot be sharded"
+        )
 
     def has_kernel(attention: Value) -> bool:
         return all(supporting(attention, device) for device in devices)

@@ -1,6 +1,6 @@
 """A graph's parts, fitted to the devices. Runs them in turn, moving values between those and the host."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,11 +8,12 @@ from typing import Any
 from pumice.errors import PumiceError
 from pumice.execution import offloading
 from pumice.execution.budget import DeviceBudget
+from pumice.execution.control import RunGraph, read_size, run_control
 from pumice.execution.fitting import Planned, fit, planned_for
 from pumice.execution.host import host_array
-from pumice.ir import Array, Graph, Value, ops
+from pumice.ir import Array, Graph, Value, control, ops
 from pumice.ir.symbolic import Sizes
-from pumice.passes.partition import GpuPart, HostPart, is_host_call
+from pumice.passes.partition import GpuPart, HostPart
 from pumice.runtime import ComputeGraph
 from pumice.runtime.compute_graph import Allocate, Progress
 from pumice.runtime.nodes import Timing
@@ -51,6 +52,13 @@ class Schedule:
             for x in planned
         ]
         self.computes = [step.compute for step in self.steps if isinstance(step, _Lowered)]
+        self._inner = {
+            inner: Schedule(inner, budgets, sizes, progress, tune, [*inner.inputs, *inner.outputs])
+            for value in graph.values
+            if isinstance(value.op, control.Control)
+            for inner in value.op.graphs
+        }
+        self.computes += [compute for schedule in self._inner.values() for compute in schedule.computes]
 
     def run(
         self,
@@ -59,11 +67,20 @@ class Schedule:
         on_device: bool,
         timings: list[Timing] | None,
         allocate: Allocate | None = None,
+        check: Callable[[Sizes], None] = lambda _: None,
     ) -> list[Any]:
+        """`check` is shown the sizes whenever one has been read."""
+
+        def run_inner(graph: Graph, given: Sequence[Any]) -> list[Any]:
+            return self._inner[graph].run(given, sizes, True, timings, None, check)
+
         values: dict[Value, Any] = dict(zip(self.graph.inputs, inputs, strict=True))
         for step in self.steps:
             if isinstance(step, HostPart):
-                self._run_on_host(step, values, sizes)
+                for value in step.calls:
+                    values[value] = self._run_on_host(value, values, sizes, run_inner)
+                    if isinstance(value.op, control.ReadSize):
+                        check(sizes := {**sizes, value.op.symbol.name: values[value]})
                 continue
             if step.part.device:
                 self._bring_to_host(step.part.sources, values, sizes)
@@ -83,7 +100,9 @@ class Schedule:
     ) -> _Lowered:
         part = planned.part
         leaves = [
-            bool(part.device) or result in remote or any(map(is_host_call, self.graph.users[result]))
+            bool(part.device)
+            or result in remote
+            or any(_reads_on_host(x, result) for x in self.graph.users[result])
             for result in part.results
         ]
         returned = [result in self.graph.outputs for result in part.results]
@@ -103,13 +122,25 @@ class Schedule:
             if isinstance(values[value], Allocation):
                 values[value] = download(self.device, values[value], concrete(value.type, sizes))
 
-    def _run_on_host(self, part: HostPart, values: dict[Value, Any], sizes: Sizes) -> None:
-        from pumice.pytorch.fallback.host_calls import run_host_call
+    def _run_on_host(self, step: Value, values: dict[Value, Any], sizes: Sizes, run_inner: RunGraph) -> Any:
+        self._bring_to_host([x for x in step.operands if _reads_on_host(step, x)], values, sizes)
+        if isinstance(step.op, ops.HostCall):
+            from pumice.pytorch.fallback.host_calls import run_host_call
 
-        for call in part.calls:
-            assert isinstance(call.op, ops.HostCall)
-            self._bring_to_host(call.operands, values, sizes)
-            values[call] = run_host_call(call.op, [values[x] for x in call.operands], sizes)
+            return run_host_call(step.op, [values[x] for x in step.operands], sizes)
+        given = [_for_gpu(values[x], x, sizes) for x in step.operands]
+        match step.op:
+            case control.ReadSize():
+                return read_size(step.op, given[0])
+            case control.Unpack(position):
+                return given[0][position]
+        assert isinstance(step.op, control.Control)
+        return run_control(step.op, given, sizes, self.device, run_inner)
+
+
+def _reads_on_host(step: Value, operand: Value) -> bool:
+    is_condition = isinstance(step.op, control.Cond) and operand is step.operands[0]
+    return is_condition or isinstance(step.op, ops.HostCall | control.ReadSize)
 
 
 def _offloaded(budget: DeviceBudget, steps: Sequence[Planned]) -> set[ops.Weight] | None:
@@ -120,10 +151,10 @@ def _offloaded(budget: DeviceBudget, steps: Sequence[Planned]) -> set[ops.Weight
 
 
 def _for_gpu(given: Any, source: Value, sizes: Sizes) -> Any:
-    if not is_host_call(source):
+    if not isinstance(source.op, ops.HostCall):
         return given
     array, expected = host_array(given), concrete(source.type, sizes)
     if array is None or (array.dtype, array.shape) != (expected.dtype.numpy, expected.shape):
         got = type(given).__name__ if array is None else f"{array.dtype}{list(array.shape)}"
-        raise PumiceError(f"{source.op.operator} gave {got} on the CPU, but was compiled to give {expected}")  # type: ignore[attr-defined]
+        raise PumiceError(f"{source.op.operator} gave {got} on the CPU, but was compiled to give {expected}")
     return array

@@ -1,7 +1,7 @@
 """A graph compiled for some of its sizes: as it is, or in shards where a tensor would outgrow a buffer."""
 
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from pumice.execution.oversize import holds, limit_of, sharded_if_oversize
 from pumice.execution.schedule import Schedule
 from pumice.execution.sharded_call import ShardedCall
 from pumice.ir import Array, Graph, TensorType, ops
+from pumice.ir.control import typical_reads
 from pumice.ir.symbolic import Sizes, bounds
 from pumice.lowering import offers_of
 from pumice.lowering.counts import large_counts
@@ -42,6 +43,8 @@ class Variant:
         tune: bool,
         on_device: OnDevice,
     ) -> None:
+        self._typical_reads = typical_reads(graph)
+        sizes = {**sizes, **self._typical_reads}
         self._graph, self._limit = graph, limit_of(budgets, dict(sizes))
         offers = [offers_of(x.device) for x in budgets]
         self._is_deterministic = offers[0].deterministic
@@ -68,6 +71,7 @@ class Variant:
     def serves(self, sizes: Sizes) -> bool:
         if not self._is_deterministic and wants_determinism():
             return False
+        sizes = {**sizes, **self._typical_reads} if self._typical_reads else sizes
         if not sizes or sizes in self._served or not (self._is_specialized or self._types or self._counts):
             return True
         if self._is_specialized or not holds(replace(self._limit, sizes=sizes), self._types, self._counts):
@@ -82,9 +86,10 @@ class Variant:
         on_device: bool,
         timings: list[Timing] | None,
         allocate: Allocate | None,
+        check: Callable[[Sizes], None],
     ) -> list[Any]:
         if self._sharded is None:
-            return self.schedule.run(inputs, sizes, on_device, timings, allocate)
+            return self.schedule.run(inputs, sizes, on_device, timings, allocate, check)
         call = ShardedCall(self._graph, self._sharded, self.schedule.device, sizes, on_device)
         return call.joined(self.schedule.run(call.cut(inputs), sizes, on_device, timings))
 

@@ -60,7 +60,12 @@ Persistent = Constant | State | Assign
 
 
 @dataclass(frozen=True, eq=False)
-class HostCall(Op):
+class HostStep(Op):
+    """What the host does between a graph's GPU parts: a call of PyTorch, or one of `ir/control.py`."""
+
+
+@dataclass(frozen=True, eq=False)
+class HostCall(HostStep):
     """An operator that PyTorch runs on the CPU.
 
     `arguments` and `keywords` are JSON, and refer by position to the operands, `sizes` and `constants`.

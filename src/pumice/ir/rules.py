@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from pumice.ir import ops
+from pumice.ir import control, ops
 from pumice.ir.constraints import (
     ShapeConstraint,
     broadcasts,
@@ -16,8 +16,8 @@ from pumice.ir.constraints import (
 )
 from pumice.ir.indexing import Shape
 from pumice.ir.scalar import COMPARISONS, Scalar, accepts, arity, combines
-from pumice.ir.symbolic import hint
-from pumice.ir.types import OPAQUE, DType
+from pumice.ir.symbolic import Symbol, as_atom, hint
+from pumice.ir.types import OPAQUE, DType, TensorType
 from pumice.ir.value import Value, broadcast_shapes
 from pumice.ir.weight_formats import FORMATS
 
@@ -30,9 +30,13 @@ _MOST_DEPTH = 1024
 def rules(value: Value) -> Rules:
     op, operands = value.op, value.operands
     yield not any(isinstance(x.op, ops.Assign) for x in operands), "an assignment is read"
-    if value.type != OPAQUE or not isinstance(op, ops.HostCall | ops.Input):
+    if value.type != OPAQUE or not isinstance(
+        op, ops.HostCall | ops.Input | control.Control | control.ReadSize
+    ):
         yield constraint(is_shape, value.shape), "a size is negative or too large"
-    if not isinstance(op, ops.HostCall):
+    if isinstance(op, ops.HostStep):
+        yield from () if isinstance(op, ops.HostCall) else _controlling(value)
+    else:
         yield all(x.type != OPAQUE for x in operands), "an operand exists only on the host"
         yield len(operands) in _operand_counts(op), "the number of operands is wrong"
         yield from _moving(value)
@@ -246,6 +250,54 @@ def _in_sequence(result: Value) -> Rules:
         )
     added = {ops.LuPanel: 2, ops.QrPanel: 1, ops.Jacobi: columns}.get(type(op), 0)
     yield _same((batch, rows, last.shape[2] + added), result.shape), "the shape is wrong"
+
+
+def _controlling(value: Value) -> Rules:
+    op, given = value.op, [x.type for x in value.operands]
+    if isinstance(op, control.Unpack):
+        yield (
+            len(given) == 1 and isinstance(source := value.operands[0].op, control.Control),
+            "nothing to unpack",
+        )
+        assert isinstance(source, control.Control)
+        yield 0 <= op.position < source.results, "there is no such result"
+        yield from _same_types([value.type], [_results_of(source)[op.position]])
+        return
+    yield value.type == OPAQUE and OPAQUE not in given, "a type is wrong"
+    if isinstance(op, control.ReadSize):
+        is_own = isinstance(atom := as_atom(op.size), Symbol) and atom.name.startswith(control.READ_PREFIX)
+        yield is_own and [(x.dtype.is_integer, x.shape) for x in given] == [(True, ())], "it reads no size"
+        return
+    assert isinstance(op, control.Control)
+    yield len(op.graphs) == 1 + (not isinstance(op, control.ForLoop)), "the number of graphs is wrong"
+    yield 0 <= op.results <= len(op.graphs[-1].outputs), "results are missing"
+    inner = [x.op for graph in op.graphs for x in graph.values]
+    yield not any(isinstance(x, ops.HostCall | ops.State | ops.Assign) for x in inner), "a graph has effects"
+    first, last = ([x.type for x in graph.outputs] for graph in (op.graphs[0], op.graphs[-1]))
+    yield OPAQUE not in last[: op.results], "a result is no tensor"
+    is_cond, truth = isinstance(op, control.Cond), [TensorType(DType.BOOL, ())]
+    for graph in op.graphs:
+        yield from _same_types([x.type for x in graph.inputs], given[is_cond:])
+    if isinstance(op, control.ForLoop):
+        yield 0 <= op.carried <= op.results, "results are missing"
+        yield constraint(is_shape, (op.count,)), "the count is negative or too large"
+        yield from _same_types(last[: op.carried], given[: op.carried])
+    else:
+        yield (given if is_cond else first)[:1] == truth, "the condition is no boolean"
+        yield from _same_types(last[: op.results], (first if is_cond else given)[: op.results])
+
+
+def _results_of(op: control.Control) -> list[TensorType]:
+    types = [x.type for x in op.graphs[-1].outputs[: op.results]]
+    if not isinstance(op, control.ForLoop):
+        return types
+    return [*types[: op.carried], *(TensorType(x.dtype, (op.count, *x.shape)) for x in types[op.carried :])]
+
+
+def _same_types(left: list[TensorType], right: list[TensorType]) -> Rules:
+    yield [x.dtype for x in left] == [x.dtype for x in right], "a graph's tensors have other types"
+    for a, b in zip(left, right, strict=True):
+        yield _same(a.shape, b.shape), "a graph's tensors have other shapes"
 
 
 def _attending(op: ops.Attention, result: Value) -> Rules:

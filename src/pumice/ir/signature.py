@@ -17,6 +17,8 @@ class OutputLeaf:
     position: int
     device: str = "cpu"
     """Where PyTorch would have put it."""
+    as_pairs: bool = False
+    """It is complex, and the graph has its real and imaginary parts along a last axis."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class InputLeaf:
     """What the model means depends on the argument's strides, and it was captured for contiguous ones."""
     strides: Shape | None = None
     """Likewise, but for these."""
+    as_pairs: bool = False
+    """It is complex, and the graph takes its real and imaginary parts along a last axis."""
 
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
@@ -91,6 +95,15 @@ class Signature:
         sizes = [size for leaf in given if isinstance(leaf, InputLeaf) for size in leaf.shape]
         sizes += [leaf.size for leaf in given if isinstance(leaf, SizeLeaf)]
         return {leaf for size in sizes for leaf in leaves(size) if isinstance(leaf, Symbol)}
+
+    @property
+    def complex_outputs(self) -> set[int]:
+        """The positions of those that are pairs, unless a host call makes them."""
+        given = [
+            x for tree in self.parameters.values() for _, x in leaves_of(tree) if isinstance(x, InputLeaf)
+        ]
+        found = {x.position for _, x in leaves_of(self.result) if isinstance(x, OutputLeaf) and x.as_pairs}
+        return found | {output for at, output in self.written.items() if given[at].as_pairs}
 
     @property
     def typical_sizes(self) -> dict[str, int]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from pumice.ir import ops
 from pumice.ir.constraints import ShapeConstraint, as_guards, stays_inside
+from pumice.ir.control import READ_PREFIX, Control, ReadSize, every_value
 from pumice.ir.graph import Graph
 from pumice.ir.rules import rules
 from pumice.ir.symbolic import Size, Sizes, Symbol, hint, leaves
@@ -18,23 +19,27 @@ class InvalidGraphError(Exception):
 class ShapeConstraints:
     """What must hold of a call's sizes for no kernel to reach outside a tensor. Making it checks the rest."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, is_trusted: bool = False) -> None:
+        """Of a graph that Pumice has made, only the sizes that are read from data are in doubt."""
         _check_boundary(graph)
-        self._constraints = {
-            found: (value, rule) for found, value, rule in _constraints(reversed(graph.values))
-        }
+        self._constraints: dict[ShapeConstraint, tuple[Value, str, set[str]]] = {}
+        for found, value, rule in _constraints(every_value(graph)):
+            if found not in self._constraints:
+                names = {symbol.name for symbol in _symbols(found.arguments)}
+                is_read = any(name.startswith(READ_PREFIX) for name in names)
+                if not is_trusted or (is_read and _is_exact(found, value)):
+                    self._constraints[found] = value, rule, names
         self._checked: deque[Sizes] = deque(maxlen=64)
 
     def check(self, sizes: Sizes) -> None:
+        """It passes over what names a size that has not been read yet."""
         if sizes in self._checked:
             return
-        for found, (value, rule) in self._constraints.items():
-            if not found.holds(sizes):
+        for found, (value, rule, names) in self._constraints.items():
+            if names <= sizes.keys() and not found.holds(sizes):
                 raise _broken(value, rule)
         if not self._checked:  # those that name no size are now settled for good
-            self._constraints = {
-                found: x for found, x in self._constraints.items() if _symbols(found.arguments)
-            }
+            self._constraints = {found: x for found, x in self._constraints.items() if x[2]}
         self._checked.append(dict(sizes))
 
 
@@ -44,13 +49,15 @@ def verify(graph: Graph) -> None:
 
 
 def verify_values(values: Iterable[Value]) -> None:
-    """For what Pumice made itself: at the example's sizes, and trusting a view if its index divides."""
+    """For what Pumice made itself, at the example's sizes."""
     for found, value, rule in _constraints(values):
-        is_exact = found.test is not stays_inside or not any(
-            mark in str(value.op) for mark in ("//", "%", "min")
-        )
-        if is_exact and not found.holds(typical_sizes(found)):
+        if _is_exact(found, value) and not found.holds(typical_sizes(found)):
             raise _broken(value, rule)
+
+
+def _is_exact(found: ShapeConstraint, value: Value) -> bool:
+    """Interval arithmetic may refuse a sound view whose index divides."""
+    return found.test is not stays_inside or not any(mark in str(value.op) for mark in ("//", "%", "min"))
 
 
 def typical_sizes(found: ShapeConstraint) -> Sizes:
@@ -66,6 +73,12 @@ def _check_boundary(graph: Graph) -> None:
     assigned = [x.op.weight for x in graph.outputs if isinstance(x.op, ops.Assign)]
     if len(set(assigned)) < len(assigned):
         raise InvalidGraphError("a state is assigned twice")
+    for op in (x.op for x in graph.values if isinstance(x.op, Control)):
+        for inner in op.graphs:
+            _check_boundary(inner)
+    read = [str(x.op.size) for x in every_value(graph) if isinstance(x.op, ReadSize)]
+    if len(set(read)) < len(read):
+        raise InvalidGraphError("a size is read twice")
 
 
 def _constraints(values: Iterable[Value]) -> Iterator[tuple[ShapeConstraint, Value, str]]:

@@ -12,6 +12,7 @@ from pumice.passes.merge_projections import merge_projections
 from pumice.passes.pad_channels import pad_channels
 from pumice.passes.precision import store_in_half
 from pumice.passes.simplify import simplify
+from pumice.passes.subgraphs import in_subgraphs
 
 
 @collector_paused()
@@ -20,6 +21,7 @@ def optimize(graph: Graph, half: bool, quantizer: Callable[[Graph], Graph] | Non
     steps += [partial(fold_scales, half=half or quantizer is not None), fold_constants]
     steps += [merge_projections, pad_channels, fold_constants]
     verify(graph)
+    graph = in_subgraphs(graph, partial(optimize, half=half, quantizer=quantizer))
     for step in steps:
         graph = step(graph)
     return finish(graph if quantizer is None else quantizer(graph), half)

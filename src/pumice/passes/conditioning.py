@@ -13,7 +13,7 @@ from pumice.passes.deferred import magnitude
 from pumice.passes.large_arrays import extremes
 
 CONTRACTIONS = (ops.Matmul, ops.IndexedMatmul, ops.Conv, ops.Attention)
-BOUNDARIES = (ops.HostCall, ops.Assign, ops.Sequential, ops.AttentionPass)
+BOUNDARIES = (ops.HostStep, ops.Assign, ops.Sequential, ops.AttentionPass)
 """Their operands keep their types. Those of the last are gradients, which half may not hold."""
 _LARGEST_OFFSET = 64
 """Beyond it, the steps between halves are a sixteenth or more."""

@@ -6,7 +6,7 @@ from pumice.ir.symbolic import Symbol, hint, leaves
 from pumice.passes.deferred import can_defer, defer
 from pumice.passes.evaluate import NotEvaluableError, evaluate
 
-_NEVER_KNOWN = (ops.Argument, ops.Copy, ops.State, ops.Assign, ops.HostCall, ops.Dequantize)
+_NEVER_KNOWN = (ops.Argument, ops.Copy, ops.State, ops.Assign, ops.HostStep, ops.Dequantize)
 _SMALL_BYTES = 1 << 16
 """A larger result is kept only if it replaces as much: otherwise it is cheaper to compute than to hold."""
 

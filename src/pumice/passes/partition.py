@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from pumice.ir import Graph, Value, ops
+from pumice.ir import Graph, Value, control, ops
 from pumice.ir.graph import ancestors
 from pumice.ir.types import OPAQUE
 
@@ -32,8 +32,8 @@ def partition(graph: Graph, placement: Mapping[Value, int] | None = None) -> lis
     return min((_parts(graph, _stages(graph, sites, first), sites) for first in (0, sites.host)), key=len)
 
 
-def is_host_call(value: Value) -> bool:
-    return isinstance(value.op, ops.HostCall)
+def is_host_step(value: Value) -> bool:
+    return isinstance(value.op, ops.HostStep)
 
 
 class _Stages:
@@ -43,7 +43,7 @@ class _Stages:
         self._placement, self.host = placement, max(placement.values(), default=0) + 1
 
     def of(self, value: Value) -> int:
-        return self.host if is_host_call(value) else self._placement.get(value, 0)
+        return self.host if is_host_step(value) else self._placement.get(value, 0)
 
     def of_stage(self, stage: int) -> int:
         return stage % (self.host + 1)
@@ -64,11 +64,15 @@ def _stages(graph: Graph, sites: _Stages, first: int) -> dict[Value, int]:
     stages: dict[Value, int] = {}
     ready: dict[Value, int] = {}
     fixed: set[Value] = set()
+    readers: dict[str, Value] = {}
     for value in graph.values:
-        on_host, operands = is_host_call(value), value.operands
-        earliest = max((ready[x] for x in operands), default=first)
+        on_host, operands = is_host_step(value), value.operands
+        awaited = [readers[name] for name in readers and control.symbols_in(value) & readers.keys()]
+        earliest = max((ready[x] for x in (*operands, *awaited)), default=first)
+        if isinstance(value.op, control.ReadSize):
+            readers[value.op.symbol.name] = value
         if on_host:
-            from_gpu = [x for x in operands if not isinstance(x.op, ops.Input | ops.HostCall)]
+            from_gpu = [x for x in operands if not isinstance(x.op, ops.Input | ops.HostStep)]
             earliest = max([earliest, *(sites.next_stage(x, ready[x]) for x in from_gpu)])
         if isinstance(value.op, ops.State) and _is_read_remotely(value, graph, sites):
             ready[value] = stages[value] = sites.next_stage(value, first)
@@ -76,13 +80,13 @@ def _stages(graph: Graph, sites: _Stages, first: int) -> dict[Value, int]:
             ready[value] = first
         elif not on_host and not isinstance(value.op, ops.Assign) and fixed.issuperset(operands):
             fixed.add(value)
-            ready[value] = first
-        elif isinstance(value.op, ops.View) and (operands[0] not in stages or is_host_call(operands[0])):
+            ready[value] = earliest
+        elif isinstance(value.op, ops.View) and (operands[0] not in stages or is_host_step(operands[0])):
             ready[value] = earliest
         else:
             ready[value] = stages[value] = sites.next_stage(value, earliest)
     # Whatever the host or the caller takes from a GPU has to be made in some stage.
-    for value in [*graph.outputs, *(x for call in graph.values if is_host_call(call) for x in call.operands)]:
+    for value in [*graph.outputs, *(x for call in graph.values if is_host_step(call) for x in call.operands)]:
         passes_through = isinstance(value.op, ops.Input) and (
             value.type == OPAQUE or value not in graph.outputs
         )
@@ -97,7 +101,7 @@ def _is_read_remotely(value: Value, graph: Graph, sites: _Stages) -> bool:
         sites.of(user) != sites.of(value)
         or (isinstance(user.op, ops.View) and _is_read_remotely(user, graph, sites))
         for user in graph.users[value]
-        if not is_host_call(user)
+        if not is_host_step(user)
     )
 
 
@@ -158,7 +162,7 @@ def _cut(
 
 
 def _is_leaf(value: Value) -> bool:
-    return not value.operands and not is_host_call(value)
+    return not value.operands and not is_host_step(value)
 
 
 def _in_order(values: Iterable[Value]) -> list[Value]:

@@ -13,7 +13,7 @@ def simplify(graph: Graph) -> Graph:
 
     def rule(_: Value, value: Value) -> Value:
         value = _simplified(value)
-        if isinstance(value.op, ops.Input | ops.Copy | ops.HostCall):
+        if isinstance(value.op, ops.Input | ops.Copy | ops.HostStep):
             return value
         return seen.setdefault((value.op, value.operands, value.type), value)
 
@@ -22,7 +22,7 @@ def simplify(graph: Graph) -> Graph:
 
 def _simplified(value: Value) -> Value:
     operands = value.operands
-    if 0 in value.shape and not isinstance(value.op, ops.HostCall):
+    if 0 in value.shape and not isinstance(value.op, ops.HostStep):
         return fill(0, value.dtype, value.shape)
     match value.op:
         case ops.View() if (number := number_in(operands[0])) is not None:

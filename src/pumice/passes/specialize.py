@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from pumice.ir import Graph, Origin, Shape, Size, Value, build, ops
+from pumice.ir import Graph, Origin, Shape, Size, Value, build, control, ops
 from pumice.ir.graph import attribute
 from pumice.ir.indexing import axes
 from pumice.ir.symbolic import Symbol, as_atom, substitute
@@ -28,6 +28,11 @@ def specialize(graph: Graph, inputs: Sequence[Value], sizes: Mapping[str, Size] 
     return [made[x] for x in graph.outputs]
 
 
+def _settled(graph: Graph, sizes: Mapping[str, Size]) -> Graph:
+    inputs = tuple(_remade(x, [], sizes) for x in graph.inputs)
+    return Graph(inputs, tuple(specialize(graph, inputs, sizes)))
+
+
 def _remade(value: Value, operands: list[Value], sizes: Mapping[str, Size]) -> Value:
     shape: Shape = tuple(substitute(size, sizes) for size in value.shape)
     known = {**sizes, **{f"i{axis}": position for axis, position in enumerate(axes(shape))}}
@@ -43,6 +48,9 @@ def _remade(value: Value, operands: list[Value], sizes: Mapping[str, Size]) -> V
             op = ops.Iota(substitute(expression, known))
         case ops.Pad(before):
             op = ops.Pad(tuple(substitute(size, sizes) for size in before))
+        case control.Control():
+            op = control.with_graphs(op, lambda graph: _settled(graph, sizes))
+            op = replace(op, count=substitute(op.count, sizes)) if isinstance(op, control.ForLoop) else op
         case ops.HostCall():
             op = replace(op, sizes=tuple(substitute(size, sizes) for size in op.sizes))
     return Value(op, operands, value.dtype, shape)

@@ -41,7 +41,7 @@ def split(graph: Graph, bins: Sequence[Bin]) -> dict[Value, int]:
     reads: dict[Value, dict[ops.Weight, Value]] = {}  # for the values that are made wherever they are needed
     current = next((at for at, x in enumerate(bins) if x.room > 0), 0)
     for value in graph.values:
-        if isinstance(value.op, ops.Input | ops.HostCall):
+        if isinstance(value.op, ops.Input | ops.HostStep):
             continue
         needs = {weight: x for operand in value.operands for weight, x in reads.get(operand, {}).items()}
         if isinstance(value.op, ops.Persistent):

@@ -98,7 +98,7 @@ class Arguments:
                 )
             self.kind, dtype, shape = Kind.DEVICE, value.dtype, value.shape
             self.inputs.append(value._memory)
-        elif is_vk_tensor(value) and vk_interop().device() is self._device and leaf.dtype in _ON_DEVICE:
+        elif is_vk_tensor(value) and vk_interop().device() is self._device and _is_for_kernels(leaf):
             held, owner = vk_interop().memory_of(value)
             self._owners.append(owner)
             self.kind = self.kind if self.kind is Kind.DEVICE else Kind.VK
@@ -114,7 +114,7 @@ class Arguments:
             if self.kind is Kind.NUMPY and is_torch_tensor(value):
                 self.kind = Kind.TORCH
             dtype, shape = array.dtype, array.shape
-            self.inputs.append(array)
+            self.inputs.append(array[..., None].view(array.real.dtype) if leaf.as_pairs else array)
         same_type = dtype_name(dtype) == leaf.dtype
         if same_type and shape == leaf.shape:
             return
@@ -146,6 +146,10 @@ def vk_interop() -> ModuleType:
     from pumice.pytorch.device import interop
 
     return interop
+
+
+def _is_for_kernels(leaf: InputLeaf) -> bool:
+    return leaf.as_pairs or leaf.dtype in _ON_DEVICE
 
 
 def _overlap(a: Array | Allocation, b: Array | Allocation) -> bool:

@@ -10,14 +10,16 @@ from typing import Any
 import numpy as np
 
 from pumice import archive
-from pumice.errors import DeviceError
+from pumice.errors import DeviceError, InputError
 from pumice.execution.budget import DeviceBudget, DeviceChoice
 from pumice.execution.executable import Executable
 from pumice.execution.freeing import forget_frames
 from pumice.execution.host import host_array, is_torch_tensor, is_vk_tensor
 from pumice.ir import TensorType, ops
+from pumice.ir.control import ReadSize
 from pumice.ir.signature import Container, FixedLeaf, OutputLeaf, Signature, SizeLeaf, Tree
 from pumice.ir.symbolic import evaluate
+from pumice.ir.types import OPAQUE
 from pumice.program import files
 from pumice.program.arguments import Arguments, Kind, vk_interop
 from pumice.program.compiled import Compiled
@@ -46,6 +48,8 @@ class Program(Compiled):
         self._firsts = [firsts[x] for x in outputs]
         self._shared = [firsts[x] < at or isinstance(x.op, ops.HostCall) for at, x in enumerate(outputs)]
         self._types = [x.type for x in outputs]
+        self._reads = {x.op.symbol.name: at for at, x in enumerate(outputs) if isinstance(x.op, ReadSize)}
+        self._complex = [at for at in signature.complex_outputs if outputs[at].type != OPAQUE]
 
     @property
     def report(self) -> Report:
@@ -112,15 +116,22 @@ class Program(Compiled):
             forget_frames(error, earlier)
             raise
         results: list[Any] = []
+        sizes = (
+            call.sizes | {name: outputs[at] for name, at in self._reads.items()}
+            if self._reads
+            else call.sizes
+        )
         for output, type, shared, first in zip(outputs, self._types, self._shared, self._firsts, strict=True):
             if shared and isinstance(output, Allocation):  # a second owner would free the first one's memory
                 results.append(results[first].clone())
             else:
-                results.append(self._for_caller(output, type, shared, call.sizes, kind))
+                results.append(self._for_caller(output, type, shared, sizes, kind))
+        for at in self._complex:
+            results[at] = _as_complex(results[at])
         for position, output in self._signature.written.items():
             _write_back(call.tensors[position], results[output])
             results[output] = call.tensors[position]
-        return _assemble(self._signature.result, results, call.sizes)
+        return _assemble(self._signature.result, results, sizes)
 
     def _for_caller(
         self, result: Any, type: TensorType, shared: bool, sizes: Mapping[str, int], kind: Kind
@@ -169,6 +180,14 @@ def _as_torch(result: Any) -> Any:
     from pumice.pytorch import tensors
 
     return result if is_torch_tensor(result) else tensors.from_array(result)
+
+
+def _as_complex(pairs: Any) -> Any:
+    if isinstance(pairs, Tensor):
+        raise InputError("a pumice.Tensor cannot hold a complex result; call with other tensors")
+    if is_torch_tensor(pairs):
+        return sys.modules["torch"].view_as_complex(pairs).detach()
+    return pairs.view(np.result_type(pairs, np.complex64))[..., 0]
 
 
 def _write_back(target: Any, result: Any) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from pumice.execution.entry_point import EntryPoint
 from pumice.ir import ops
+from pumice.ir.control import typical_reads
 from pumice.runtime import ComputeGraph, NodeKind
 from pumice.units import readable_bytes
 
@@ -51,6 +52,7 @@ class Report:
 
 def report_of(entry: EntryPoint, sizes: Mapping[str, int]) -> Report:
     calls = [x.op for x in entry.graph.values if isinstance(x.op, ops.HostCall)]
+    sizes = {**sizes, **typical_reads(entry.graph)}
     recordings = [compute.recording(sizes) for compute in entry.computes]
     nodes = [node for compute in entry.computes for node in compute.execute_nodes]
     used = dict.fromkeys(compute.device for compute in entry.computes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +17,7 @@ from pumice.runtime.taint import log_of
 from pumice.runtime.transfer import addressable_bytes, download, run_once, upload
 from pumice.vulkan import Allocation, Device, DeviceInfo, Transfer, open_device
 
+_DLPACK_CPU = 1
 _KERNEL_COPY_BYTES = range(32 << 20, 2 << 30)
 """Between these sizes a kernel copies faster than a copy command, and can reach every element."""
 
@@ -91,6 +93,20 @@ class Tensor:
         if copy is False:
             raise ValueError("a pumice.Tensor is on the device, so it cannot be read without a copy")
         return np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(self, *, stream: Any = None, copy: bool | None = None, **settings: Any) -> Any:
+        """A copy on the host, since no other library can reach the device's memory."""
+        if copy is False:
+            raise BufferError("a pumice.Tensor is on the device, so it cannot be read without a copy")
+        array: Any = self.numpy()
+        if self._dtype is DType.BFLOAT16 and "torch" in sys.modules:  # NumPy cannot export that type
+            from pumice.pytorch.tensors import from_array
+
+            array = from_array(array)
+        return array.__dlpack__(**settings)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU, 0
 
     def __deepcopy__(self, _memo: object) -> Tensor:
         return self.clone()

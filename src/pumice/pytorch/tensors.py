@@ -10,6 +10,12 @@ from pumice.ir import Array, DType
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.value) for dtype in DType}
 _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+COMPLEX_PARTS = {torch.complex64: DType.FLOAT32, torch.complex128: DType.FLOAT64}
+
+
+def part_of(dtype: torch.dtype) -> DType:
+    """The type itself, or that of a complex one's real and imaginary parts."""
+    return COMPLEX_PARTS.get(dtype) or dtype_of(dtype)
 
 
 def dtype_of(dtype: torch.dtype) -> DType:
@@ -33,7 +39,8 @@ def from_array(array: Array) -> torch.Tensor:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     if DType.of(array.dtype) is DType.BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+    tensor = torch.from_numpy(array)
+    return tensor if array.size else tensor.new_empty(array.shape)  # NumPy gives an empty one no strides
 
 
 def write_into(tensor: torch.Tensor, array: Array) -> None:

@@ -122,7 +122,7 @@ def _declare_inputs(
         elif spec.kind is InputKind.TOKEN:
             translator.known[node] = None
         elif name in changed and tensors[name].numel():
-            array, type = to_array(tensors[name]), translator.type_of(tensors[name])
+            array, type = to_array(tensors[name]), translator.type_of(tensors[name], or_complex=False)
             for other in used.keys() - {name, None}:
                 if np.shares_memory(array, to_array(tensors[other])):
                     raise UnsupportedError(

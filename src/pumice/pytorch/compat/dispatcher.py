@@ -62,3 +62,20 @@ def is_autocast_on_cuda(name: str) -> bool:
 def custom_op_module(name: str) -> str | None:
     """The module that defines a `torch.library.custom_op`; None for any other operator."""
     return str(OPDEFS[name]._init_fn.__module__) if name in OPDEFS else None
+
+
+def custom_op_body(operator: Any) -> Any:
+    """The function of a `torch.library.custom_op` that writes no argument, if no device has another."""
+    found = OPDEFS.get(operator.name()) if isinstance(operator, OpOverload) else None
+    return None if found is None or is_mutating(operator) or len(found._backend_fns) != 1 else found._init_fn
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether it has no elements, since a graph is being made."""
+    return type(tensor) is not torch.Tensor and bool(torch._subclasses.fake_tensor.is_fake(tensor))
+
+
+def sees_lazy_views(operator: Any) -> bool:
+    """Whether its kernel is handed conjugated and negated views as they are."""
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    return has(operator.name(), "Conjugate") or has(operator.name(), "Negative")

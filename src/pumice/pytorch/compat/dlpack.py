@@ -10,7 +10,7 @@ from torch import Tensor
 
 _EXTENSION_DEVICE = 12
 """`kDLExtDev`, which PyTorch takes for PrivateUse1."""
-_INT, _UINT, _FLOAT, _BFLOAT, _BOOL = 0, 1, 2, 4, 6
+_INT, _UINT, _FLOAT, _BFLOAT, _COMPLEX, _BOOL = 0, 1, 2, 4, 5, 6
 _AFTER_THE_ADDRESS = struct.Struct("iiiBBHPPQ")
 """Of a `DLTensor`: its device, rank, type, shape, strides and offset."""
 _TENSOR = struct.Struct(f"Q{_AFTER_THE_ADDRESS.size}s")
@@ -31,6 +31,8 @@ def _new_managed_tensor() -> tuple[int, Any]:
 
 
 def _type_code(dtype: torch.dtype) -> int:
+    if dtype.is_complex:
+        return _COMPLEX
     if dtype.is_floating_point:
         return _BFLOAT if dtype is torch.bfloat16 else _FLOAT
     return _BOOL if dtype is torch.bool else _INT if dtype.is_signed else _UINT

@@ -1,7 +1,9 @@
 """Tracing with fake tensors, decompositions and symbolic shapes."""
 
+from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch._decomp import decomposition_table as decomposition_table
 from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
@@ -15,6 +17,9 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv as ShapeEnv
 from torch.fx.experimental.symbolic_shapes import free_symbols as free_symbols
 from torch.fx.experimental.symbolic_shapes import statically_known_true as statically_known_true
 
+from pumice.errors import UnsupportedError
+from pumice.pytorch.compat.dispatcher import tree_leaves
+
 
 def symbolic_int(environment: ShapeEnv, name: str, example: int) -> Any:
     """A SymInt with a symbol of its own, even if another has the same example."""
@@ -22,3 +27,12 @@ def symbolic_int(environment: ShapeEnv, name: str, example: int) -> Any:
     return environment.create_symintnode(
         environment.create_symbol(example, source, DimDynamic.DYNAMIC), hint=example, source=source
     )
+
+
+def without_new_guards(mode: FakeTensorMode, examples: Any) -> Any:
+    """A context in which tracing raises, rather than narrow a dynamic size."""
+    if not any(free_symbols(x) for x in tree_leaves(examples) if isinstance(x, torch.Tensor | torch.SymInt)):
+        return nullcontext()
+    if (guarding := getattr(mode.shape_env, "error_on_new_guards", None)) is None:
+        raise UnsupportedError("this PyTorch cannot trace its body without fixing dynamic sizes")
+    return guarding()

@@ -1,5 +1,6 @@
 """`copy_` and `to`, in every direction."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -8,11 +9,12 @@ from torch import Tensor
 
 from pumice.lowering.dtypes import supported_dtypes
 from pumice.pytorch.compat import hooks
+from pumice.pytorch.compat.dispatcher import is_mutating
 from pumice.pytorch.compat.tensor_internals import LazyTensor, negated_view
 from pumice.pytorch.device import memory, transfers
 from pumice.pytorch.device.on_cpu import run_on_cpu
 from pumice.pytorch.device.operators import Operator
-from pumice.pytorch.tensors import TORCH_DTYPES, extent
+from pumice.pytorch.tensors import COMPLEX_PARTS, TORCH_DTYPES, extent
 from pumice.pytorch.translate.registry import aten
 
 _copy, _clone, _convert = map(Operator, (aten.copy_.default, aten.clone.default, aten._to_copy.default))
@@ -30,6 +32,11 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         dense = torch.empty_like(source, dtype=target.dtype).copy_(source)
         return copy_(target, copy_(memory.empty_strided(dense.shape, dense.stride(), dense.dtype), dense))
     if to_device:
+        if target.is_conj() and target.dtype in _kernel_types():
+            copy_(target.conj(), source.conj())
+            return target
+        if source.is_conj() and source.dtype in _kernel_types():
+            source = source.conj().conj_physical()
         if source.is_neg() and source.dtype in _kernel_types():
             source = negated_view(source).neg()
         if _is_plain(source) and _is_plain(target):
@@ -74,6 +81,24 @@ def clone(source: Tensor, **settings: Any) -> Tensor:
     return _clone(source, **settings) if _is_plain(source) else to_copy(source, **settings)
 
 
+def resolving_views(operator: Any, run: Callable[..., Any]) -> Callable[..., Any]:
+    """For an operator to which PyTorch leaves conjugated and negated views. Kernels read memory as it is."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for x in (*args, *kwargs.values()) if kwargs else args:
+            if isinstance(x, Tensor) and (x.is_conj() or x.is_neg()):
+                break
+        else:
+            return run(*args, **kwargs)
+        if is_mutating(operator):
+            return run_on_cpu(
+                operator, args, kwargs, "kernels cannot write beside a conjugated or negated view"
+            )
+        return run(*(x.resolve_conj().resolve_neg() if isinstance(x, Tensor) else x for x in args), **kwargs)
+
+    return call
+
+
 def item(tensor: Tensor) -> Any:
     if not _is_plain(tensor):
         return _on_host(tensor).item()
@@ -92,12 +117,15 @@ def _on_host(source: Tensor) -> Tensor:
 
 def _is_plain(tensor: Tensor) -> bool:
     """Whether kernels can read it."""
-    return tensor.dtype in _kernel_types() and not tensor.is_neg()
+    return tensor.dtype in _kernel_types() and not (tensor.is_neg() or tensor.is_conj())
 
 
 @cache
 def _kernel_types() -> set[torch.dtype]:
-    return {TORCH_DTYPES[dtype] for dtype in supported_dtypes(memory.device())}
+    supported = supported_dtypes(memory.device())
+    return {TORCH_DTYPES[x] for x in supported} | {
+        x for x, part in COMPLEX_PARTS.items() if part in supported
+    }
 
 
 def _are_alike(a: Tensor, b: Tensor) -> bool:

@@ -12,7 +12,7 @@ from pumice.lowering.strided_copy import row_major_strides
 from pumice.pytorch.compat import hooks
 from pumice.pytorch.compat.dlpack import TensorMaker
 from pumice.pytorch.device import memory, seeds
-from pumice.pytorch.tensors import TORCH_DTYPES
+from pumice.pytorch.tensors import COMPLEX_PARTS, TORCH_DTYPES
 from pumice.vulkan import Allocation, Device
 
 
@@ -22,8 +22,8 @@ def device() -> Device:
 
 def memory_of(tensor: Tensor) -> tuple[Allocation, object]:
     """The tensor's elements, row-major, and an owner that must live until the work on them is queued."""
-    if tensor.is_neg() or not tensor.is_contiguous() or tensor.data_ptr() % 16:
-        tensor = tensor.detach().resolve_neg().clone(memory_format=torch.contiguous_format)
+    if tensor.is_neg() or tensor.is_conj() or not tensor.is_contiguous() or tensor.data_ptr() % 16:
+        tensor = tensor.detach().resolve_neg().resolve_conj().clone(memory_format=torch.contiguous_format)
     start = int(tensor.storage_offset()) * tensor.itemsize
     return memory.memory_of(tensor).part(start, tensor.nbytes), tensor
 
@@ -31,6 +31,8 @@ def memory_of(tensor: Tensor) -> tuple[Allocation, object]:
 @cache
 def numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
     """That of Python objects, which no program takes, if the IR has none like it."""
+    if dtype in COMPLEX_PARTS:
+        return np.result_type(COMPLEX_PARTS[dtype].numpy, np.complex64)
     return next((ours.numpy for ours, theirs in TORCH_DTYPES.items() if theirs is dtype), np.dtype(object))
 
 

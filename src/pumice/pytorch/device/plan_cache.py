@@ -13,7 +13,6 @@ from pumice.ir import DType, TensorType
 from pumice.lowering.kernel_cache import describe_binary, reader_of, restore_binary
 from pumice.pytorch.device import memory
 from pumice.pytorch.device.plans import Plan, Result
-from pumice.pytorch.tensors import TORCH_DTYPES, dtype_of
 from pumice.runtime import ExecuteNode, GraphValue, Role
 from pumice.runtime.immediate import DirectGraph
 
@@ -41,7 +40,9 @@ def _describe(plan: Plan) -> dict[str, Any]:
         "units": plan.units,
         "guards": [writer.size(guard) for guard in plan.guards],
         "graph": plan.graph and _describe_graph(plan.graph, writer),
-        "results": [(dtype_of(x.dtype).value, writer.sizes(x.shape), x.order) for x in plan.results],
+        "results": [
+            (str(x.dtype).removeprefix("torch."), writer.sizes(x.shape), x.order) for x in plan.results
+        ],
         "structure": plan.structure,
         "seeded": plan.seeded,
         "symbols": writer.symbols,
@@ -55,7 +56,7 @@ def _restore(entry: dict[str, Any]) -> Plan:
         [reader.size(guard) for guard in entry["guards"]],
         entry["graph"] and _restore_graph(entry["graph"], reader),
         [
-            Result(TORCH_DTYPES[DType(x)], reader.sizes(shape), tuple(order))
+            Result(getattr(torch, x), reader.sizes(shape), tuple(order))
             for x, shape, order in entry["results"]
         ],
         entry["structure"],

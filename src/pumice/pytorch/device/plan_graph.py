@@ -17,7 +17,7 @@ from pumice.pytorch.device.layouts import Extent, Layout
 from pumice.pytorch.device.numbers import carrier_of
 from pumice.pytorch.device.signatures import Form, Number
 from pumice.pytorch.device.tracing import leaves_of
-from pumice.pytorch.tensors import dtype_of, extent
+from pumice.pytorch.tensors import dtype_of, extent, part_of
 from pumice.runtime.immediate import DirectGraph
 
 
@@ -25,27 +25,36 @@ class StridedOperand:
     """A tensor as a view of the memory that begins at its aligned address."""
 
     def __init__(self, place: int, layout: Layout, size_of: Callable[[Extent], Size]) -> None:
-        (shape, strides), skew, dtype = layout.resolved(size_of), size_of(layout.skew), dtype_of(layout.dtype)
+        (shape, strides), skew, dtype = layout.resolved(size_of), size_of(layout.skew), part_of(layout.dtype)
         if dtype not in supported_dtypes(memory.device()):
             raise UnsupportedError("this device cannot compute with its type")
-        self._layout, self.shape = layout, tuple(shape)
-        self._position = skew + sum(at * stride for at, stride in zip(axes(self.shape), strides, strict=True))
-        self.memory = Value(ops.Input(str(place)), [], dtype, [skew + extent(shape, strides)])
+        self._layout, self.shape, length = layout, tuple(shape), skew + extent(shape, strides)
+        if layout.dtype.is_complex:
+            shape, strides, skew, length = [*shape, 2], [*(2 * x for x in strides), 1], 2 * skew, 2 * length
+        self._position = skew + sum(
+            at * stride for at, stride in zip(axes(tuple(shape)), strides, strict=True)
+        )
+        self.memory = Value(ops.Input(str(place)), [], dtype, [length])
         self.view = build.view(self.memory, shape, (self._position,))
 
     def stored(self, value: Value, directly: bool) -> Value:
         """The output that writes `value` into this tensor."""
-        value = build.reshape(value, self.shape)
+        value = build.reshape(value, self.view.shape)
         if (directly and self._layout.is_dense) or 0 in self.shape:
-            return build.permute(value, self._layout.order)
+            return laid_out(value, self._layout.order)
         # Each call brings this state's memory, so the weight only names it, and may have a symbolic length.
         weight = Weight(
             "target", LazyWeight(value.dtype.numpy, cast(Any, self.memory.shape), lambda: iter(()))
         )
         state = Value(ops.State(weight), [], value.dtype, self.memory.shape)
-        positions = Value(ops.Iota(self._position), [], DType.INT32, self.shape)
+        positions = Value(ops.Iota(self._position), [], DType.INT32, value.shape)
         new = build.scatter(state, [positions], value if directly else build.copy(value), distinct=True)
         return Value(ops.Assign(weight), [new], new.dtype, new.shape)
+
+
+def laid_out(value: Value, order: Sequence[int]) -> Value:
+    """The parts of complex numbers stay last."""
+    return build.permute(value, [*order, *range(len(order), value.rank)])
 
 
 def passed_numbers(form: Form, seeded: bool) -> tuple[list[Value], int]:

@@ -18,12 +18,12 @@ from pumice.lowering.dtypes import supported_dtypes
 from pumice.passes.specialize import specialize
 from pumice.pytorch.device import memory
 from pumice.pytorch.device.layouts import Extent
-from pumice.pytorch.device.plan_graph import StridedOperand, lower_directly, passed_numbers
+from pumice.pytorch.device.plan_graph import StridedOperand, laid_out, lower_directly, passed_numbers
 from pumice.pytorch.device.plan_sizes import symbols_for
 from pumice.pytorch.device.plans import Plan, RefusedCallError, hold
 from pumice.pytorch.device.signatures import ELEMENTS, Description, Form, Generality, Signature
 from pumice.pytorch.device.tracing import Trace, trace_call
-from pumice.pytorch.tensors import dtype_of
+from pumice.pytorch.tensors import part_of
 
 _MOST_TRACES = 8
 """For one form. An operator that needs more is tied to its sizes, and is traced faster with fixed ones."""
@@ -99,10 +99,10 @@ def _lowered(trace: Trace, signature: Signature, variables: Sizes) -> Plan:
         _without_copies(trace.graph) if is_elementwise else trace.graph, [*views, *numbers], sizes
     )
     # Tracing's decompositions may end in another type than the operator does.
-    typed: Iterator[Value] = (value.to(dtype_of(x.dtype)) for value, x in zip(values, results, strict=False))
+    typed: Iterator[Value] = (value.to(part_of(x.dtype)) for value, x in zip(values, results, strict=False))
     typed = map(build.computed, typed) if is_elementwise else typed
     outputs = [x.stored(next(typed), signature.writes_directly) for x in targets]
-    outputs += [build.permute(next(typed), x.order) for x in made]
+    outputs += [laid_out(next(typed), x.order) for x in made]
     merges = not (targets and signature.writes_directly)
     graph = lower_directly([x.memory for x in operands], outputs, values[len(results) :], words, merges)
     return Plan(units, guards, graph, made, trace.structure, trace.seeded)

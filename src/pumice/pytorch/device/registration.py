@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from pumice.pytorch.compat import hooks
+from pumice.pytorch.compat.dispatcher import sees_lazy_views
 from pumice.pytorch.device import (
     accelerator,
     attention,
@@ -25,6 +26,8 @@ from pumice.pytorch.device import (
     vk,
 )
 from pumice.pytorch.device.operators import Operator
+from pumice.pytorch.translate.decompositions import DECOMPOSITIONS
+from pumice.pytorch.translate.decompositions.registry import Decomposition
 from pumice.pytorch.translate.registry import aten, is_random
 
 _ON_METADATA = (
@@ -66,6 +69,16 @@ _ALSO_WHOLE = (
     aten.mul_.Scalar,
     aten.div.Scalar,
     aten.div_.Scalar,
+    aten._linalg_det.default,
+    aten._linalg_slogdet.default,
+    aten.linalg_lstsq.default,
+    aten.linalg_pinv.atol_rtol_tensor,
+    aten.complex.default,
+    aten.polar.default,
+    aten._conj_physical.default,
+    aten.masked_scatter_backward.default,
+    aten.cholesky_solve.default,
+    aten.mode.default,
 )
 """PyTorch would build these from several others."""
 _COMPOSITES = (
@@ -101,13 +114,10 @@ def register() -> None:
         aten._nested_tensor_from_mask_left_aligned.default: lambda *_: False,
         aten.histc.default: special.histc,
         aten.multilabel_margin_loss_forward.default: special.multilabel_margin_loss,
-        aten.nonzero.default: selecting.nonzero,
-        aten.masked_select.default: selecting.masked_select,
-        aten.repeat_interleave.Tensor: selecting.repeat_interleave,
     }
     own |= {operator: selecting.taking_masks(operator) for operator in _INDEXING}
     own[aten._index_put_impl_.default] = lambda *args: own[aten.index_put_.default](*args[:4])
-    own[getattr(aten.random_, "from")] = seeds.taking_generators(special.random_)
+    own[getattr(aten.random_, "from")] = own[aten.random_.default] = seeds.taking_generators(special.random_)
     own[aten.random_.to] = seeds.taking_generators(
         lambda x, high, **named: special.random_(x, 0, high, **named)
     )
@@ -139,7 +149,16 @@ def register() -> None:
 
 @cache
 def _compiled(operator: Any) -> Callable[..., Any]:
-    return seeds.taking_generators(Operator(operator)) if is_random(operator) else Operator(operator)
+    run: Callable[..., Any] = Operator(operator)
+    if (found := DECOMPOSITIONS.get(str(operator))) and found.is_eager:
+        return partial(_decomposed, found, run)
+    if sees_lazy_views(operator):
+        run = copying.resolving_views(operator, run)
+    return seeds.taking_generators(run) if is_random(operator) else run
+
+
+def _decomposed(found: Decomposition, otherwise: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return (found.function if found.applies(*args) else otherwise)(*args, **kwargs)
 
 
 def _location(storage: Any) -> str | None:

@@ -18,7 +18,9 @@ ELEMENTS = "elements"
 """The one variable with which an elementwise operator is traced."""
 _MOST_VARIABLES = 48
 """Tracing with more would take longer than tracing many fixed shapes."""
-_WINDOW_SETTINGS = frozenset({"kernel_size", "stride", "padding", "output_padding", "dilation", "groups"})
+_WINDOW_SETTINGS = frozenset(
+    {"kernel_size", "stride", "padding", "output_padding", "dilation", "groups", "dim", "bins"}
+)
 _ATTENTION = (
     "aten::scaled_dot_product_attention",
     *(
@@ -42,6 +44,9 @@ _DRAWS_IN_PLACE = (
     "aten::normal_",
     "aten::bernoulli_",
     "aten::exponential_",
+    "aten::cauchy_",
+    "aten::geometric_",
+    "aten::log_normal_",
 )
 _COPIES = ("aten::clone", "aten::_to_copy")
 _ALSO_ELEMENTWISE = (

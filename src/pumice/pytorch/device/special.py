@@ -12,13 +12,15 @@ from pumice.pytorch.compat.dispatcher import is_deterministic, suggest_memory_fo
 from pumice.pytorch.device import indices, memory, transfers
 from pumice.pytorch.device.on_cpu import run_on_cpu
 from pumice.pytorch.device.operators import Operator
-from pumice.pytorch.tensors import extent
-from pumice.pytorch.translate.histogram import integer_histc
+from pumice.pytorch.tensors import dtype_of, extent
+from pumice.pytorch.translate.decompositions.histogram import integer_histc
+from pumice.pytorch.translate.operators.random import whole_range
 from pumice.pytorch.translate.registry import aten
 
 _SIGNED_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _set = hooks.on_metadata(aten.set_.source_Storage_storage_offset)
 _histc = Operator(aten.histc.default)
+_randperm = Operator(aten.randperm.default)
 _multilabel_margin_loss = Operator(aten.multilabel_margin_loss_forward.default)
 _batch_norm = Operator(aten._native_batch_norm_legit_no_training.default)
 
@@ -76,19 +78,21 @@ def equal(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and bool((a == b).all())
 
 
-def random_(x: Tensor, low: int, high: int | None, *, generator: Any = None) -> Any:
+def random_(x: Tensor, low: int = 0, high: int | None = None, *, generator: Any = None) -> Any:
     """By way of `randint`, since a traced graph cannot name an overload that is called `from`."""
-    if high is None or generator is not None or low >= high or x.is_floating_point():
-        reason = "kernels draw integers in a given range, from the device's own generators"
+    if generator is not None or x.is_complex() or (high is not None and low >= high):
+        reason = "kernels draw real numbers, from the device's own generators"
         return run_on_cpu(getattr(aten.random_, "from"), (x, low, high), {"generator": generator}, reason)
+    if high is None:  # int64's end is no int64, so its greatest number is left out
+        high = min(whole_range(dtype_of(x.dtype))[1] + 1, 2**63 - 1)
     return x.copy_(aten.randint.low(low, high, x.shape, dtype=x.dtype, device=x.device))
 
 
 def randperm(count: int, *, generator: Any = None, out: Tensor) -> Any:
-    if generator is not None or count < 0 or out.dtype not in (torch.int32, torch.int64):
-        reason = "kernels draw indices, from the device's own generators"
+    if generator is not None or count < 0:
+        reason = "kernels draw from the device's own generators"
         return run_on_cpu(aten.randperm.generator_out, (count,), {"generator": generator, "out": out}, reason)
-    return out.resize_(count).copy_(aten.randint.low(0, 2**40, [count], device=out.device).argsort())
+    return out.resize_(count).copy_(_randperm(count, dtype=out.dtype, device=out.device))
 
 
 def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> Any:

@@ -147,6 +147,8 @@ def _translated(boundary: Boundary) -> tuple[Graph, bool]:
     graph = boundary.graph()
     if calls := [x.op for x in graph.values if isinstance(x.op, ops.HostCall)]:
         raise UnsupportedError(next((call.reason for call in calls if call.reason), "it needs the CPU"))
+    if any(isinstance(x.op, ops.HostStep) for x in graph.values):
+        raise UnsupportedError("a size or a loop depends on the data")
     results = [graph.outputs[leaf.position] for leaf in leaves if isinstance(leaf, OutputLeaf)]
     if len(results) < len(leaves):
         raise UnsupportedError("it gives something else than tensors")

@@ -138,8 +138,11 @@ class _Runner:
 
     def _take(self, traced: Traced) -> None:
         trees = enumerate(traced.signature.parameters.values())
-        tensors = zip((at for at, x in trees if isinstance(x, InputLeaf)), traced.graph.inputs, strict=True)
-        self._traced, self._inputs = traced, {at: x for at, x in tensors if x.type != OPAQUE}
+        tensors = zip(
+            ((at, x) for at, x in trees if isinstance(x, InputLeaf)), traced.graph.inputs, strict=True
+        )
+        self._traced = traced
+        self._inputs = {at: x for (at, leaf), x in tensors if x.type != OPAQUE and not leaf.as_pairs}
 
     def _open_devices(self) -> None:
         self._devices = self._options.devices()

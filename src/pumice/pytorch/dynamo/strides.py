@@ -34,7 +34,11 @@ class Permuted:
         leaves = signature.result.children
         positions = {at: leaf.position for at in wanted if isinstance(leaf := leaves[at], OutputLeaf)}
         natural = natural_orders(graph, device) if None in wanted.values() else {}
-        orders = {x: wanted[at] or natural.get(graph.outputs[x], ()) for at, x in positions.items()}
+        pairs = signature.complex_outputs
+        orders = {
+            x: wanted[at] or (() if x in pairs else natural.get(graph.outputs[x], ()))
+            for at, x in positions.items()
+        }
         orders = {x: order for x, order in orders.items() if order != row_major(len(order))}
         outputs = [_permuted(x, orders[at]) if at in orders else x for at, x in enumerate(graph.outputs)]
         self.graph = Graph(graph.inputs, tuple(outputs))
@@ -52,7 +56,12 @@ class Permuted:
 
 def _order_of(argument: Any) -> Order | None:
     is_strided = isinstance(argument, torch.Tensor) and argument.layout is torch.strided
-    if not is_strided or argument.device.type != hooks.NAME or argument.is_contiguous():
+    if (
+        not is_strided
+        or argument.device.type != hooks.NAME
+        or argument.is_contiguous()
+        or argument.is_complex()
+    ):
         return None
     order = dense_order(argument.shape, argument.stride())
     return None if order is None else tuple(order)
@@ -74,5 +83,6 @@ def _with_permuted_inputs(
 
 
 def _permuted(value: Value, order: Order) -> Value:
-    (view := build.permute(value, order)).origin = value.origin
+    """The parts of complex numbers stay last."""
+    (view := build.permute(value, [*order, *range(len(order), value.rank)])).origin = value.origin
     return view

@@ -8,6 +8,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+import pumice.pytorch.translate.operators  # noqa: F401 (fills the tables)
 from pumice.errors import UnsupportedError
 from pumice.pytorch.compat.dispatcher import is_composite, is_mutating
 from pumice.pytorch.compat.fake_tracing import (
@@ -18,8 +19,10 @@ from pumice.pytorch.compat.fake_tracing import (
     make_fx,
 )
 from pumice.pytorch.translate.clones import drop_clones
-from pumice.pytorch.translate.histogram import integer_histc
-from pumice.pytorch.translate.registry import TRANSLATIONS, aten, is_random
+from pumice.pytorch.translate.custom_operators import body_of
+from pumice.pytorch.translate.decompositions import DECOMPOSITIONS, decomposition_of
+from pumice.pytorch.translate.decompositions.histogram import integer_histc
+from pumice.pytorch.translate.registry import COMPLEX_TRANSLATIONS, TRANSLATIONS, aten, is_random
 
 Table = dict[Any, Callable[..., Any]]
 _FIXED_POINT = (
@@ -73,7 +76,17 @@ def _grid_sample_in_float32(x: torch.Tensor, grid: torch.Tensor, *settings: Any)
 
 
 def can_decompose(node: Node) -> bool:
-    return node.target in _all_decompositions()
+    return _rule_for(node) is not None
+
+
+def own_decomposition(node: Node) -> Callable[..., Any] | None:
+    if str(node.target) not in DECOMPOSITIONS:
+        return None
+    return decomposition_of(node.target, map_arg(node.args, lambda x: x.meta.get("val")))
+
+
+def _rule_for(node: Node) -> Callable[..., Any] | None:
+    return own_decomposition(node) or _all_decompositions().get(node.target) or body_of(node.target)
 
 
 def decompose_node(node: Node) -> GraphModule:
@@ -83,7 +96,7 @@ def decompose_node(node: Node) -> GraphModule:
     time lets that node fall back whole, under the name that the user knows.
     """
     table = _all_decompositions()
-    if not can_decompose(node):
+    if (rule := _rule_for(node)) is None:
         raise UnsupportedError("it has no translation")
     if node.target in _FIXED_POINT and not node.meta["val"].is_floating_point():
         raise UnsupportedError("PyTorch resamples integers in fixed point")
@@ -93,7 +106,7 @@ def decompose_node(node: Node) -> GraphModule:
         args, kwargs = map_arg(
             (node.args, node.kwargs), dict(zip(node.all_input_nodes, inputs, strict=True)).get
         )
-        return table[node.target](*args, **kwargs)
+        return rule(*args, **kwargs)
 
     mode = detect_fake_mode([*examples, node.meta["val"]]) or FakeTensorMode()
     with mode, enable_python_dispatcher(), torch.no_grad():
@@ -114,6 +127,9 @@ def _worthwhile(table: Table) -> Table:
 
     def stays_whole(operator: Any) -> bool:
         has_own_kernel = not (hasattr(operator, "name") and is_composite(operator))
-        return operator in TRANSLATIONS or (is_random(operator) and has_own_kernel)
+        is_ours = (
+            operator in TRANSLATIONS or operator in COMPLEX_TRANSLATIONS or str(operator) in DECOMPOSITIONS
+        )
+        return (is_ours and operator is not aten.histc.default) or (is_random(operator) and has_own_kernel)
 
     return {operator: rule for operator, rule in table.items() if not stays_whole(operator)}

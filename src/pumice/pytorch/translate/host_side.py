@@ -15,6 +15,7 @@ from pumice.pytorch.compat.dispatcher import OperatorBase, without_dispatch_mode
 from pumice.pytorch.fallback.host_calls import encode_call, for_any_strides, name_of
 from pumice.pytorch.tensors import to_array
 from pumice.pytorch.translate.clones import storage_of
+from pumice.pytorch.translate.complex_numbers import Complex
 from pumice.pytorch.translate.origin import origin_of
 from pumice.pytorch.translate.registry import aten, is_random
 from pumice.pytorch.translate.strided import STRIDED
@@ -26,7 +27,6 @@ _BOOKKEEPING = (
     aten.sym_size.int,
     aten.sym_numel.default,
     aten.sym_constrain_range_for_size.default,
-    aten._linalg_check_errors.default,
 )
 
 
@@ -84,6 +84,8 @@ class HostSide:
         result = self._known[node]
         if node in self.fixed:
             return self.value_of(node)
+        if isinstance(result, Complex):
+            return _glue(node, "aten.view_as_complex.default", result.pairs(), OPAQUE)
         is_number = isinstance(node.meta.get("val"), torch.SymFloat | torch.SymBool)
         base = self._known[storage_of(node)]
         is_view = (
@@ -97,6 +99,12 @@ class HostSide:
         if node not in self._calls:
             self._calls[node] = self.call(node)
         return self._calls[node]
+
+    def as_complex(self, node: Node, type: TensorType) -> Complex:
+        """For the GPU, a complex tensor that a host call has made."""
+        resolved = _glue(node, "aten.resolve_conj.default", self._known[node], OPAQUE)
+        pairs = _glue(node, "aten.view_as_real.default", resolved, TensorType(type.dtype, (*type.shape, 2)))
+        return Complex.from_pairs(pairs)
 
     def result(self, node: Node) -> Any:
         """What the graph returns for `node`. A constant is copied on each call."""
@@ -114,3 +122,9 @@ class HostSide:
             with without_dispatch_modes(), torch.no_grad():
                 self.fixed[node] = for_any_strides(name_of(node.target))(*args, **kwargs)
         return self.fixed[node]
+
+
+def _glue(node: Node, operator: str, operand: Value, type: TensorType) -> Value:
+    value = Value(ops.HostCall(operator, [{"operand": 0}], {"dict": {}}), [operand], type.dtype, type.shape)
+    attribute(value, origin_of(node))
+    return value

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -44,10 +45,15 @@ class Translation:
 
 
 TRANSLATIONS: dict[OpOverload, Translation] = {}
+COMPLEX_TRANSLATIONS: dict[OpOverload, Translation] = {}
+"""For calls that take or give a complex tensor."""
 
 
 def translates(
-    *operators: OpOverload | OpOverloadPacket, promote: bool = False, keeps_precision: bool = False
+    *operators: OpOverload | OpOverloadPacket,
+    promote: bool = False,
+    keeps_precision: bool = False,
+    table: dict[OpOverload, Translation] = TRANSLATIONS,
 ) -> Callable[[F], F]:
     """Register a function that takes the operator's arguments, with tensors as IR values.
 
@@ -59,13 +65,14 @@ def translates(
 
     def register(function: F) -> F:
         for overload in _overloads(operators):
-            assert overload not in TRANSLATIONS, f"{overload} is translated twice"
-            TRANSLATIONS[overload] = Translation(
-                function, inspect.signature(function), promote, keeps_precision
-            )
+            assert overload not in table, f"{overload} is translated twice"
+            table[overload] = Translation(function, inspect.signature(function), promote, keeps_precision)
         return function
 
     return register
+
+
+translates_complex = partial(translates, keeps_precision=True, table=COMPLEX_TRANSLATIONS)
 
 
 def axis_of(x: Value | int, dim: int) -> int:

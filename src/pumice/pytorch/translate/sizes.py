@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from fractions import Fraction
 from functools import reduce
+from itertools import count
 from typing import Any
 
 import sympy
@@ -11,11 +12,15 @@ import torch
 
 from pumice.errors import UnsupportedError
 from pumice.ir import DType, Scalar, Shape, Size, TensorType, Value, as_value, elementwise
+from pumice.ir.control import READ_PREFIX
 from pumice.ir.signature import Guard
 from pumice.ir.symbolic import at_most, ceil_div, maximum, minimum, product, symbol
-from pumice.pytorch.tensors import dtype_of
+from pumice.pytorch.tensors import part_of
+from pumice.pytorch.translate.complex_numbers import ComplexType
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_TYPICAL_READ = 256
+"""What kernels are tuned for, where no example shows a size."""
 
 
 def hint_of(number: Any) -> Any:
@@ -30,6 +35,9 @@ class Symbols:
         self._known: dict[Any, Size] = {}
         self._environment: Any = None
         self._assumed: list[Any] = []
+        self.from_data: list[Any] = []
+        """The known symbols that get their values only in the course of a call."""
+        self._reads = count()
 
     def declare(self, example: torch.Tensor | torch.SymInt) -> None:
         """Learn the symbols in an input. No others have a value when a call begins."""
@@ -43,6 +51,36 @@ class Symbols:
     def define(self, number: torch.SymInt, size: Size) -> None:
         """Give a symbol its meaning, before tracing has had the chance to replace it by others."""
         self._environment, self._known[number.node.expr] = number.node.shape_env, size
+
+    def new_read(self, number: torch.SymInt) -> Size:
+        """A symbol for `ReadSize`, which stands for the `number` from now on, unless that is known."""
+        allowed = number.node.shape_env.bound_sympy(number.node.expr)
+        low = max(int(allowed.lower), -(2**31)) if isinstance(allowed.lower, sympy.Integer) else -(2**31)
+        high = int(allowed.upper) if isinstance(allowed.upper, sympy.Integer) else math.inf
+        typical = int(max(low, min(_TYPICAL_READ, high)))
+        self.learn(number, size := symbol(f"{READ_PREFIX}{next(self._reads)}", low, high, typical))
+        return size
+
+    def learn(self, number: Any, size: Size) -> None:
+        """Notes what a size that depends on the data has turned out to be, if it is a new symbol."""
+        if (
+            isinstance(number, torch.SymInt)
+            and (name := number.node.expr).is_Symbol
+            and name not in self._known
+        ):
+            self._known[name] = size
+            self.from_data.append(name)
+
+    def forget(self, kept: int) -> None:
+        """All but the first of the symbols `from_data`."""
+        while len(self.from_data) > kept:
+            del self._known[self.from_data.pop()]
+
+    def depends_on_data(self, number: Any) -> bool:
+        return not number.node.expr.free_symbols.isdisjoint(self.from_data)
+
+    def truth(self, condition: torch.SymBool) -> Value:
+        return as_value(self._slack(condition.node.expr), DType.INT32) >= 0
 
     def exact_guards(self) -> list[Size]:
         """All that tracing assumed of the defined symbols, as expressions that must not be negative."""
@@ -60,7 +98,7 @@ class Symbols:
         return guards
 
     def is_known(self, number: Any) -> bool:
-        """Whether a symbolic number follows from the inputs' sizes, rather than from data."""
+        """Whether a symbolic number follows from the inputs' sizes, and from those that have been read."""
         return bool(number.node.expr.free_symbols <= self._known.keys())
 
     def assume(self, condition: torch.SymBool) -> None:
@@ -73,7 +111,8 @@ class Symbols:
         guards = [
             Guard(self._slack(condition), str(condition))
             for condition in dict.fromkeys(conditions)
-            if condition.free_symbols <= self._known.keys() and not _only_excludes_one(condition)
+            if condition.free_symbols <= self._known.keys() - self.from_data
+            and not _only_excludes_one(condition)
         ]
         return tuple(guard for guard in guards if not at_most(0, guard.slack))
 
@@ -93,7 +132,9 @@ class Symbols:
     def type_of(self, tensor: torch.Tensor) -> TensorType:
         if tensor.layout != torch.strided:
             raise UnsupportedError(f"the GPU has no {tensor.layout} tensors")
-        return TensorType(dtype_of(tensor.dtype), tuple(map(self.size, tensor.shape)))
+        return (ComplexType if tensor.is_complex() else TensorType)(
+            part_of(tensor.dtype), tuple(map(self.size, tensor.shape))
+        )
 
     def _integer(self, expression: Any) -> Size:
         kind, args = type(expression).__name__, expression.args

@@ -12,6 +12,7 @@ from pumice.ir.indexing import axes, inverse_order
 from pumice.ir.size_classes import likely_at_most
 from pumice.ir.symbolic import hint, product
 from pumice.pytorch.translate.clones import storage_of
+from pumice.pytorch.translate.complex_numbers import Complex
 from pumice.pytorch.translate.registry import aten
 from pumice.pytorch.translate.sizes import Symbols
 
@@ -22,7 +23,14 @@ class StridesLostError(UnsupportedError):
     """The CPU cannot stand in: it would be handed a dense copy, and so read other elements."""
 
 
-def translate_strided(node: Node, known: Mapping[Node, Any], symbols: Symbols) -> Value:
+def translate_strided(node: Node, known: Mapping[Node, Any], symbols: Symbols) -> Any:
+    tensors = {x: known[x] for x in (*node.all_input_nodes, storage_of(node.all_input_nodes[0]))}
+    if any(isinstance(x, Complex) for x in tensors.values()):
+        parts = (
+            {at: x.parts[part] if isinstance(x, Complex) else x for at, x in tensors.items()}
+            for part in (0, 1)
+        )
+        return Complex(*(translate_strided(node, part, symbols) for part in parts))
     source, scatters = node.all_input_nodes[0], node.target is aten.as_strided_scatter.default
     base = source if scatters else storage_of(source)
     settings: Any = map_arg(node.args[1 + scatters :], known.__getitem__)

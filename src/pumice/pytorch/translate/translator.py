@@ -4,34 +4,49 @@ import operator
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-import pumice.pytorch.translate.operators  # noqa: F401 (fills the table)
 from pumice.errors import UnsupportedError
-from pumice.ir import DType, Origin, TensorType, Value, build, fill, ops
+from pumice.ir import (
+    DType,
+    Origin,
+    Scalar,
+    TensorType,
+    Value,
+    as_value,
+    build,
+    control,
+    elementwise,
+    fill,
+    ops,
+)
 from pumice.ir.graph import ancestors, attribute, behind_views
 from pumice.ir.indexing import axes
-from pumice.ir.symbolic import hint
+from pumice.ir.symbolic import hint, leaves
 from pumice.ir.types import OPAQUE
 from pumice.ir.verify import verify_values
-from pumice.pytorch.compat.dispatcher import tree_leaves, without_dispatch_modes
+from pumice.pytorch.compat.dispatcher import HigherOrderOperator, tree_leaves, without_dispatch_modes
 from pumice.pytorch.compat.workarounds import bounds_a_masked_select
 from pumice.pytorch.fallback.host_calls import attribute_of
 from pumice.pytorch.tensors import to_array
-from pumice.pytorch.translate.decompose import can_decompose, decompose_node
+from pumice.pytorch.translate.complex_numbers import Complex, ComplexType
+from pumice.pytorch.translate.control_flow import CONTROL_FLOW
+from pumice.pytorch.translate.decompose import can_decompose, decompose_node, own_decomposition
 from pumice.pytorch.translate.host_side import ON_HOST_ONLY, HostSide
 from pumice.pytorch.translate.operators.random import DRAWS, Draw
 from pumice.pytorch.translate.origin import origin_of
-from pumice.pytorch.translate.registry import TRANSLATIONS, aten, is_random
-from pumice.pytorch.translate.sizes import SYMBOLIC, Symbols
+from pumice.pytorch.translate.registry import COMPLEX_TRANSLATIONS, TRANSLATIONS, aten, is_random
+from pumice.pytorch.translate.sizes import SYMBOLIC, Symbols, hint_of
 from pumice.pytorch.translate.strided import STRIDED, StridesLostError, translate_strided
 from pumice.pytorch.weights.changes import unexposed
 
-_DEEPEST_DECOMPOSITION = 4
+_DEEPEST_DECOMPOSITION = 6
+_READS = (aten._local_scalar_dense.default, aten.item.default, torch.ops.pumice.read_size.default)
 
 
 class Translator:
@@ -52,24 +67,28 @@ class Translator:
         self._weights: dict[object, Any] = {}
         self._origin: Origin | None = None  # of the node that this graph decomposes
 
-    def type_of(self, example: Any) -> TensorType:
+    def type_of(self, example: Any, or_complex: bool = True) -> TensorType:
         if not isinstance(example, torch.Tensor):
             raise UnsupportedError(f"it gives a {type(example).__name__} that depends on the data")
         found = self._symbols.type_of(example)
+        if isinstance(found, ComplexType) and not or_complex:
+            raise UnsupportedError(f"the GPU has no tensors of {example.dtype}")
         if any(isinstance(size, int) and size >= 2**31 for size in found.shape):
             raise UnsupportedError(f"a tensor of {found} is too large: kernels count to 2^31")
         if found.dtype not in self._dtypes:
             raise UnsupportedError(f"this device cannot compute with {found.dtype}")
         return found
 
-    def type_or_opaque(self, example: Any) -> TensorType:
+    def type_or_opaque(self, example: Any, or_complex: bool = False) -> TensorType:
         try:
-            return self.type_of(example)
+            return self.type_of(example, or_complex)
         except UnsupportedError:
             return OPAQUE
 
     def set_constant(self, node: Node, name: str, constant: Any) -> None:
         self._fixed[node], self.known[node] = constant, self._as_constant(name, constant)
+        if isinstance(self.known[node], Complex):  # it has become another weight than the model's
+            self.read.add(node)
 
     def run(self) -> None:
         """Translate every node. The placeholders must be `known`."""
@@ -78,9 +97,8 @@ class Translator:
                 self.set_constant(node, str(node.target), attribute_of(self._module, node))
             elif node.op == "call_function":
                 self.known[node] = result = self._translate(node)
-                for value in tree_leaves(result):
-                    if isinstance(value, Value):
-                        attribute(value, self._origin_of(node))
+                for value in _values_in(result):
+                    attribute(value, self._origin_of(node))
 
     def results(self) -> Iterator[tuple[Any, Any]]:
         """Each of the graph's outputs: its node, and a value, a size or a plain object."""
@@ -91,13 +109,15 @@ class Translator:
             yield node, result
 
     def _origin_of(self, node: Node) -> Origin:
-        origin, translation = self._origin or origin_of(node), TRANSLATIONS.get(node.target)
+        origin, translation = self._origin or origin_of(node), _table_for(node).get(node.target)
         return (
             replace(origin, keeps_precision=True) if translation and translation.keeps_precision else origin
         )
 
     def _is_made_on_gpu(self, node: Node) -> bool:
         result = self.known[node]
+        if isinstance(result, Complex):
+            return True
         if not isinstance(result, Value) or isinstance(node.meta.get("val"), SYMBOLIC):
             return False
         return not isinstance(behind_views(result).op, ops.HostCall)
@@ -107,6 +127,8 @@ class Translator:
         is_aten = getattr(node.target, "namespace", "") == "aten" or node.target is operator.getitem
         if is_aten and not is_random(node.target) and all(x in self._fixed for x in inputs):
             self._fixed[node] = None
+        if node.target in _READS and self._is_size(node):
+            return self._read(self.known[inputs[0]], example)
         if isinstance(example, SYMBOLIC) and self._symbols.is_known(example):
             return self._symbolic(example)
         if node.target is operator.getitem and isinstance(self.known[inputs[0]], list | tuple):
@@ -115,9 +137,12 @@ class Translator:
             return None
         if node.target is aten._assert_tensor_metadata.default:  # tracing has checked it
             return None
+        sizes, effects = len(self._symbols.from_data), len(self.effects)
         try:
             result = self._on_gpu(node)
         except Exception as error:
+            self._symbols.forget(sizes)
+            del self.effects[effects:]
             # A translation that fails for any reason has not accepted the node, and PyTorch still can.
             reason = (
                 str(error) if isinstance(error, UnsupportedError) else f"translating it failed: {error!r}"
@@ -135,6 +160,37 @@ class Translator:
             self.effects.append(result)
         return result
 
+    def _is_size(self, node: Node) -> bool:
+        """Whether to read an element as a size. Any other integer may need 64 bits, and stays PyTorch's."""
+        source = self.known[node.all_input_nodes[0]]
+        if not (
+            isinstance(node.meta.get("val"), torch.SymInt)
+            and isinstance(source, Value)
+            and source.type != OPAQUE
+        ):
+            return False
+        return source.dtype.is_integer and (self._depth > 0 or self._has_sizes_from_data)
+
+    @cached_property
+    def _has_sizes_from_data(self) -> bool:
+        examples = tree_leaves([x.meta.get("val") for x in self._module.graph.nodes])
+        return any(hint_of(size) is None for x in examples if isinstance(x, torch.Tensor) for size in x.shape)
+
+    def _read(self, count: Value, example: torch.SymInt) -> Any:
+        if self._symbols.is_known(example):  # tracing has found what it must be
+            self._require(count.eq(size := self._symbols.size(example)))
+            return size
+        op = control.ReadSize(self._symbols.new_read(example))
+        self._add_effect(Value(op, [build.reshape(count, ())], OPAQUE.dtype, OPAQUE.shape))
+        return op.size
+
+    def _require(self, condition: Value) -> None:
+        self._add_effect(elementwise(Scalar.REQUIRE, condition))
+
+    def _add_effect(self, value: Value) -> None:
+        attribute(value, self._origin or Origin("size"))
+        self.effects.append(value)
+
     def _symbolic(self, number: Any) -> Any:
         with suppress(UnsupportedError):
             if isinstance(number, torch.SymInt):
@@ -144,63 +200,130 @@ class Translator:
         return ON_HOST_ONLY
 
     def _assumes(self, condition: Any) -> bool:
-        """A condition on the inputs' sizes is checked before a call begins."""
+        """A condition on the inputs' sizes is checked before a call, and one on others in its course."""
         example = condition.meta["val"] if isinstance(condition, Node) else condition
-        if isinstance(example, torch.SymBool) and self._symbols.is_known(example):
-            self._symbols.assume(example)
+        if example is True or bounds_a_masked_select(condition):
             return True
-        return example is True or bounds_a_masked_select(condition)
+        if not (isinstance(example, torch.SymBool) and self._symbols.is_known(example)):
+            return False
+        if self._symbols.depends_on_data(example):
+            self._require(self._symbols.truth(example))
+        else:
+            self._symbols.assume(example)
+        return True
+
+    def _operand(self, source: Node, takes_functions: bool) -> Any:
+        given, example = self.known[source], source.meta.get("val")
+        if takes_functions and isinstance(example, torch.SymBool) and self._symbols.is_known(example):
+            return self._symbols.truth(example)
+        if given is ON_HOST_ONLY or (isinstance(given, Value) and given.type == OPAQUE):
+            if isinstance(example, torch.Tensor) and isinstance(type := self.type_of(example), ComplexType):
+                return self._host.as_complex(source, type)
+            raise UnsupportedError("it takes something that only the CPU has")
+        return given
 
     def _on_gpu(self, node: Node) -> Any:
-        example = node.meta.get("val")
-        for source in node.all_input_nodes:
-            given = self.known[source]
-            if given is ON_HOST_ONLY or (isinstance(given, Value) and given.type == OPAQUE):
-                if isinstance(source.meta.get("val"), torch.Tensor):
-                    self.type_of(source.meta["val"])
-                raise UnsupportedError("it takes something that only the CPU has")
+        example, is_control = node.meta.get("val"), _control_flow_of(node) is not None
+        operands = {x: self._operand(x, is_control) for x in node.all_input_nodes}
         several = isinstance(example, tuple | list)
         examples = list(example) if isinstance(example, tuple | list) else [example]
-        types = [None if x is None else self.type_of(x) for x in examples]
+        if is_control or own_decomposition(node) or node.target is aten.slice.Tensor:
+            is_open = not all(map(self._has_known_size, examples))
+        else:
+            is_open = False
+        types = [None if x is None or is_open else self.type_of(x) for x in examples]
         is_empty = bool(types) and all(type is not None and 0 in type.shape for type in types)
         # Only an operator that is understood is skipped: tracing gets some others' types wrong.
         if is_empty and (
-            node.target in TRANSLATIONS or node.target in STRIDED or node in self.draws or can_decompose(node)
+            node.target in _table_for(node)
+            or node.target in STRIDED
+            or node in self.draws
+            or can_decompose(node)
         ):
             results: list[Any] = [None] * len(types)
         else:
-            result = self._apply(node, types)
+            result = self._apply(node, operands, types)
             results = list(result) if several else [result]
-        results = [x if type is None else _conformed(x, type) for x, type in zip(results, types, strict=True)]
+        results = [self._as_traced(*pair) for pair in zip(results, examples, strict=True)]
         if any(results[user.args[1]] is None and user.users for user in node.users if several):  # type: ignore[index]
             raise UnsupportedError("one of its results has no translation")
-        made = ancestors((x for x in results if isinstance(x, Value)), stop=lambda x: x.origin is not None)
+        made = ancestors(_values_in(results), stop=lambda x: x.origin is not None)
         verify_values(made)
         if any(value.dtype not in self._dtypes for value in made):
             raise UnsupportedError("it needs a type that this device cannot compute with")
         return results if several else results[0]
 
-    def _apply(self, node: Node, types: Sequence[TensorType | None]) -> Any:
+    def _has_known_size(self, example: Any) -> bool:
+        sizes = example.shape if isinstance(example, torch.Tensor) else ()
+        return not isinstance(example, int | torch.SymInt) and all(
+            isinstance(x, int) or self._symbols.is_known(x) for x in sizes
+        )
+
+    def _as_traced(self, result: Any, example: Any) -> Any:
+        """With the type that tracing gave. If that has a size from the data, the result shows what it is."""
+        if isinstance(example, torch.SymInt):
+            return self._read(result, example)
+        if not isinstance(example, torch.Tensor):
+            return result if example is None else example
+        for number, size in zip(example.shape, () if result is None else result.shape, strict=False):
+            self._symbols.learn(number, size)
+        type = self.type_of(example)
+        for traced, size in zip(
+            type.shape, () if result is None or 0 in type.shape else result.shape, strict=False
+        ):
+            if traced != size and _is_from_data(traced - size):
+                self._require(as_value(traced - size, DType.INT32).eq(0))
+        if not isinstance(type, ComplexType):
+            return _conformed(result, type)
+        parts = [_conformed(x, type) for x in ((None, None) if result is None else result.parts)]
+        return (
+            None
+            if parts[0] is None
+            else result
+            if result and tuple(parts) == (result.real, result.imag)
+            else Complex(*parts)
+        )
+
+    def _apply(self, node: Node, operands: dict[Node, Any], types: Sequence[TensorType | None]) -> Any:
+        args, kwargs = map_arg((node.args, dict(node.kwargs)), operands.__getitem__)
         if node.target in STRIDED:
             return translate_strided(node, self.known, self._symbols)
-        if node.target in TRANSLATIONS:
-            args, kwargs = map_arg((node.args, dict(node.kwargs)), self.known.__getitem__)
-            return TRANSLATIONS[node.target](args, dict(kwargs), types)
+        if translation := _control_flow_of(node):
+            step, results = translation(partial(self._function, node), *args)
+            verify_values([step])
+            self._add_effect(step)
+            return results
+        if node.target in (table := _table_for(node)) and own_decomposition(node) is None:
+            return table[node.target](args, dict(kwargs), types)
         if node in self.draws and node.kwargs.get("generator") is None:
-            return DRAWS[node.target](self.draws[node], types[0], *map_arg(node.args, self.known.__getitem__))
+            return DRAWS[node.target](self.draws[node], types[0], *args)
         if is_random(node.target):
             raise UnsupportedError("it draws random numbers; is the model in training mode?")
         if self._depth >= _DEEPEST_DECOMPOSITION:
             raise UnsupportedError("it has no translation")
-        module = decompose_node(node)
-        inner = Translator(module, self._symbols, self._dtypes, self._depth + 1)
-        placeholders = module.graph.find_nodes(op="placeholder")
-        inner._origin = self._origin_of(node)
-        inner.known.update(zip(placeholders, (self.known[x] for x in node.all_input_nodes), strict=True))
-        inner.run()
+        inner = self._inner(node, decompose_node(node), self._depth + 1)
+        results = inner._inlined(list(operands.values()))
         self.effects += inner.effects
-        results = [result for _, result in inner.results()]
         return results if isinstance(node.meta["val"], tuple | list) else results[0]
+
+    def _inner(self, node: Node, module: GraphModule, depth: int) -> "Translator":
+        inner = Translator(module, self._symbols, self._dtypes, depth)
+        inner._origin = self._origin_of(node)
+        return inner
+
+    def _inlined(self, arguments: Sequence[Any]) -> list[Any]:
+        for node, given in zip(self._module.graph.find_nodes(op="placeholder"), arguments, strict=True):
+            is_read = isinstance(node.meta.get("val"), torch.SymInt) and isinstance(given, Value)
+            self.known[node] = self._read(given, node.meta["val"]) if is_read else given
+        self.run()
+        return [self._operand(node, True) if isinstance(node, Node) else x for node, x in self.results()]
+
+    def _function(self, node: Node, module: GraphModule, arguments: Sequence[Any]) -> Any:
+        """The results and the effects of a branch, or of a loop's body. What it reads holds only there."""
+        inner, sizes = self._inner(node, module, max(self._depth, 1)), len(self._symbols.from_data)
+        results = inner._inlined(arguments)
+        self._symbols.forget(sizes)
+        return results, inner.effects
 
     def _as_constant(self, name: str, constant: Any) -> Any:
         """Tied weights become one constant."""
@@ -208,13 +331,35 @@ class Translator:
             return [self._as_constant(name, item) for item in constant]
         if not isinstance(constant, torch.Tensor):
             return constant
-        if self.type_or_opaque(constant) == OPAQUE:
+        if self.type_or_opaque(constant, or_complex=True) == OPAQUE:
             return ON_HOST_ONLY
         with without_dispatch_modes():
             key = (constant.data_ptr(), constant.dtype, constant.shape, constant.stride())
+            if constant.is_complex():
+                pairs = torch.view_as_real(unexposed(constant).resolve_conj())
+                return Complex.from_pairs(build.constant(name, to_array(pairs)))
             if key not in self._weights:
                 self._weights[key] = build.constant(name, to_array(unexposed(constant)))
         return self._weights[key]
+
+
+def _table_for(node: Node) -> Any:
+    examples = tree_leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])
+    is_complex = any(isinstance(x, torch.Tensor) and x.is_complex() for x in examples)
+    return COMPLEX_TRANSLATIONS if is_complex else TRANSLATIONS
+
+
+def _control_flow_of(node: Node) -> Any:
+    return CONTROL_FLOW.get(node.target.name()) if isinstance(node.target, HigherOrderOperator) else None
+
+
+def _values_in(result: Any) -> list[Value]:
+    parts = (y for x in tree_leaves(result) for y in ((x.real, x.imag) if isinstance(x, Complex) else (x,)))
+    return [x for x in parts if isinstance(x, Value)]
+
+
+def _is_from_data(size: Any) -> bool:
+    return any(leaf.name.startswith(control.READ_PREFIX) for leaf in leaves(size))
 
 
 def _conformed(value: Value | None, type: TensorType) -> Value | None:

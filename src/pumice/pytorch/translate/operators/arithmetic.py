@@ -129,7 +129,7 @@ def power(base: Operand, exponent: Operand) -> Value:
     return elementwise(Scalar.POW, base, exponent)
 
 
-@translates(aten.sign, promote=True)
+@translates(aten.sign, aten.sgn.default, promote=True)
 def sign(x: Value) -> Value:
     return (x > 0).to(x.dtype) - (x < 0).to(x.dtype) if x.dtype.limits[0] < 0 else x.ne(0)
 

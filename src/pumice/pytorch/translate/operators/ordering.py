@@ -140,8 +140,3 @@ def search_sorted(
 @translates(aten.bucketize.Tensor, aten.bucketize.Scalar)
 def bucketize(x: Operand, boundaries: Value, *, out_int32: bool = False, right: bool = False) -> Value:
     return search_sorted(boundaries, x, right=right)
-
-
-@translates(aten.repeat_interleave.Tensor)
-def repeat_interleave(repeats: Value, *, output_size: Size | None = None, out: TensorType) -> Value:
-    return search_sorted(build.scan(Scalar.ADD, repeats, 0), build.iota(out.shape, 0), right=True)

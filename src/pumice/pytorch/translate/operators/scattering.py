@@ -3,7 +3,19 @@
 from collections.abc import Sequence
 
 from pumice.errors import UnsupportedError
-from pumice.ir import DType, Operand, Scalar, Size, TensorType, Value, as_value, build, fill, where
+from pumice.ir import (
+    DType,
+    Operand,
+    Scalar,
+    Size,
+    TensorType,
+    Value,
+    as_value,
+    build,
+    elementwise,
+    fill,
+    where,
+)
 from pumice.ir.graph import behind_views
 from pumice.ir.scalar import identity
 from pumice.ir.size_classes import likely_at_most
@@ -115,17 +127,39 @@ def index_put(x: Value, indices: Sequence[Value | None], updates: Value, accumul
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     (first, mask), *others = given.items()
     if mask.dtype in (DType.BOOL, DType.UINT8) and not others:
-        trailing = x.rank - first - mask.rank
-        mask = build.reshape(mask.to(DType.BOOL), (*mask.shape, *[1] * trailing))
+        trailing, selected = x.rank - first - mask.rank, mask.to(DType.BOOL)
+        mask = build.reshape(selected, (*mask.shape, *[1] * trailing))
         if any(size != 1 for size in updates.shape[: max(updates.rank - trailing, 0)]):
-            raise UnsupportedError("a mask selects a number of elements that depends on the data")
-        updates = build.reshape(updates.to(x.dtype), updates.shape[max(updates.rank - trailing, 0) :])
+            updates = _one_for_each(x, first, selected, updates.to(x.dtype))
+        else:
+            updates = build.reshape(updates.to(x.dtype), updates.shape[max(updates.rank - trailing, 0) :])
         return where(mask, x + updates if accumulate else updates, x)
     sources, shape = advanced_sources(x, indices)
     updates = build.broadcast(
         build.reshape(updates, updates.shape[max(updates.rank - len(shape), 0) :]), shape
     )
     return _combined(x, sources, updates, "sum" if accumulate else None, wraps=True)
+
+
+def _one_for_each(x: Value, first: int, mask: Value, updates: Value) -> Value:
+    """The updates of `x[..., mask] = updates`, each in its place. The mask begins at the axis `first`."""
+    rank, ones = x.rank - mask.rank + 1, [1] * (x.rank - first - mask.rank)
+    updates = build.reshape(updates, (*[1] * (rank - updates.rank), *updates.shape[-rank:]))
+    count, flat = updates.shape[first], build.reshape(mask, [mask.numel]).to(DType.INT32)
+    fits = elementwise(
+        Scalar.REQUIRE, build.reduce(Scalar.ADD, flat, [0]).eq(count) | as_value(count, flat.dtype).eq(1)
+    )
+    places = where(
+        fits & flat.eq(1), elementwise(Scalar.MIN, build.scan(Scalar.ADD, flat, 0), count) - 1, count
+    )
+    spare = [int(axis == first) for axis in range(rank)]
+    table = build.broadcast(updates, (*x.shape[:first], count, *x.shape[first + mask.rank :]))
+    sources: list[int | Value] = [
+        *range(first),
+        build.reshape(places, (*mask.shape, *ones)),
+        *range(first + mask.rank, x.rank),
+    ]
+    return build.gather(build.pad(table, [0] * rank, spare), sources, x.shape)
 
 
 @translates(aten.masked_scatter.default)

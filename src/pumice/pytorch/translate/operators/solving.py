@@ -72,7 +72,7 @@ def cholesky_with_info(a: Value, *, upper: bool = False, check_errors: bool = Fa
 
 @exactly(aten.linalg_cholesky.default, aten.cholesky.default)
 def cholesky(a: Value, upper: bool = False) -> Value:
-    """Decomposed, it would lose its check in some PyTorch versions. So would `lu_factor`, `solve` and `inv`."""
+    """Some PyTorch versions decompose it without its check, and `lu_factor`, `solve` and `inv` too."""
     return cholesky_with_info(a, upper=upper, check_errors=True)[0]
 
 

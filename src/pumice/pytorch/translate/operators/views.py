@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from pumice.ir import Operand, Size, TensorType, Value, build
+from pumice.ir.control import READ_PREFIX
 from pumice.ir.indexing import axes
 from pumice.ir.size_classes import likely_at_most
-from pumice.ir.symbolic import maximum, minimum
+from pumice.ir.symbolic import at_most, ceil_div, leaves, maximum, minimum
 from pumice.pytorch.translate.registry import aten, axis_of, translates
 
 
-@translates(aten.alias.default, aten.detach.default)
+@translates(aten.alias.default, aten.detach.default, aten.conj_physical.default)
 def alias(x: Value) -> Value:
     return x
 
@@ -38,22 +39,39 @@ def permute(x: Value, dims: Sequence[int]) -> Value:
 
 @translates(aten.slice.Tensor)
 def slice_(
-    x: Value, dim: int = 0, start: Size | None = None, _end: object = None, step: int = 1, *, out: TensorType
+    x: Value,
+    dim: int = 0,
+    start: Size | None = None,
+    end: Size | None = None,
+    step: int = 1,
+    *,
+    out: TensorType | None,
 ) -> Value:
+    """There is no `out` where tracing could not tell the length from sizes that depend on the data."""
     axis = axis_of(x, dim)
-    return build.narrow(x, axis, slice_bound(start or 0, x.shape[axis]), out.shape[axis], step)
+    first, size = slice_bound(start or 0, x.shape[axis]), x.shape[axis]
+    if out is not None:
+        return build.narrow(x, axis, first, out.shape[axis], step)
+    last = size if end is None or at_most(2**31, end) else slice_bound(end, size)
+    return build.narrow(x, axis, first, ceil_div(maximum(last - first, 0), step), step)
+
+
+def _from_the_start(position: Size, size: Size) -> Size:
+    """Tracing has guarded the sign of a position, unless that is read from the data."""
+    if any(leaf.name.startswith(READ_PREFIX) for leaf in leaves(position)):
+        return position + size * minimum(maximum(-position, 0), 1)
+    return position + size if likely_at_most(position, -1) else position
 
 
 def slice_bound(bound: Size, size: Size) -> Size:
-    return maximum(bound + size, 0) if likely_at_most(bound, -1) else minimum(bound, size)
+    position = _from_the_start(bound, size)
+    return minimum(bound, size) if position is bound else minimum(maximum(position, 0), size)
 
 
 @translates(aten.select.int)
 def select(x: Value, dim: int, index: Size) -> Value:
     axis = axis_of(x, dim)
-    return build.squeeze(
-        build.narrow(x, axis, index + x.shape[axis] if likely_at_most(index, -1) else index, 1), [axis]
-    )
+    return build.select(x, axis, _from_the_start(index, x.shape[axis]))
 
 
 @translates(aten.split_with_sizes.default)
