@@ -11,6 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.files import VERSION_1, EveryPrimitive, graph_of, rewrite
+from support.oracle import through_the_cpu
 
 import pumice
 
@@ -147,7 +148,7 @@ def test_a_graph_that_is_only_valid_at_the_examples_size(path):
     ids=str,
 )
 def test_a_file_names_only_operators_without_side_effects(path, changes):
-    pumice.export(torch.linalg.det, (torch.eye(2),), path)
+    pumice.export(through_the_cpu, (torch.eye(2),), path)
     graph = graph_of(path)
     next(x for x in graph["programs"]["main"]["values"] if x["op"] == "host_call").update(changes)
     refused(rewrite(path, path.with_name("other"), graph), "would run something on the CPU")
@@ -194,3 +195,27 @@ def test_no_graph_makes_a_kernel_leave_its_tensors(path, edits, length):
         pumice.load(rewrite(VERSION_1, path, graph))(
             {name: np.asarray(x) for name, x in batch.items()}, scale
         )
+
+
+@pytest.mark.parametrize(
+    ("op", "change", "message"),
+    [
+        ("unpack", {"position": 7}, "no such result"),
+        ("unpack", {"shape": [3, 300]}, "shape"),
+        ("cond", {"results": 9}, "results are missing"),
+        ("for_loop", {"count": 4}, "other shapes"),
+        ("read_size", {"size": 3}, "no argument gives the size"),
+        ("lu_panel", {"shape": [1, 3, 3]}, "leaves the operand|shape is wrong"),
+    ],
+)
+def test_branches_loops_and_panels_are_verified(path, op, change, message):
+    graph = graph_of(kept := VERSION_1.with_name("version_2_decisions.pumice"))
+    next(x for x in graph["programs"]["main"]["values"] if x["op"] == op).update(change)
+    refused(rewrite(kept, path.with_name("other"), graph), message)
+
+
+def test_the_graph_of_a_branch_is_verified_too(path):
+    graph = graph_of(kept := VERSION_1.with_name("version_2_decisions.pumice"))
+    _, flipping = next(x for x in graph["programs"]["main"]["values"] if x["op"] == "cond")["graphs"]
+    next(x for x in flipping["values"] if x["op"] == "view")["index"][0] = 3
+    refused(rewrite(kept, path.with_name("other"), graph), "leaves the operand")

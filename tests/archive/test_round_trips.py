@@ -14,7 +14,8 @@ import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.files import VERSION_1, EveryPrimitive, graph_of, python_without
-from support.oracle import assert_same
+from support.oracle import assert_same, through_the_cpu
+from support.saved_cases import Decisions
 from torch import nn
 
 import pumice
@@ -66,6 +67,13 @@ def test_version_2_language_models_still_load(name, first, eagers):
     assert text[0, 12:].tolist() == eagers
 
 
+@pytest.mark.slow
+def test_version_2_decisions_and_factorizations_still_load():
+    program = pumice.load(VERSION_1.with_name("version_2_decisions.pumice"))
+    for sign in 1, -1:
+        assert_same(program(*(given := Decisions.arguments(sign))), Decisions()(*given))
+
+
 def test_the_kept_files_have_every_primitive_and_weight_format():
     kept = [graph_of(path)["programs"]["main"] for path in VERSION_1.parent.glob("*.pumice")]
     values = [value for graph in kept for value in graph["values"]]
@@ -109,7 +117,7 @@ def test_a_weight_is_stored_once_and_an_empty_state_not_at_all(path):
             self.register_buffer("cache", torch.zeros(64, 64))
 
         def forward(self, ids):
-            self.cache += doubled(self.head(self.table(ids))) + torch.igamma(self.table.weight, ids * 0.0)
+            self.cache += doubled(self.head(self.table(ids))) + torch.nextafter(self.table.weight, ids * 0.0)
             return self.cache * 2
 
     model, ids = Tied(), torch.arange(64)
@@ -197,7 +205,7 @@ def test_exporting_needs_no_vulkan_and_the_file_runs_on_a_lesser_device(path, re
 
 @torch.library.custom_op("pumice_tests::doubled", mutates_args=())
 def doubled(x: torch.Tensor) -> torch.Tensor:
-    return x * 2
+    return torch.from_numpy(x.numpy() * 2)
 
 
 doubled.register_fake(torch.empty_like)
@@ -207,8 +215,13 @@ def test_cpu_parts_are_saved_and_say_what_they_need(path):
     phase = torch.randn(3, dtype=torch.complex64)
 
     def model(x):
-        y = torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x + 1,))
-        return (torch.fft.fft(y) * phase).abs(), doubled(x[x > 0]), x.max().item(), torch.linalg.inv(y)
+        y = torch.cond(x.sum() > 0, through_the_cpu, lambda x: x.cos(), (x + 1,))
+        return (
+            torch.linalg.solve(y + 9 * torch.eye(3) * phase, phase).abs(),
+            doubled(x[x > 0]),
+            x.max().item(),
+            torch.linalg.inv(y),
+        )
 
     program = reloaded(path, model, (torch.rand(3, 3),))
     assert_same(program(x := torch.randn(3, 3)), model(x))

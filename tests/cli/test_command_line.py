@@ -10,6 +10,7 @@ import torch
 import transformers as hf
 from support.commands import command, fails, succeeds
 from support.files import VERSION_1, EveryPrimitive, python_without
+from support.oracle import through_the_cpu
 from torch import nn
 
 import pumice
@@ -170,15 +171,15 @@ def test_bench_and_profile(scorer, tmp_path):
 
 def test_inspect_needs_neither_torch_nor_vulkan(tmp_path):
     model = nn.ModuleDict({"<b>": nn.Linear(4, 4)})
-    model.forward = lambda x: {"size": torch.linalg.det(model["<b>"](x).relu()).exp()}
+    model.forward = lambda x: {"size": through_the_cpu(model["<b>"](x).relu()).exp()}
     pumice.export(model, (torch.ones(4, 4),), path := tmp_path / "m.pumice")
     given = "inspect", path, "--json", "--picture", tmp_path / "graph.html"
     facts = json.loads(
         python_without(["torch", "vulkan"], "from pumice.cli import main; main()", *given).stdout
     )
-    assert (facts["inputs"], facts["outputs"]) == ({"x": "float32[4, 4]"}, {"size": "float32[]"})
+    assert (facts["inputs"], facts["outputs"]) == ({"x": "float32[4, 4]"}, {"size": "float32[4, 4]"})
     assert [part["on"] for part in facts["partitions"]] == ["GPU", "CPU", "GPU"]
-    assert (facts["needs_torch"], facts["weight_bytes"], facts["activation_bytes"]) == (True, 80, 136)
+    assert (facts["needs_torch"], facts["weight_bytes"], facts["activation_bytes"]) == (True, 80, 256)
     parser, kinds, texts = HTMLParser(), [], []
     parser.handle_startendtag = lambda tag, attributes: (
         tag == "rect" and kinds.append(dict(attributes)["class"])
@@ -186,7 +187,7 @@ def test_inspect_needs_neither_torch_nor_vulkan(tmp_path):
     parser.handle_data = texts.append
     parser.feed((tmp_path / "graph.html").read_text())
     assert kinds == ["input", "gpu", "cpu", "gpu", "output"]
-    assert {"linear + relu", "in <b>", "CPU: aten._linalg_det.default"} <= set(texts)
+    assert {"linear + relu", "in <b>", "CPU: aten.nextafter.default"} <= set(texts)
     assert "0 to 40; 5 in the example" in succeeds("inspect", VERSION_1)
 
 

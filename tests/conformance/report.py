@@ -18,46 +18,56 @@ from support import opinfo
 import pumice
 
 COUNTED = ("gpu", "refused", "wrong", "crashed")
+ROUTES = {"compiled": opinfo.run_entry, '"vk"': opinfo.run_on_vk}
 INTRODUCTION = """# Operators
 
-Written by `make conformance`, which runs PyTorch's own OpInfo samples through `pumice.compile` and compares
-each result with eager PyTorch on the CPU. An entry counts if it is deterministic and `torch.export` captures
-it. It is on the GPU if all its samples run there wholly. A refused one runs in PyTorch with a warning, or
-raises `UnsupportedError` under `fallback=False`; what it gives on that path is compared too.
+Written by `make conformance`, which runs PyTorch's own OpInfo samples through `pumice.compile` and on "vk",
+and compares each result with eager PyTorch on the CPU. On "vk" it also compares float32's gradients. An entry
+counts if it is deterministic, and for compiling if `torch.export` captures it. It is on the GPU if all its
+samples run there wholly. A refused one runs in PyTorch with a warning, or raises `UnsupportedError` under
+`fallback=False`; what it gives on that path is compared too. [Numerical operators](numerics.md) has the
+limits that no sample reaches.
 
 Integers must match exactly; floats to 1e-4 (float32), 1e-7 (float64), 4e-3 (float16) or 3e-2 (bfloat16) of
 the element or of the result's mean size. A half result may instead match eager's float32 one (float64 for a
-remainder, where float32 gives NaN if the quotient overflows). `topk`, `kthvalue` and `median` may point at
-any of equal elements, and a sort may be stable where it need not be.
+remainder, where float32 gives NaN if the quotient overflows). `topk`, `kthvalue`, `median` and `mode` may
+point at any of equal elements, and a sort may be stable where it need not be. The vectors of `svd` and `eigh`
+must be orthonormal, and reconstruct the matrix.
 """
 
 
 def run(job):
     torch.set_num_threads(1)
     logging.disable(logging.CRITICAL)
-    name, dtype, most = job
-    outcome = opinfo.run_entry(name, getattr(torch, dtype), most)
+    name, (route, dtype), most = job
+    outcome = ROUTES[route](name, getattr(torch, dtype), most)
     if outcome.verdict in ("wrong", "crashed"):
-        print(f"{name} on {dtype} is {outcome.verdict}: {outcome.detail[:400]}", flush=True)
+        print(f"{name} on {dtype}, {route}, is {outcome.verdict}: {outcome.detail[:400]}", flush=True)
     return outcome
 
 
 def wrapped(names):
-    return textwrap.fill(", ".join(f"`{name}`" for name in sorted(names)), 110, break_long_words=False)
+    return textwrap.fill(
+        ", ".join(f"`{name}`" for name in sorted(names)), 110, break_long_words=False, break_on_hyphens=False
+    )
 
 
 def page(outcomes, options):
     device = pumice.devices()[0]
     samples = f"up to {options.samples} samples of each entry" if options.samples else "every sample"
     lines = [INTRODUCTION, f"PyTorch {torch.__version__}, {device.name} ({device.driver}), {samples}.\n"]
-    lines += ["| Type | Entries | Samples | On the GPU | Refused | Wrong | Crashed |", "| --- " * 7 + "|"]
-    for dtype, found in outcomes.items():
+    lines += [
+        "| Route | Type | Entries | Samples | On the GPU | Refused | Wrong | Crashed |",
+        "| --- " * 8 + "|",
+    ]
+    for (route, dtype), found in outcomes.items():
         counts = Counter(x.verdict for x in found.values())
         total, run_samples = (
             sum(counts[x] for x in COUNTED),
             sum(x.samples for x in found.values() if x.verdict in COUNTED),
         )
         cells = [
+            route,
             dtype,
             total,
             run_samples,
@@ -65,21 +75,31 @@ def page(outcomes, options):
             *(counts[x] for x in COUNTED[1:]),
         ]
         lines.append(f"| {' | '.join(map(str, cells))} |")
-    dtype, found = next(iter(outcomes.items()))
+    dtype = options.dtypes[0]
+    for route in ROUTES:
+        lines += [
+            f"\n## Refused in {dtype}, {route}\n",
+            "| Reason | Entries |",
+            "| --- | --- |",
+            *refusals(outcomes[route, dtype]),
+        ]
+    verdicts = {
+        name: {outcomes[x, dtype][name].verdict for x in ROUTES} & set(COUNTED)
+        for name in outcomes[route, dtype]
+    }
+    lines += [f"\n## On the GPU, in {dtype}\n", wrapped(name for name, x in verdicts.items() if x == {"gpu"})]
+    return "\n".join(lines) + "\n"
+
+
+def refusals(found):
     reasons = {}
     for name, outcome in found.items():
         if outcome.verdict == "refused":
             reasons.setdefault(outcome.detail.split(";")[0].split(": ")[0], []).append(name)
-    lines += [f"\n## Refused, in {dtype}\n", "| Reason | Entries |", "| --- | --- |"]
-    lines += [
+    return [
         f"| {reason} | {', '.join(f'`{x}`' for x in sorted(names))} |"
         for reason, names in sorted(reasons.items())
     ]
-    lines += [
-        f"\n## On the GPU, in {dtype}\n",
-        wrapped(name for name, x in found.items() if x.verdict == "gpu"),
-    ]
-    return "\n".join(lines) + "\n"
 
 
 def main():
@@ -92,9 +112,12 @@ def main():
     if unknown := set(options.entries) - opinfo.ENTRIES.keys():
         parser.error(f"PyTorch has no entry {', '.join(sorted(unknown))}")
     names = options.entries or opinfo.ENTRIES
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        pending = {x: pool.map(run, [(name, x, options.samples) for name in names]) for x in options.dtypes}
-        outcomes = {dtype: dict(zip(names, found, strict=True)) for dtype, found in pending.items()}
+    outcomes = {}
+    for route in ROUTES:  # each in new processes, since importing "vk" changes PyTorch
+        with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+            for key in ((route, dtype) for dtype in options.dtypes):
+                found = pool.map(run, [(name, key, options.samples) for name in names])
+                outcomes[key] = dict(zip(names, found, strict=True))
     (print if options.entries else options.output.write_text)(page(outcomes, options))
     return any(x.verdict in ("wrong", "crashed") for found in outcomes.values() for x in found.values())
 

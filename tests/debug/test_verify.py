@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -5,7 +7,7 @@ from torch import nn
 import pumice
 from pumice.ir import Scalar
 from pumice.kernels.math import scalar
-from pumice.pytorch.translate.registry import TRANSLATIONS, Translation, aten
+from pumice.pytorch.translate.registry import TRANSLATIONS, aten
 
 
 class Stack(nn.Module):
@@ -68,9 +70,7 @@ def test_a_wrong_kernel_is_found_among_those_fused_with_it(monkeypatch):
 
 def test_wrong_integers(monkeypatch):
     right = TRANSLATIONS[aten.cumsum.default]
-    wrong = Translation(
-        lambda *args, **named: right.function(*args, **named) + 1, right.signature, right.promotes
-    )
+    wrong = replace(right, function=lambda *args, **named: right.function(*args, **named) + 1)
     monkeypatch.setitem(TRANSLATIONS, aten.cumsum.default, wrong)
     found = pumice.verify(lambda x: (x * 2).cumsum(0) - 1, (torch.arange(5),))
     assert found.operator == "aten.cumsum.default" and "5 of its 5" in found.cause

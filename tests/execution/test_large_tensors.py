@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from support.language import prompt, small
-from support.oracle import assert_same, check, compute_of, kernels
+from support.oracle import assert_same, check, compute_of, kernels, through_the_cpu
 from support.small_buffers import largest_buffer, limit_buffers
 from torch import nn
 from torch.nn import functional as F
@@ -117,8 +117,8 @@ def test_state():
 @pytest.mark.filterwarnings("ignore:Pumice runs")
 def test_operators_on_the_cpu_see_whole_tensors():
     def function(x):
-        y = torch.linalg.inv(x + 20 * torch.eye(70))
-        return y, y * 2, torch.linalg.det(x / 5)
+        y = through_the_cpu(x + 20 * torch.eye(70))
+        return y, y * 2, torch.linalg.ldl_factor(x @ x.T + 99 * torch.eye(70)).LD[-1]
 
     program = check_sharded(function, torch.randn(70, 70), fallback=True)
     assert "aten.cat.default" not in program.report.cpu_ops and len(program.report.cpu_ops) == 2

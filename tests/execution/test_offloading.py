@@ -9,7 +9,7 @@ import pytest
 import torch
 from support.commands import fails, succeeds
 from support.language import prompt, small
-from support.oracle import assert_same, check, compute_of
+from support.oracle import assert_same, check, compute_of, through_the_cpu
 from support.small_buffers import limit_buffers
 from torch import nn
 
@@ -163,7 +163,7 @@ class Tangled(nn.Module):
 
     def forward(self, x):
         early = self.tied(self.conv((x + self.memory).T).T)
-        late = self.tied(torch.fft.fft(self.middle(early)).real / 8)
+        late = self.tied(through_the_cpu(self.middle(early)))
         self.memory.copy_(late.tanh())
         return late + early, self.tied.weight.clone()
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support.oracle import assert_same, check
+from support.oracle import assert_same, check, kernels, through_the_cpu
 from torch import nn
 
 import pumice
@@ -22,8 +22,8 @@ rolled.register_fake(lambda x, by: torch.empty_like(x))
 
 
 def spectral(x):
-    spectrum = torch.fft.rfft(x.relu())
-    return torch.linalg.det(x * 2) + spectrum.abs().sum()
+    spectrum = torch.linalg.eigvals(x.relu())
+    return torch.nextafter(x * 2, x) + spectrum.abs().sum()
 
 
 def test_one_warning_names_each_operator_its_reason_and_the_line():
@@ -32,9 +32,9 @@ def test_one_warning_names_each_operator_its_reason_and_the_line():
         program = check(spectral, torch.randn(4, 4), fallback=True)
     (warning,) = [x for x in caught if "on the CPU:" in str(x.message)]
     message = str(warning.message)
-    assert "aten._linalg_det.default: it has no translation" in message
-    assert "aten._fft_r2c.default: the GPU has no tensors of torch.complex64" in message
-    assert f"{__file__}:{spectral.__code__.co_firstlineno + 1}: spectrum = torch.fft.rfft" in message
+    assert "aten.nextafter.default: it has no translation" in message
+    assert "aten.linalg_eig.default: it has no translation" in message
+    assert f"{__file__}:{spectral.__code__.co_firstlineno + 1}: spectrum = torch.linalg.eigvals" in message
     assert warning.filename.endswith("oracle.py")
     assert all(name in message for name in program.report.cpu_ops)
     assert program.report.partitions == 3
@@ -57,21 +57,27 @@ def test_as_few_partitions_as_possible(model, partitions):
 
 
 def branch(x):
-    return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos() * 2, (x + 1,)) * 3
+    return torch.cond(x.sum() > 0, through_the_cpu, lambda x: x.cos() * 2, (x + 1,)) * 3
 
 
 def loop(x):
-    return torch.while_loop(lambda x: x.abs().sum() < 500, lambda x: (x * 2,), (x + 1,))[0] - 1
+    return (
+        torch.while_loop(lambda x: x.abs().sum() < 500, lambda x: (through_the_cpu(x * 2),), (x + 1,))[0] - 1
+    )
 
 
 FALLING_BACK = {
-    "data-dependent shape": lambda x: (x[x > 0] * 2, x.nonzero().shape[0], x[x > 0].sum() + x),
+    "data-dependent shape": lambda x: (
+        through_the_cpu(x[x > 0]) * 2,
+        x.nonzero().shape[0],
+        x[x > 0].sum() + x,
+    ),
     "item": lambda x: (x * (x > 0).sum().item(), x.max().item()),
     "cond": branch,
     "while": loop,
-    "solve": lambda x: torch.linalg.solve(x + 9 * torch.eye(3), x).tanh(),
-    "complex result": lambda x: torch.fft.fft(x.exp()),
-    "transposed before the CPU": lambda x: torch.view_as_complex((x.T + 1)[:, :2].contiguous()).angle(),
+    "solve": lambda x: torch.linalg.solve(x + 9j * torch.eye(3), x + 0j).tanh(),
+    "complex result": lambda x: torch.fft.fft(x.exp()).tanh(),
+    "transposed before the CPU": lambda x: torch.view_as_complex((x.T + 1)[:, :2].contiguous()).tanh(),
 }
 
 
@@ -85,7 +91,7 @@ def test_what_falls_back_follows_each_calls_data(name):
 
 
 def test_an_error_on_the_cpu_is_pytorchs():
-    program = check(lambda x: torch.linalg.inv(x * 2), torch.eye(2), fallback=True)
+    program = check(lambda x: torch.linalg.inv(x * 2j), torch.eye(2), fallback=True)
     with pytest.raises(torch.linalg.LinAlgError):
         program(torch.zeros(2, 2))
 
@@ -104,7 +110,10 @@ def test_random_operators_stay_random_and_follow_the_seed():
 
 def test_what_depends_on_constants_alone_needs_no_fallback():
     weight = torch.randn(4, 4) + 4 * torch.eye(4)
-    check(lambda x: x @ torch.linalg.inv(weight) * torch.fft.fft(weight).abs(), torch.randn(4, 4))
+    program = check(
+        lambda x: x @ torch.linalg.inv(weight) * torch.fft.fft(weight).tanh().abs(), torch.randn(4, 4)
+    )
+    assert kernels(program) == ["matmul"]
 
 
 @pytest.mark.parametrize("precision", [None, "fp16"])

@@ -13,7 +13,7 @@ import torch
 from support.commands import fails, succeeds
 from support.drivers import using
 from support.language import prompt, small
-from support.oracle import assert_same, check
+from support.oracle import assert_same, check, through_the_cpu
 from torch import nn
 
 import pumice
@@ -104,7 +104,7 @@ class Tangled(nn.Module):
 
     def forward(self, x):
         early = self.first(x + self.memory) + self.calls
-        late = self.first(torch.fft.fft(self.middle(early)).real / 8) + self.memory.flip(0)[0]
+        late = self.first(through_the_cpu(self.middle(early))) + self.memory.flip(0)[0]
         self.memory.copy_(late.tanh())
         self.calls += 1
         x.mul_(0.5)

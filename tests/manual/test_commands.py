@@ -81,8 +81,12 @@ def test_the_demo_knows_a_cat(checkout):
 
 
 def test_conformance(checkout):
-    printed = checkout.run("make conformance", "ARGS=add linalg.det --samples 2 --dtypes float32 int64")
-    assert "| float32 | 2 | 4 | 1 (50%) | 1 | 0 | 0 |\n| int64 | 1 | 2 | 1 (100%) | 0 | 0 | 0 |" in printed
+    printed = checkout.run("make conformance", "ARGS=add nextafter --samples 2 --dtypes float32 int64")
+    for route in "compiled", '"vk"':
+        assert (
+            f"| {route} | float32 | 2 | 4 | 1 (50%) | 1 | 0 | 0 |\n| {route} | int64 | 1 | 2 | 1 (100%) |"
+            in printed
+        )
     assert (checkout.folder / "docs/operators.md").read_text() == (ROOT / "docs/operators.md").read_text()
 
 
@@ -108,6 +112,11 @@ def test_serving_in_small(checkout):
     (checkout.folder / "FOLDER").symlink_to(llama_cpp.programs())
     printed = checkout.run(".venv/bin/python benchmarks/serving.py --llama-cpp FOLDER", "--tiny")
     assert len(re.findall(r"^\| [^|]+ \| [\d,]+( \| [\d.]+; [\d.]+){2} \|", printed, re.MULTILINE)) == 4
+
+
+def test_single_operators_in_small(checkout):
+    printed = checkout.run(".venv/bin/python benchmarks/operators.py", "cumsum", "--tiny", "--peer", "cpu")
+    assert re.search(r"^\| cumsum \| 4( \| [\d.]+){4} \|$", printed, re.MULTILINE)
 
 
 def test_a_short_soak(checkout):

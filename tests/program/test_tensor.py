@@ -109,3 +109,14 @@ def test_a_bad_index_in_a_queued_call_is_raised_at_the_next_wait():
     with pytest.raises(IndexError):
         result.clone().numpy()
     assert program(pumice.tensor(good)).numpy().shape == (2, 4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool])
+def test_other_libraries_get_a_copy_on_the_host(dtype):
+    on_device = pumice.tensor(expected := torch.arange(6).reshape(2, 3).to(dtype))
+    for convert in torch.from_dlpack, torch.as_tensor, torch.tensor:
+        torch.testing.assert_close(convert(on_device), expected)
+    if dtype is not torch.bfloat16:
+        np.testing.assert_array_equal(np.from_dlpack(on_device), expected)
+    with pytest.raises(BufferError, match="without a copy"):
+        on_device.__dlpack__(copy=False)

@@ -246,7 +246,7 @@ def _assert_close(ours, theirs):
 def run_on_vk(name, dtype, most=None):
     """Like `run_entry`, on the "vk" device. In float32 and complex64 it also compares the gradients."""
     import pumice.eager  # noqa: F401
-    from pumice.pytorch.device import on_cpu, seeds
+    from pumice.pytorch.device import on_cpu, seeds, tracing  # noqa: F401 (or it would import the patch)
 
     entry, trips, run_on_cpu = ENTRIES[name], {}, on_cpu.taking_numbers
     if dtype not in entry.supported_dtypes("cpu"):

@@ -86,3 +86,8 @@ def largest_live_bytes(program):
 def whole_numbers(*shape, dtype=torch.float32):
     """Their sums are exact in any order, so one wrong term shows."""
     return torch.randint(-3, 4, shape).to(dtype)
+
+
+def through_the_cpu(x):
+    """The same floats, by an operator that has no GPU form."""
+    return torch.nextafter(x, x)

@@ -5,6 +5,7 @@ import traceback
 from pathlib import Path
 
 import torch
+from torch._higher_order_ops import scan
 
 import pumice
 import support.reported_faults  # noqa: F401 (fills CASES)
@@ -36,3 +37,19 @@ def main(folder):
 
 if __name__ == "__main__":
     sys.exit(main(Path(sys.argv[1])))
+
+
+class Decisions(torch.nn.Module):
+    """What version_2_decisions.pumice holds: control flow, a size from data, and sequential primitives."""
+
+    def forward(self, a, z):
+        y = torch.cond(a.sum() > 0, lambda a: a * 2, lambda a: a.flip(0) * 3, (a,))
+        (y,) = torch.while_loop(lambda y: y.abs().sum() < 50, lambda y: (y * 2,), (y,))
+        _, sums = scan(lambda total, row: (total + row, total * 0.5), torch.zeros(3), y)
+        solved = torch.linalg.solve(a, y), torch.linalg.qr(a).R, torch.linalg.eigvalsh(a)
+        return sums, z[z.real > 0] * 1j, solved
+
+    @staticmethod
+    def arguments(sign):
+        a = sign * torch.tensor([[4.0, 1, 0], [2, 5, 1], [0, -1, 3]])
+        return a, sign * torch.tensor([1 + 2j, -3j - 1, 2])

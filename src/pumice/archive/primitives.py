@@ -116,7 +116,6 @@ _PRIMITIVES: dict[str, tuple[type[ops.Op], dict[str, _Kind]]] = {
     "qr_panel": (ops.QrPanel, {}),
     "triangular_solve": (ops.TriangularSolve, {"unit_diagonal": _FLAG}),
     "jacobi": (ops.Jacobi, {}),
-    "forward_algorithm": (ops.ForwardAlgorithm, {}),
     "attention": (ops.Attention, {"scale": _FLOAT, "cap": _FLOAT} | dict.fromkeys(_ATTENTION_FLAGS, _FLAG)),
     "dequantize": (ops.Dequantize, {"format": _WEIGHT_FORMAT, "unit": _FLOAT}),
 }

@@ -13,6 +13,7 @@ from pumice.cli.outline import Outline
 from pumice.cli.picture import page
 from pumice.cli.terminal import printable
 from pumice.ir import Graph, ops
+from pumice.ir.control import every_value
 from pumice.ir.signature import FixedLeaf, InputLeaf, OutputLeaf, SizeLeaf, Tree
 from pumice.ir.types import OPAQUE
 from pumice.llm.cache import Shapes
@@ -57,7 +58,7 @@ def inspect(
 def _facts(entry: archive.Entry, outline: Outline) -> dict[str, Any]:
     graph, signature = entry.graph, entry.signature
     calls = [x.op for x in graph.values if isinstance(x.op, ops.HostCall)]
-    constants = {x.op.weight for x in graph.values if isinstance(x.op, ops.Constant)}
+    constants = {x.op.weight for x in every_value(graph) if isinstance(x.op, ops.Constant)}
     states = set(graph.states())
     return {
         "inputs": {name: _type(leaf, graph) for name, leaf in named_inputs(signature).items()},
@@ -97,6 +98,8 @@ def _bytes(weights: set[ops.Weight]) -> int:
 def _type(leaf: Tree, graph: Graph) -> str:
     if isinstance(leaf, OutputLeaf):
         type = graph.outputs[leaf.position].type
+        if leaf.as_pairs:
+            return str(InputLeaf(f"complex{16 * type.dtype.itemsize}", type.shape[:-1]))
         return "made on the CPU" if type == OPAQUE else str(type)
     assert isinstance(leaf, InputLeaf | SizeLeaf | FixedLeaf)
     return (

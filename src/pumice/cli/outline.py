@@ -9,7 +9,7 @@ from typing import Any
 
 from pumice.archive import Entry
 from pumice.cli.calling import named_inputs, named_outputs
-from pumice.ir import Value, ops
+from pumice.ir import Value, control, ops
 from pumice.ir.graph import ancestors
 from pumice.ir.signature import InputLeaf, OutputLeaf
 from pumice.ir.symbolic import hint
@@ -17,6 +17,12 @@ from pumice.ir.types import OPAQUE
 from pumice.lowering import grouped
 from pumice.passes.partition import GpuPart, HostPart, partition
 from pumice.program.saving import TYPICAL_GPU
+
+_DECISIONS = {
+    control.ReadSize: "only the size leaves the GPU",
+    control.Cond: "its branches run on the GPU",
+    **dict.fromkeys((control.WhileLoop, control.ForLoop), "its body runs on the GPU"),
+}
 
 
 @dataclass(eq=False)
@@ -49,17 +55,17 @@ class Outline:
         return self.boxes[-1]
 
     def _on_cpu(self, part: HostPart) -> dict[str, Any]:
-        calls = {value: value.op for value in part.calls if isinstance(value.op, ops.HostCall)}
-        for value, call in calls.items():
-            sources = [box for x in value.operands for box in self._makers[x]]
-            lines = [call.reason, _module(value), _type(value)]
-            self._makers[value] = (
-                [self._add("cpu", f"CPU: {call.operator}", lines, sources)] if call.reason else sources
-            )
-        named = [call.operator for call in calls.values() if call.reason] or [
-            x.operator for x in calls.values()
-        ]
-        return {"on": "CPU", "operators": list(dict.fromkeys(named))}
+        names: dict[bool, list[str]] = {True: [], False: []}
+        for value in part.calls:
+            op, sources = value.op, [box for x in value.operands for box in self._makers[x]]
+            if isinstance(op, ops.HostCall):
+                name, reason = op.operator, op.reason
+            else:
+                name, reason = type(op).__name__, _DECISIONS.get(type(op), "")
+            names[bool(reason)].append(name)
+            lines = [reason, _module(value), _type(value)]
+            self._makers[value] = [self._add("cpu", f"CPU: {name}", lines, sources)] if reason else sources
+        return {"on": "CPU", "operators": list(dict.fromkeys(names[True] or names[False]))}
 
     def _on_gpu(self, part: GpuPart) -> dict[str, Any]:
         graph, groups = grouped(part.graph, TYPICAL_GPU)

@@ -9,7 +9,7 @@ import numpy.typing as npt
 from numpy.lib.stride_tricks import sliding_window_view
 
 from pumice.doctor.case import HALF, SINGLE, Case
-from pumice.ir import Array, DType, Scalar, Value, build, elementwise, ops, where
+from pumice.ir import Array, DType, Scalar, Value, build, elementwise, factorizations, ops, where
 
 
 def transfers(case: Case) -> None:
@@ -224,6 +224,34 @@ def recurrence(case: Case) -> None:
     case.expect("state", last, states[-1], SINGLE)
 
 
+def linear_algebra(case: Case) -> None:
+    a, b = case.normal(2, 9, 9) + 4 * np.eye(9, dtype=np.float32)[::-1], case.normal(2, 9, 3)
+    matrix = case.given(a)
+    packed, order, _ = factorizations.lu(matrix)
+    halfway = factorizations.solve_triangular(
+        packed, factorizations.take_rows(case.given(b), order), False, True
+    )
+    case.expect(
+        "LU", factorizations.solve_triangular(packed, halfway, True), np.linalg.solve(_wide(a), b), SINGLE
+    )
+    r = factorizations.triangle(factorizations.qr(matrix).packed, True)
+    case.expect("QR", r, np.linalg.qr(_wide(a)).R, SINGLE)
+    rotated = factorizations.columns(factorizations.sequential(ops.Jacobi(), 18, matrix / 8), 0, 9)
+    greatest = build.reduce(Scalar.MAX, build.reduce(Scalar.ADD, rotated * rotated, [1]), [2])
+    case.expect("Jacobi", greatest, np.linalg.norm(_wide(a) / 8, 2, (1, 2), keepdims=True) ** 2, SINGLE)
+
+
+def ctc(case: Case) -> None:
+    emissions, skips = case.normal(2, 40, 71), case.normal(2, 71) > 0
+    op, operands = ops.ForwardAlgorithm(), [case.given(emissions), case.given(skips)]
+    chances = np.tile(np.eye(1, 73, 2), (2, 1))
+    for at in range(40):
+        reached = chances[:, 2:] + chances[:, 1:-1] + chances[:, :-2] * skips
+        chances[:, 2:] = reached * np.exp(_wide(emissions[:, at]))
+    last = build.select(Value(op, operands, DType.FLOAT32, emissions.shape), 1, 39)
+    case.expect("the first states", build.narrow(last, 1, 0, 41), np.log(chances[:, 2:43]), SINGLE)
+
+
 CHECKS: dict[str, Callable[[Case], None]] = {
     "transfers": transfers,
     "pointwise": pointwise,
@@ -249,6 +277,8 @@ CHECKS: dict[str, Callable[[Case], None]] = {
     "prologues": prologues,
     "experts": experts,
     "recurrence": recurrence,
+    "linear algebra": linear_algebra,
+    "CTC": ctc,
 }
 _WINDOW = ops.Window(size=(3, 3), stride=(2, 2), dilation=(1, 1), padding=(1, 1))
 

@@ -61,6 +61,11 @@ class Unpack(ops.HostStep):
     position: int
 
 
+def is_read(size: Size) -> bool:
+    """Whether it depends on the data."""
+    return any(leaf.name.startswith(READ_PREFIX) for leaf in leaves(size))
+
+
 def every_value(graph: Graph) -> Iterator[Value]:
     """Also those within branches and loops."""
     for value in graph.values:

@@ -301,7 +301,7 @@ class ForwardAlgorithm(Sequential):
 
     The operands are such logarithms for each state's emission, and `[batch, states]` of which states can be
     reached by skipping one. Each can be reached from itself and from the one before. Paths start in the
-    first, a step before the first time.
+    first, a step before the first time. Only "vk" has any, since PyTorch cannot export the loss.
     """
 
 

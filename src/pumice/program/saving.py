@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pumice import archive
 from pumice.execution.oversize import sharded_if_oversize
 from pumice.ir import DType
+from pumice.ir.control import typical_reads
 from pumice.passes.quantize import Scheme
 from pumice.passes.sharding import Limit, WeightShards
 from pumice.program.compiler import capture
@@ -51,7 +52,7 @@ def export(
         progress("Optimizing the graph", 0, 0)
         graph = options.optimized(graph)
         # What cannot be cut to the sizes that kernels reach would load nowhere.
-        limit = Limit(MOST_BYTES, MOST_ELEMENTS, signature.typical_sizes)
+        limit = Limit(MOST_BYTES, MOST_ELEMENTS, signature.typical_sizes | typical_reads(graph))
         sharded_if_oversize(graph, limit, [TYPICAL_GPU], WeightShards())
         progress("Writing the file", 0, 0)
         save(path, archive.Contents({archive.MAIN: archive.Entry(graph, signature)}))

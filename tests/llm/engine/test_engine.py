@@ -8,6 +8,7 @@ import pytest
 import torch
 from support.files import VERSION_1
 from support.language import prompt, small
+from support.oracle import through_the_cpu
 from support.serving import SECONDS
 
 import pumice
@@ -103,9 +104,7 @@ def test_a_file_of_version_1_is_served_in_pages():
 @pytest.mark.slow
 def test_a_model_with_a_part_on_the_cpu_runs_one_at_a_time():
     model, texts = small("llama"), prompts()[:3]
-    model.model.norm.register_forward_hook(
-        lambda _, __, x: x * torch.linalg.matrix_exp(x[..., :1, None])[..., 0]
-    )
+    model.model.norm.register_forward_hook(lambda _, __, x: through_the_cpu(x))
     with pytest.warns(UserWarning, match="CPU"):
         engine = pumice.CausalLM(model, 64)._start_engine([4], None)
     assert engine.slots == 1 and run(engine, texts, 4)[0] == [alone(model, x, 4) for x in texts]

@@ -180,8 +180,7 @@ def test_sizes_that_depend_on_the_data_are_left_alone():
     def model(x):
         return x[x[:, 0] > 0].T.div(2).abs_().sum(-1)
 
-    with pytest.warns(UserWarning, match="on the CPU"):
-        agrees(by_export, False, model, lambda: torch.arange(20.0).view(5, 4) - 6)
+    agrees(by_export, False, model, lambda: torch.arange(20.0).view(5, 4) - 6)
 
 
 def has_wrong_fake_strides(info, sample, order):

@@ -7,7 +7,7 @@ import sys
 import warnings
 import zlib
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -277,6 +277,12 @@ def test_what_capturing_computes_from_a_weight_is_not_kept(folder):
     assert not folder.exists()
 
 
+def test_a_complex_weight_is_not_kept():
+    for number in 1j, 2j:
+        model = Sum(torch.full((2,), number), torch.zeros(2))
+        assert pumice.compile(model, (x := torch.ones(2),))(x).tolist() == [number] * 2
+
+
 def test_what_it_computes_from_a_constant_is_kept_for_those_values(misses):
     x = torch.ones(2, 2)
     for scale in 2, 4, 2:
@@ -286,10 +292,11 @@ def test_what_it_computes_from_a_constant_is_kept_for_those_values(misses):
 
 
 def test_a_translation_that_looks_at_a_weight_is_not_kept(folder, monkeypatch):
-    def looking(args, _kwargs, _type):
-        return args[0] * float(args[1].op.weight.array[0])
+    def looking(x, weight):
+        return x * float(weight.op.weight.array[0])
 
-    monkeypatch.setitem(TRANSLATIONS, aten.mul.Tensor, looking)
+    translation = replace(TRANSLATIONS[aten.mul.Tensor], function=looking)
+    monkeypatch.setitem(TRANSLATIONS, aten.mul.Tensor, translation)
     for number in 2.0, 3.0:
         model = Sum(torch.full((2,), number), torch.zeros(2))
         assert_same(captured_result(model, torch.ones(2)), model(torch.ones(2)))
@@ -307,16 +314,16 @@ def test_warnings_and_errors_come_again_with_todays_lines(misses, monkeypatch):
     monkeypatch.setattr(
         graph_cache, "decompose", lambda x: warnings.warn("while decomposing", stacklevel=1) or decompose(x)
     )
-    here = lambda x: torch.linalg.det(x)  # noqa: E731
-    moved = lambda x: torch.linalg.det(x)  # noqa: E731
+    here = lambda x: torch.nextafter(x, x)  # noqa: E731
+    moved = lambda x: torch.nextafter(x, x)  # noqa: E731
     with warnings.catch_warnings(action="ignore"):
         pumice.compile(here, (torch.eye(2),))
     with pytest.warns(UserWarning) as warned:
         program = pumice.compile(moved, (torch.eye(2),))
     first, second = (str(x.message) for x in warned)
     assert first == "while decomposing" and f"{__file__}:{moved.__code__.co_firstlineno}: moved" in second
-    assert program(torch.eye(2) * 2) == 4
-    with pytest.warns(match="while decomposing"), pytest.raises(pumice.UnsupportedError, match="linalg_det"):
+    assert program(torch.eye(2) * 2).sum() == 4
+    with pytest.warns(match="while decomposing"), pytest.raises(pumice.UnsupportedError, match="nextafter"):
         pumice.compile(here, (torch.eye(2),), fallback=False)
     assert len(misses) == 1
 

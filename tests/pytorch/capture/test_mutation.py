@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support.oracle import assert_same, compute_of
+from support.oracle import assert_same, compute_of, through_the_cpu
 from torch import nn
 
 import pumice
@@ -68,9 +68,9 @@ def test_buffers_swap():
 @pytest.mark.filterwarnings("ignore:Pumice runs these operators")
 def test_state_across_partitions():
     def forward(self, x):
-        late = torch.linalg.det(self.total + x) * self.total
+        late = through_the_cpu(self.total + x).sum() * self.total
         self.total.add_(1)
-        self.inverse.copy_(torch.linalg.inv(self.inverse + x))
+        self.inverse.copy_(through_the_cpu(1 / (self.inverse + x)))
         return late, self.inverse.clone()
 
     follow(

@@ -238,21 +238,16 @@ def test_an_unknown_mode_is_refused():
 def test_a_trip_to_the_cpu_can_be_made_an_error(monkeypatch):
     x = torch.eye(3, device="vk")
     monkeypatch.setenv("PUMICE_FALLBACK", "0")
-    for refused in x.det, lambda: pumice.compile(Determinant(), (x.cpu(),)):
+    for refused in x.frexp, lambda: pumice.compile(lambda x: x.frexp(), (x.cpu(),)):
         with pytest.raises(
-            pumice.UnsupportedError, match=r"(?s)det.*PUMICE_FALLBACK=0|PUMICE_FALLBACK=0.*det"
+            pumice.UnsupportedError, match=r"(?s)frexp.*PUMICE_FALLBACK=0|PUMICE_FALLBACK=0.*frexp"
         ):
             refused()
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         x @ x[:2]
     monkeypatch.setenv("PUMICE_FALLBACK", "never")
     with pytest.raises(pumice.InputError, match="expected 0 or 1"):
-        x.det()
-
-
-class Determinant(nn.Module):
-    def forward(self, x):
-        return x.det()
+        x.frexp()
 
 
 @pytest.mark.slow

@@ -38,16 +38,17 @@ def test_any_strides_types_and_broadcasting(source, target, types):
 def test_every_type_makes_the_round_trip(dtype):
     x = (torch.rand(5, 7) * 9).to(dtype)
     assert str(x.to("vk").cpu()) == str(x)
-    with nullcontext() if dtype in (torch.bool, torch.bfloat16) else pytest.warns(match="copy_.* on the CPU"):
+    with (
+        nullcontext()
+        if dtype in (torch.bool, torch.bfloat16, torch.complex64)
+        else pytest.warns(match="copy_.* on the CPU")
+    ):
         assert str(x.to("vk").T[1:].clone().cpu()) == str(x.T[1:])
 
 
 def test_conjugated_and_negated_views():
     x, views = torch.randn(5, dtype=torch.complex64), (lambda x: x.conj(), lambda x: x.conj().imag)
-    with pytest.warns(match="copy_.* on the CPU"):
-        got = [
-            [view(x).to("vk").cpu(), view(x.to("vk")).cpu(), view(x.to("vk")).clone().cpu()] for view in views
-        ]
+    got = [[view(x).to("vk").cpu(), view(x.to("vk")).cpu(), view(x.to("vk")).clone().cpu()] for view in views]
     assert_same(got, [[view(x)] * 3 for view in views])
 
 

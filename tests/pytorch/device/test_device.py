@@ -100,12 +100,12 @@ def test_what_has_no_lowering_runs_on_the_cpu_with_one_warning():
     x = torch.randn(3, 3)
     with pytest.warns(UserWarning) as caught:
         for _ in range(2):
-            got = torch.linalg.det(x.to("vk")), x.to("vk").unique()
+            got = x.to("vk").nextafter(-x.to("vk")), torch.linalg.eig(x.to("vk"))[0]
     assert [y.device.type for y in got] == ["vk", "vk"]
-    assert_same([y.cpu() for y in got], [x.det(), x.unique()])
+    assert_same([y.cpu() for y in got], [x.nextafter(-x), torch.linalg.eig(x)[0]])
     assert [str(x.message).split()[2] for x in caught] == [
-        "aten._linalg_det.default",
-        "aten._unique2.default",
+        "aten.nextafter.default",
+        "aten.linalg_eig.default",
     ]
 
 
@@ -159,9 +159,12 @@ def test_random_numbers_follow_the_seed_and_their_distributions():
 
 def test_other_random_operators_follow_the_devices_seed():
     state = torch.get_rng_state()
-    with pytest.warns(UserWarning, match="poisson"):
+    with pytest.warns(UserWarning, match="normal_"):
         orders = [
-            (torch.vk.manual_seed(seed), torch.poisson(torch.full((20,), 9.0, device="vk")).tolist())[1]
+            (
+                torch.vk.manual_seed(seed),
+                torch.empty(20, dtype=torch.complex64, device="vk").normal_().tolist(),
+            )[1]
             for seed in (1, 1, 2)
         ]
     assert orders[0] == orders[1] != orders[2] and torch.equal(torch.get_rng_state(), state)

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from support.oracle import assert_same
+from support.oracle import assert_same, through_the_cpu
 from torch import nn
 
 import pumice
@@ -175,8 +175,8 @@ def test_training_follows_eager(uploads, build, x):
 def test_options():
     layer, x = nn.Linear(64, 64), torch.randn(4, 64)
     assert 1e-5 < (fast(layer, precision="fp16")(x) - layer(x)).abs().max() < 5e-3
-    with pytest.raises(pumice.UnsupportedError, match="linalg_det"):
-        fast(lambda x: torch.linalg.det(x))(torch.eye(3))
+    with pytest.raises(pumice.UnsupportedError, match="nextafter"):
+        fast(lambda x: through_the_cpu(x))(torch.eye(3))
     with pytest.raises(Exception, match="options: got speed, expected any of precision"):
         fast(lambda x: x + 2, speed=11)(x)
 

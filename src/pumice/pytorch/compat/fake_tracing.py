@@ -29,10 +29,11 @@ def symbolic_int(environment: ShapeEnv, name: str, example: int) -> Any:
     )
 
 
-def without_new_guards(mode: FakeTensorMode, examples: Any) -> Any:
+def without_new_guards(examples: Any) -> Any:
     """A context in which tracing raises, rather than narrow a dynamic size."""
     if not any(free_symbols(x) for x in tree_leaves(examples) if isinstance(x, torch.Tensor | torch.SymInt)):
         return nullcontext()
+    mode: Any = detect_fake_mode()
     if (guarding := getattr(mode.shape_env, "error_on_new_guards", None)) is None:
         raise UnsupportedError("this PyTorch cannot trace its body without fixing dynamic sizes")
     return guarding()

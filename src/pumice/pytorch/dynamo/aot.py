@@ -62,6 +62,7 @@ def compile_graph(
                 for at, x in enumerate(returned)
                 if (order := _stride_order(x)) is not None
             }
+            tokens = _effect_tokens(functional)
             graph, signature = _translate(functional, dtypes)
             run = make_runner(
                 Traced(
@@ -78,6 +79,8 @@ def compile_graph(
             elsewhere = [(at, orders.get(at)) for at, stays in enumerate(on_vk) if not stays]
 
             def call(args: list[Any]) -> list[Any]:
+                for at in tokens:  # which only order effects, and may arrive as None
+                    args[at] = torch.empty(0)
                 results = run(args)
                 for at, order in elsewhere:
                     results[at] = _with_strides(_off_vk(results[at]), order)
@@ -109,6 +112,13 @@ def _translate(module: GraphModule, dtypes: Collection[DType]) -> tuple[Graph, S
     results = [boundary.add_result(*pair) for pair in boundary.translator.results()]
     result = Container(list, dict(enumerate(results)), lambda items: dict(enumerate(items)), list)
     return boundary.graph(), Signature(parameters, tuple(parameters), result, {}, ())  # Dynamo has the guards
+
+
+def _effect_tokens(module: GraphModule) -> list[int]:
+    """Their positions among the arguments."""
+    calls = module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects)
+    given = enumerate(module.graph.find_nodes(op="placeholder"))
+    return [at for at, node in given if any(call.args[0] is node for call in calls)]
 
 
 def _returned(module: GraphModule) -> list[Any]:

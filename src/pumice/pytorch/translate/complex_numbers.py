@@ -37,9 +37,7 @@ class Complex:
     def pairs(self) -> Value:
         if self.stored is not None:
             return self.stored
-        real, imag = (build.unsqueeze(x, x.rank) for x in self.parts)
-        # A choice fuses into readers and producers, where a concatenation would branch.
-        return where(build.iota([2], 0).eq(0), real, imag)
+        return build.concat([build.unsqueeze(x, x.rank) for x in self.parts], len(self.shape))
 
     @property
     def parts(self) -> tuple[Value, Value]:

@@ -7,7 +7,7 @@ import torch
 
 from pumice.errors import UnsupportedError
 from pumice.pytorch.compat.dispatcher import TorchDispatchMode, custom_op_body, is_traced, tree_leaves
-from pumice.pytorch.compat.fake_tracing import detect_fake_mode, without_new_guards
+from pumice.pytorch.compat.fake_tracing import without_new_guards
 from pumice.pytorch.translate.registry import aten
 
 
@@ -27,7 +27,7 @@ def body_of(operator: Any) -> Callable[..., Any] | None:
 
     def traced(*args: Any, **kwargs: Any) -> Any:
         try:
-            with without_new_guards(detect_fake_mode(), (args, kwargs)), _OnlyArguments():  # type: ignore[no-untyped-call]
+            with without_new_guards((args, kwargs)), _OnlyArguments():
                 return body(*args, **kwargs)
         except UnsupportedError:
             raise

@@ -15,26 +15,19 @@ from pumice.errors import UnsupportedError
 from pumice.ir import (
     DType,
     Origin,
-    Scalar,
     TensorType,
     Value,
-    as_value,
     build,
-    control,
-    elementwise,
-    fill,
     ops,
 )
 from pumice.ir.graph import ancestors, attribute, behind_views
-from pumice.ir.indexing import axes
-from pumice.ir.symbolic import hint, leaves
 from pumice.ir.types import OPAQUE
 from pumice.ir.verify import verify_values
 from pumice.pytorch.compat.dispatcher import HigherOrderOperator, tree_leaves, without_dispatch_modes
-from pumice.pytorch.compat.workarounds import bounds_a_masked_select
 from pumice.pytorch.fallback.host_calls import attribute_of
 from pumice.pytorch.tensors import to_array
 from pumice.pytorch.translate.complex_numbers import Complex, ComplexType
+from pumice.pytorch.translate.conforming import Conforming
 from pumice.pytorch.translate.control_flow import CONTROL_FLOW
 from pumice.pytorch.translate.decompose import can_decompose, decompose_node, own_decomposition
 from pumice.pytorch.translate.host_side import ON_HOST_ONLY, HostSide
@@ -58,6 +51,7 @@ class Translator:
         self.known: dict[Node, Any] = {}
         self.effects: list[Value] = []
         """What must be computed although nothing reads it."""
+        self._conforming = Conforming(symbols, self.effects)
         self._host = HostSide(self.known, self.type_or_opaque)
         self._fixed = self._host.fixed
         self.read = self._host.read
@@ -109,10 +103,8 @@ class Translator:
             yield node, result
 
     def _origin_of(self, node: Node) -> Origin:
-        origin, translation = self._origin or origin_of(node), _table_for(node).get(node.target)
-        return (
-            replace(origin, keeps_precision=True) if translation and translation.keeps_precision else origin
-        )
+        origin = self._origin or origin_of(node)
+        return replace(origin, keeps_precision=True) if _keeps_precision(node) else origin
 
     def _is_made_on_gpu(self, node: Node) -> bool:
         result = self.known[node]
@@ -128,15 +120,18 @@ class Translator:
         if is_aten and not is_random(node.target) and all(x in self._fixed for x in inputs):
             self._fixed[node] = None
         if node.target in _READS and self._is_size(node):
-            return self._read(self.known[inputs[0]], example)
+            return self._conforming.size(self.known[inputs[0]], node.meta["val"])
         if isinstance(example, SYMBOLIC) and self._symbols.is_known(example):
             return self._symbolic(example)
         if node.target is operator.getitem and isinstance(self.known[inputs[0]], list | tuple):
             return self.known[inputs[0]][node.args[1]]
-        if node.target is aten._assert_scalar.default and self._assumes(node.args[0]):
+        if node.target is aten._assert_scalar.default and self._conforming.assumes(node.args[0]):
             return None
         if node.target is aten._assert_tensor_metadata.default:  # tracing has checked it
             return None
+        if node in self._fixed and inputs and (_keeps_precision(node) or own_decomposition(node)):
+            with suppress(Exception):  # the passes could not fold all of its steps
+                return self._as_constant(node.name, self._host.value_of(node))
         sizes, effects = len(self._symbols.from_data), len(self.effects)
         try:
             result = self._on_gpu(node)
@@ -163,33 +158,14 @@ class Translator:
     def _is_size(self, node: Node) -> bool:
         """Whether to read an element as a size. Any other integer may need 64 bits, and stays PyTorch's."""
         source = self.known[node.all_input_nodes[0]]
-        if not (
-            isinstance(node.meta.get("val"), torch.SymInt)
-            and isinstance(source, Value)
-            and source.type != OPAQUE
-        ):
-            return False
-        return source.dtype.is_integer and (self._depth > 0 or self._has_sizes_from_data)
+        is_integer = isinstance(source, Value) and source.type != OPAQUE and source.dtype.is_integer
+        is_symbolic = isinstance(node.meta.get("val"), torch.SymInt)
+        return is_integer and is_symbolic and (self._depth > 0 or self._has_sizes_from_data)
 
     @cached_property
     def _has_sizes_from_data(self) -> bool:
         examples = tree_leaves([x.meta.get("val") for x in self._module.graph.nodes])
         return any(hint_of(size) is None for x in examples if isinstance(x, torch.Tensor) for size in x.shape)
-
-    def _read(self, count: Value, example: torch.SymInt) -> Any:
-        if self._symbols.is_known(example):  # tracing has found what it must be
-            self._require(count.eq(size := self._symbols.size(example)))
-            return size
-        op = control.ReadSize(self._symbols.new_read(example))
-        self._add_effect(Value(op, [build.reshape(count, ())], OPAQUE.dtype, OPAQUE.shape))
-        return op.size
-
-    def _require(self, condition: Value) -> None:
-        self._add_effect(elementwise(Scalar.REQUIRE, condition))
-
-    def _add_effect(self, value: Value) -> None:
-        attribute(value, self._origin or Origin("size"))
-        self.effects.append(value)
 
     def _symbolic(self, number: Any) -> Any:
         with suppress(UnsupportedError):
@@ -198,19 +174,6 @@ class Translator:
             if isinstance(number, torch.SymFloat):
                 return self._symbols.scalar(number)
         return ON_HOST_ONLY
-
-    def _assumes(self, condition: Any) -> bool:
-        """A condition on the inputs' sizes is checked before a call, and one on others in its course."""
-        example = condition.meta["val"] if isinstance(condition, Node) else condition
-        if example is True or bounds_a_masked_select(condition):
-            return True
-        if not (isinstance(example, torch.SymBool) and self._symbols.is_known(example)):
-            return False
-        if self._symbols.depends_on_data(example):
-            self._require(self._symbols.truth(example))
-        else:
-            self._symbols.assume(example)
-        return True
 
     def _operand(self, source: Node, takes_functions: bool) -> Any:
         given, example = self.known[source], source.meta.get("val")
@@ -227,10 +190,8 @@ class Translator:
         operands = {x: self._operand(x, is_control) for x in node.all_input_nodes}
         several = isinstance(example, tuple | list)
         examples = list(example) if isinstance(example, tuple | list) else [example]
-        if is_control or own_decomposition(node) or node.target is aten.slice.Tensor:
-            is_open = not all(map(self._has_known_size, examples))
-        else:
-            is_open = False
+        finds_sizes = is_control or own_decomposition(node) or node.target is aten.slice.Tensor
+        is_open = finds_sizes and not all(map(self._has_known_size, examples))
         types = [None if x is None or is_open else self.type_of(x) for x in examples]
         is_empty = bool(types) and all(type is not None and 0 in type.shape for type in types)
         # Only an operator that is understood is skipped: tracing gets some others' types wrong.
@@ -260,29 +221,12 @@ class Translator:
         )
 
     def _as_traced(self, result: Any, example: Any) -> Any:
-        """With the type that tracing gave. If that has a size from the data, the result shows what it is."""
         if isinstance(example, torch.SymInt):
-            return self._read(result, example)
+            return self._conforming.size(result, example)
         if not isinstance(example, torch.Tensor):
             return result if example is None else example
-        for number, size in zip(example.shape, () if result is None else result.shape, strict=False):
-            self._symbols.learn(number, size)
-        type = self.type_of(example)
-        for traced, size in zip(
-            type.shape, () if result is None or 0 in type.shape else result.shape, strict=False
-        ):
-            if traced != size and _is_from_data(traced - size):
-                self._require(as_value(traced - size, DType.INT32).eq(0))
-        if not isinstance(type, ComplexType):
-            return _conformed(result, type)
-        parts = [_conformed(x, type) for x in ((None, None) if result is None else result.parts)]
-        return (
-            None
-            if parts[0] is None
-            else result
-            if result and tuple(parts) == (result.real, result.imag)
-            else Complex(*parts)
-        )
+        self._conforming.learn_sizes(result, example)
+        return self._conforming.tensor(result, self.type_of(example))
 
     def _apply(self, node: Node, operands: dict[Node, Any], types: Sequence[TensorType | None]) -> Any:
         args, kwargs = map_arg((node.args, dict(node.kwargs)), operands.__getitem__)
@@ -291,7 +235,8 @@ class Translator:
         if translation := _control_flow_of(node):
             step, results = translation(partial(self._function, node), *args)
             verify_values([step])
-            self._add_effect(step)
+            attribute(step, self._origin_of(node))
+            self.effects.append(step)
             return results
         if node.target in (table := _table_for(node)) and own_decomposition(node) is None:
             return table[node.target](args, dict(kwargs), types)
@@ -314,7 +259,7 @@ class Translator:
     def _inlined(self, arguments: Sequence[Any]) -> list[Any]:
         for node, given in zip(self._module.graph.find_nodes(op="placeholder"), arguments, strict=True):
             is_read = isinstance(node.meta.get("val"), torch.SymInt) and isinstance(given, Value)
-            self.known[node] = self._read(given, node.meta["val"]) if is_read else given
+            self.known[node] = self._conforming.size(given, node.meta["val"]) if is_read else given
         self.run()
         return [self._operand(node, True) if isinstance(node, Node) else x for node, x in self.results()]
 
@@ -349,6 +294,10 @@ def _table_for(node: Node) -> Any:
     return COMPLEX_TRANSLATIONS if is_complex else TRANSLATIONS
 
 
+def _keeps_precision(node: Node) -> bool:
+    return bool((translation := _table_for(node).get(node.target)) and translation.keeps_precision)
+
+
 def _control_flow_of(node: Node) -> Any:
     return CONTROL_FLOW.get(node.target.name()) if isinstance(node.target, HigherOrderOperator) else None
 
@@ -356,19 +305,3 @@ def _control_flow_of(node: Node) -> Any:
 def _values_in(result: Any) -> list[Value]:
     parts = (y for x in tree_leaves(result) for y in ((x.real, x.imag) if isinstance(x, Complex) else (x,)))
     return [x for x in parts if isinstance(x, Value)]
-
-
-def _is_from_data(size: Any) -> bool:
-    return any(leaf.name.startswith(control.READ_PREFIX) for leaf in leaves(size))
-
-
-def _conformed(value: Value | None, type: TensorType) -> Value | None:
-    """`value` with the type that PyTorch gives this result, and its shape in PyTorch's terms."""
-    if 0 in type.shape:
-        return fill(0, type.dtype, type.shape)
-    if value is None:
-        return None
-    if value.shape != type.shape:
-        assert list(map(hint, value.shape)) == list(map(hint, type.shape)), f"made {value.type}, not {type}"
-        value = Value(ops.View(axes(type.shape)), [value], value.dtype, type.shape)
-    return value.to(type.dtype)

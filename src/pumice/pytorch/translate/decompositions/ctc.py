@@ -34,6 +34,17 @@ def ctc_loss(log_probs: Tensor, targets: Tensor, times: Any, lengths: Any, blank
 
 
 @decomposes("aten._ctc_loss_backward.default", "aten._ctc_loss_backward.Tensor", eager=True)
-def ctc_loss_backward(gradient: Tensor, *args: Any) -> Any:
-    *given, loss, alpha, blank, zero_infinity = (*args, False)[:8]
-    return own.ctc_loss_backward(*_operands(*given), blank, gradient, loss, alpha, zero_infinity)
+def ctc_loss_backward(
+    gradient: Tensor,
+    log_probs: Tensor,
+    targets: Tensor,
+    times: Any,
+    lengths: Any,
+    loss: Tensor,
+    alpha: Tensor,
+    blank: int,
+    zero_infinity: bool = False,
+) -> Any:
+    return own.ctc_loss_backward(
+        *_operands(log_probs, targets, times, lengths), blank, gradient, loss, alpha, zero_infinity
+    )

@@ -67,7 +67,7 @@ def _with_full_rank(a: Tensor, b: Tensor) -> Tensor:
     is_tall = a.shape[-2] >= a.shape[-1]
     q, r = linalg.qr(a if is_tall else a.mT)
     if (r.diagonal(0, -2, -1) == 0).any():
-        raise linalg.LinAlgError("torch.linalg.lstsq: the input matrix does not have full rank")
+        raise linalg.LinAlgError("torch.linalg.lstsq: the input matrix does not have full rank")  # type: ignore[attr-defined]
     x: Tensor = (
         linalg.solve_triangular(r, q.mT @ b, upper=True)
         if is_tall

@@ -36,7 +36,7 @@ def fitted(function: Reference, x: Value, low: float, high: float, degree: int) 
         with without_dispatch_modes():
             return np.array(function(torch.from_numpy(nodes)).tolist())
 
-    first, *others, last = Chebyshev.interpolate(sample, degree, domain=[low, high]).coef.tolist()
+    first, *others, last = map(float, Chebyshev.interpolate(sample, degree, domain=[low, high]).coef)
     twice = (single(x) - (low + high) / 2) * (4 / (high - low))
     near, far = twice * last + others.pop(), last
     for coefficient in reversed(others):

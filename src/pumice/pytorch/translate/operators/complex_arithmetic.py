@@ -10,13 +10,13 @@ from pumice.ir import DType, TensorType, Value, where
 from pumice.pytorch.translate.complex_numbers import Complex
 from pumice.pytorch.translate.operators import arithmetic as real
 from pumice.pytorch.translate.operators.special import atan2, copy_sign, cosh, hypot, sinh
-from pumice.pytorch.translate.registry import aten, translates_complex
+from pumice.pytorch.translate.registry import F, aten, translates_complex
 
 
-def _promoting(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def _promoting(*operators: Any) -> Callable[[F], F]:
     """Registers a function whose arguments arrive as complex tensors of the result's precision."""
 
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+    def register(function: F) -> F:
         def translation(*args: Any, out: TensorType, **named: Any) -> Any:
             if named.pop("rounding_mode", None):
                 raise UnsupportedError("complex quotients cannot be rounded")
@@ -87,6 +87,9 @@ def sqrt(z: Complex) -> Complex:
     larger = real.sqrt(hypot(z.real, z.imag) * 0.5 + abs(z.real) * 0.5)
     smaller = where(larger.eq(0), 0, where(abs(z.imag).eq(math.inf), math.inf, abs(z.imag) * 0.5 / larger))
     return Complex(where(z.real < 0, smaller, larger), copy_sign(where(z.real < 0, larger, smaller), z.imag))
+
+
+_promoting(aten.rsqrt.default)(lambda z: reciprocal(sqrt(z)))
 
 
 def _power(base: Any, exponent: Any, *, out: TensorType) -> Complex:

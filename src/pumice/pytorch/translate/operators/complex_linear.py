@@ -18,11 +18,11 @@ _LINEAR = {
         split_with_sizes.default flip.default repeat.default diagonal.default unfold.default cat.default
         gather.default index_select.default index.Tensor embedding.default scalar_tensor.default neg.default
         sum.default sum.dim_IntList mean.default mean.dim cumsum.default empty_like.default
-        _neg_view.default""",
+        _neg_view.default _unsafe_index.Tensor take.default""",
     (1,): "full.default full_like.default fill.Scalar",
     (0, 1): "slice_scatter.default select_scatter.default diagonal_scatter.default",
-    (0, 2): "constant_pad_nd.default index_put.default masked_scatter.default",
-    (0, 3): "scatter_add.default index_copy.default index_add.default",
+    (0, 2): "constant_pad_nd.default index_put.default _unsafe_index_put.default masked_scatter.default",
+    (0, 3): "scatter_add.default index_copy.default index_add.default index_fill.int_Scalar",
     (1, 2): "where.self",
 }
 """By the positions of the arguments in which they are linear."""

@@ -28,14 +28,18 @@ def _listed_pairs(count: Size) -> tuple[Value, Value]:
 
 
 @translates(aten._cdist_backward.default, promote=True)
-def distances_backward(gradient: Value, a: Value, b: Value, p: float, found: Value) -> Value:
+def distances_backward(
+    gradient: Value, a: Value, b: Value, p: float, found: Value, *, out: TensorType
+) -> Value:
     gaps = build.unsqueeze(a, a.rank - 1) - build.unsqueeze(b, b.rank - 2)
     gradient, found = (build.unsqueeze(x, x.rank) for x in (gradient, found))
     if p in (0, math.inf):
         slopes = where(abs(gaps).eq(found) & (p > 0), sign(gaps), 0)
     else:
         slopes = where(gaps.eq(0) | found.eq(0), 0, sign(gaps) * power(abs(gaps) / found, p - 1))
-    return build.squeeze(build.reduce(Scalar.ADD, slopes * gradient, [gaps.rank - 2]), [gaps.rank - 2])
+    kept = (1,) * (gaps.rank - 1 - len(out.shape)) + out.shape[:-1]  # tracing may want a batch summed up
+    summed = [gaps.rank - 2, *(axis for axis, size in enumerate(kept) if size == 1)]
+    return build.reshape(build.reduce(Scalar.ADD, slopes * gradient, summed), out.shape)
 
 
 @translates(aten._pdist_backward.default, promote=True)
@@ -44,7 +48,7 @@ def pairwise_distances_backward(gradient: Value, x: Value, p: float, found: Valu
         return fill(0, x.dtype, x.shape)
     places, _ = _listed_pairs(x.shape[0])
     gradient, found = (build.gather(listed, [places], places.shape) for listed in (gradient, found))
-    return distances_backward(gradient, x, x, p, found)
+    return distances_backward(gradient, x, x, p, found, out=x.type)
 
 
 def norm(gaps: Value, p: float) -> Value:

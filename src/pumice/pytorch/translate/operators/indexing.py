@@ -40,6 +40,11 @@ def index_select(x: Value, dim: int, positions: Value, *, out: TensorType) -> Va
     return build.reshape(build.gather(x, sources, shape), out.shape)
 
 
+@translates(aten.take.default)
+def take(x: Value, positions: Value) -> Value:
+    return build.gather(build.reshape(x, [x.numel]), [positions], positions.shape, wraps=True)
+
+
 @translates(aten.index.Tensor, aten._unsafe_index.Tensor)
 def index(x: Value, indices: Sequence[Value | None]) -> Value:
     return build.gather(x, *advanced_sources(x, indices), wraps=True)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from pumice.ir import Operand, Size, TensorType, Value, build
-from pumice.ir.control import READ_PREFIX
+from pumice.ir.control import is_read
 from pumice.ir.indexing import axes
 from pumice.ir.size_classes import likely_at_most
-from pumice.ir.symbolic import at_most, ceil_div, leaves, maximum, minimum
+from pumice.ir.symbolic import at_most, ceil_div, maximum, minimum
 from pumice.pytorch.translate.registry import aten, axis_of, translates
 
 
@@ -58,7 +58,7 @@ def slice_(
 
 def _from_the_start(position: Size, size: Size) -> Size:
     """Tracing has guarded the sign of a position, unless that is read from the data."""
-    if any(leaf.name.startswith(READ_PREFIX) for leaf in leaves(position)):
+    if is_read(position):
         return position + size * minimum(maximum(-position, 0), 1)
     return position + size if likely_at_most(position, -1) else position
 
