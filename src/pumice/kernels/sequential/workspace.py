@@ -72,7 +72,9 @@ class OwnedRows(Workspace):
         k.barrier()
 
     def combined(self, parts: Sequence[Register], combine: Any = Register.__add__) -> list[Register]:
-        return all_reduce(self._k, parts, combine, self._threads)
+        """All threads get the very same bits, and so decide alike. A contracted product would break that."""
+        with self._k.exact():
+            return all_reduce(self._k, parts, combine, self._threads)
 
 
 class ByRows(FixedAlgorithm[Primitive]):

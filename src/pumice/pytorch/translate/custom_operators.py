@@ -27,7 +27,7 @@ def body_of(operator: Any) -> Callable[..., Any] | None:
 
     def traced(*args: Any, **kwargs: Any) -> Any:
         try:
-            with without_new_guards((args, kwargs)), _OnlyArguments():
+            with without_new_guards((args, kwargs)), _OnlyArguments():  # type: ignore[no-untyped-call]
                 return body(*args, **kwargs)
         except UnsupportedError:
             raise

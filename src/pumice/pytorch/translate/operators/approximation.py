@@ -8,7 +8,7 @@ import torch
 from numpy.polynomial import Chebyshev
 
 from pumice.errors import UnsupportedError
-from pumice.ir import Array, DType, Value
+from pumice.ir import Array, DType, Value, as_value
 from pumice.pytorch.compat.dispatcher import without_dispatch_modes
 from pumice.pytorch.translate.registry import translates
 
@@ -38,7 +38,7 @@ def fitted(function: Reference, x: Value, low: float, high: float, degree: int) 
 
     first, *others, last = map(float, Chebyshev.interpolate(sample, degree, domain=[low, high]).coef)
     twice = (single(x) - (low + high) / 2) * (4 / (high - low))
-    near, far = twice * last + others.pop(), last
+    near, far = twice * last + others.pop(), as_value(last, x.dtype)
     for coefficient in reversed(others):
         near, far = twice * near - far + coefficient, near
     return twice * 0.5 * near - far + first
