@@ -32,7 +32,8 @@ Integers must match exactly; floats to 1e-4 (float32), 1e-7 (float64), 4e-3 (flo
 the element or of the result's mean size. A half result may instead match eager's float32 one (float64 for a
 remainder, where float32 gives NaN if the quotient overflows). `topk`, `kthvalue`, `median` and `mode` may
 point at any of equal elements, and a sort may be stable where it need not be. The vectors of `svd` and `eigh`
-must be orthonormal, and reconstruct the matrix.
+must be orthonormal, and reconstruct the matrix. A gradient may instead be up to four times as far from
+float64's as eager's own is.
 """
 
 

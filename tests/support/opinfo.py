@@ -29,6 +29,8 @@ REMAINDERS = ("fmod", "remainder", "__rmod__")
 """PyTorch's float32 kernels give NaN where the quotient overflows."""
 SIGNS_OPEN = ("svd", "linalg.svd", "linalg.eigh")
 """Their vectors are judged by what they reconstruct, and by being orthonormal."""
+ON_HOST = ("tensor_split",)
+"""On any device, PyTorch wants their other arguments on the CPU."""
 _PAGE = (Path(__file__).parents[2] / "docs" / "operators.md").read_text()
 ON_GPU = set(re.findall(r"`([\w.-]+)`", _PAGE[_PAGE.index("## On the GPU") :]))
 """Compiled, and also on "vk"."""
@@ -92,7 +94,10 @@ class Gradients(Calls):
                 x for x in pytree.tree_leaves(super().forward(*tensors)) if getattr(x, "requires_grad", False)
             ]
         draws = torch.Generator().manual_seed(0)
-        seeds = [torch.randn(x.shape, dtype=x.dtype, generator=draws).to(x.device) for x in results]
+        seeds = [
+            torch.randn(x.shape, dtype=torch.complex64 if x.is_complex() else None, generator=draws).to(x)
+            for x in results
+        ]
         sources = [x for x in tensors if x.requires_grad]
         return torch.autograd.grad(results, sources, seeds, allow_unused=True) if results else ()
 
@@ -291,7 +296,7 @@ def _has_sparse(entry, sample):
 
 def _wrong_on_vk(entry, sample, has_gradients):
     def on_vk(model):
-        given = [x.to("vk") if x.dim() or entry.name != "tensor_split" else x for x in model.inputs()]
+        given = [x if at and entry.name in ON_HOST else x.to("vk") for at, x in enumerate(model.inputs())]
         model.leaves = [
             "vk" if isinstance(x, str | torch.device) and str(x) == "cpu" else x for x in model.leaves
         ]
@@ -303,8 +308,20 @@ def _wrong_on_vk(entry, sample, has_gradients):
         expected = (model := Gradients(entry, [sample]))(*model.inputs())
     except RuntimeError:  # PyTorch has no derivative for this sample
         return None
-    wrong = _difference(entry, None, on_vk(model)[0], expected, expected)
-    return wrong and f"{wrong} in the gradients of {sample.summary()}"
+    wrong = _difference(entry, None, found := on_vk(model)[0], expected, expected)
+    if not wrong or _is_as_accurate(Gradients(entry, [sample]), found, expected):
+        return None
+    return f"{wrong} in the gradients of {sample.summary()}"
+
+
+def _is_as_accurate(model, found, eager):
+    """Where eager's own gradients are far from float64's, ours may be up to four times as far."""
+    exact = model(*(x.double() if x.dtype is torch.float32 else x for x in model.inputs()))
+    compared = [x for x in zip(found, eager, exact, strict=True) if x[1] is not None and x[1].numel()]
+    return all(
+        ours.shape == x.shape and (ours - x).abs().max() <= 4 * (theirs - x).abs().max()
+        for ours, theirs, x in compared
+    )
 
 
 _SHARES = {
