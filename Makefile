@@ -7,7 +7,10 @@ PYTEST := $(BIN)/python -m pytest $(PARALLEL)
 OWN_TARGETS := --ignore tests/drivers --ignore tests/vendors --ignore tests/windows
 KERNEL_TESTS := tests/kernels -k "not every_config"
 LOWEST := .cache/lowest
-LOWEST_TESTS := tests/archive tests/cli tests/project/test_ray_example.py tests/pytorch/capture tests/pytorch/dynamo \
+LOWEST_TESTS := -k "not (leave_its_tensors or decoded_where or share_the_keys)" \
+	tests/pytorch/device/test_training_operators.py::test_autograd_finds_the_factors_that_it_expects \
+	tests/execution/test_control_flow.py tests/execution/test_sizes_from_data.py \
+	tests/archive tests/cli tests/project/test_ray_example.py tests/pytorch/capture tests/pytorch/dynamo \
 	tests/pytorch/test_threads.py $(patsubst %,tests/pytorch/device/test_%.py,device accelerator backward_errors layouts plans selecting) \
 	tests/llm/test_chat.py tests/llm/test_generating.py tests/llm/test_settings.py \
 	$(patsubst %,tests/llm/server/test_%.py,api tools safety) tests/llm/test_gguf_architectures.py tests/llm/test_checkpoints.py::test_recipes_give_what_transformers_loads \

@@ -2,6 +2,7 @@
 
 import ipaddress
 import logging
+import os
 import signal
 import socket
 import sys
@@ -21,7 +22,7 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     api_key: Annotated[
-        str | None, typer.Option(envvar="PUMICE_API_KEY", help="What clients must send as their key.")
+        str | None, typer.Option(help="What clients must send as their key. By default PUMICE_API_KEY.")
     ] = None,
     allow_origin: Annotated[
         list[str] | None, typer.Option(help="Let web pages of this origin call the server. Can be repeated.")
@@ -52,6 +53,8 @@ def serve(
         import uvicorn
     except ModuleNotFoundError as error:
         raise missing_extra(error) from error
+    if api_key is None:  # typer 0.26.0 passes over an option's `envvar`, which would leave the server open
+        api_key = os.environ.get("PUMICE_API_KEY")
     placement = {"device": device or None, "memory_limit": memory_limit, "offload": offload}
     load = loader(model, max_length, precision, quantize, kv_cache, **placement)
     with _listening(host, port) as listener:  # first, so that a port in use shows before the wait

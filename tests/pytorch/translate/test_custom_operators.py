@@ -33,8 +33,9 @@ def test_it_fuses_with_its_neighbours():
     ],
 )
 def test_what_tracing_would_freeze_stays_on_the_cpu(body, reason):
-    model = operator_of(body)
+    model, is_dynamic = operator_of(body), "dynamic" in reason
+    shapes = ({0: torch.export.Dim("n")},) if is_dynamic else None
     with pytest.warns(UserWarning, match=reason):
-        program = pumice.compile(model, (torch.randn(2, 3),), dynamic_shapes=({0: torch.export.Dim("n")},))
+        program = pumice.compile(model, (torch.randn(2, 3),), dynamic_shapes=shapes)
     OUTSIDE.add_(1)
-    assert_same(program(x := torch.randn(5, 3)), model(x))
+    assert_same(program(x := torch.randn(5 if is_dynamic else 2, 3)), model(x))
