@@ -8,6 +8,10 @@ import pumice
 from pumice.vulkan.binding import vk
 
 
+def has_a_short_request(engine):
+    return any(len(x.params.uniforms) < 500 for x in (*engine._arrived, *engine.scheduler.waiting))
+
+
 @pytest.mark.slow
 def test_requests_in_flight_get_an_error_and_the_next_is_served(driver, tmp_path):
     pumice.CausalLM(serving.model(), 512).save(path := tmp_path / "lm.pumice", serving.tokenizer())
@@ -15,10 +19,11 @@ def test_requests_in_flight_get_an_error_and_the_next_is_served(driver, tmp_path
     with serving.serving(pumice.openai_app(lambda: pumice.load(path), "tiny", max_sequences=1)) as client:
         expected = client.complete("stone").choices
         next(running := client.complete("stone", n=9, stream=True, **long))
-        waiting = client.send("/v1/completions", {"prompt": "stone"})
-        serving.until(lambda: client.metrics()["sequences_waiting"] == 9)
-        path.rename(away := tmp_path / "away")
-        driver.hooks["vkQueueSubmit"] = lambda *_: vk.VK_ERROR_DEVICE_LOST
+        with serving.paused(client):
+            waiting = client.send("/v1/completions", {"prompt": "stone"})
+            serving.until(lambda: has_a_short_request(client.app.state.service.backend.engine))
+            path.rename(away := tmp_path / "away")
+            driver.hooks["vkQueueSubmit"] = lambda *_: vk.VK_ERROR_DEVICE_LOST
         with pytest.raises(openai.APIError, match="was lost"):
             list(running)
         assert waiting.getresponse().status == 500

@@ -17,6 +17,8 @@ def example(name):
 @contextmanager
 def local_cluster(monkeypatch, gpus=0):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    if gpus:  # the tests of "vk" hide them all, and Ray would refuse to count one
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     ray.init(
         "local",
         num_cpus=4,
