@@ -7,7 +7,7 @@ PYTEST := $(BIN)/python -m pytest $(PARALLEL)
 OWN_TARGETS := --ignore tests/drivers --ignore tests/vendors --ignore tests/windows
 KERNEL_TESTS := tests/kernels -k "not every_config"
 LOWEST := .cache/lowest
-LOWEST_TESTS := -k "not (leave_its_tensors or decoded_where or share_the_keys)" \
+LOWEST_TESTS := -k "not slow or fake_strides or local_cluster or the_command or the_factors or training_script" \
 	tests/pytorch/device/test_training_operators.py::test_autograd_finds_the_factors_that_it_expects \
 	tests/execution/test_control_flow.py tests/execution/test_sizes_from_data.py \
 	tests/archive tests/cli tests/project/test_ray_example.py tests/pytorch/capture tests/pytorch/dynamo \

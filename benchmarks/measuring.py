@@ -19,7 +19,8 @@ def median_ms(call: Call) -> float:
     while time.perf_counter() < start + _WARM_UP_SECONDS:
         call()
     times: list[float] = []
-    while len(times) < _LEAST_CALLS or sum(times) < _TIMED_SECONDS:
+    end = time.perf_counter() + _TIMED_SECONDS
+    while len(times) < _LEAST_CALLS or time.perf_counter() < end:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)

@@ -13,6 +13,7 @@ def well_conditioned(*shape):
     return q * torch.linspace(1, 3, shape[-1])
 
 
+@pytest.mark.slow
 def test_solving_within_one_panel_and_across_three():
     def model(a, b):
         lower = linalg.cholesky(a @ a.mT)
@@ -27,6 +28,7 @@ def test_solving_within_one_panel_and_across_three():
     )
 
 
+@pytest.mark.slow
 def test_factors_are_lapacks_own():
     """The tall one has several rows for each thread, and a column of zeros."""
     tall = torch.randn(2, 300, 7) * torch.tensor([1, 1e20, 0, 1e-20, 1, 1, 1])
