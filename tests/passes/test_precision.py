@@ -81,3 +81,7 @@ def test_embeddings_and_experts_are_stored_in_half():
 
     program = check(model, torch.randint(64, (2, 5)), torch.tensor([3, 1]), precision="fp16", atol=2e-2)
     assert program.report.weight_bytes == 2 * (words.weight.numel() + experts.numel())
+
+
+def test_a_comparison_with_one_operand():
+    check(lambda x: (x.signbit(), x // -3), torch.randn(5), precision="fp16")

@@ -150,7 +150,7 @@ def _behind_scaling(value: Value) -> Value:
 
 def _is_overflow_test(value: Value) -> bool:
     is_comparison = isinstance(value.op, ops.Elementwise) and value.op.function in COMPARISONS
-    return is_comparison and number_in(value.operands[1]) == math.inf
+    return is_comparison and number_in(value.operands[-1]) == math.inf
 
 
 def _is_embedding(value: Value) -> bool:
