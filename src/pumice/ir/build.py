@@ -43,6 +43,17 @@ def permute(x: Value, order: Sequence[int]) -> Value:
     return view(x, shape, tuple(axes(shape)[list(order).index(axis)] for axis in range(x.rank)))
 
 
+def permute_leading(x: Value, order: Sequence[int]) -> Value:
+    """The axes that `order` leaves out, such as that of a complex number's parts, stay last."""
+    return permute(x, [*order, *range(len(order), x.rank)])
+
+
+def flip(x: Value, flipped: Iterable[int]) -> Value:
+    for axis in flipped:
+        x = narrow(x, axis, x.shape[axis] - 1, x.shape[axis], step=-1)
+    return x
+
+
 def transpose(x: Value) -> Value:
     """Swap the last two axes."""
     return permute(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])

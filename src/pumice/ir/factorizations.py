@@ -189,9 +189,7 @@ def _counting(like: Value) -> Value:
 
 
 def _reversed(x: Value, *from_the_end: int) -> Value:
-    for axis in (x.rank - back for back in from_the_end):
-        x = build.narrow(x, axis, x.shape[axis] - 1, x.shape[axis], step=-1)
-    return x
+    return build.flip(x, [x.rank - back for back in from_the_end])
 
 
 def _stacked(parts: Sequence[Value]) -> Value:

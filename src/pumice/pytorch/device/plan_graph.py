@@ -41,7 +41,7 @@ class StridedOperand:
         """The output that writes `value` into this tensor."""
         value = build.reshape(value, self.view.shape)
         if (directly and self._layout.is_dense) or 0 in self.shape:
-            return laid_out(value, self._layout.order)
+            return build.permute_leading(value, self._layout.order)
         # Each call brings this state's memory, so the weight only names it, and may have a symbolic length.
         weight = Weight(
             "target", LazyWeight(value.dtype.numpy, cast(Any, self.memory.shape), lambda: iter(()))
@@ -50,11 +50,6 @@ class StridedOperand:
         positions = Value(ops.Iota(self._position), [], DType.INT32, value.shape)
         new = build.scatter(state, [positions], value if directly else build.copy(value), distinct=True)
         return Value(ops.Assign(weight), [new], new.dtype, new.shape)
-
-
-def laid_out(value: Value, order: Sequence[int]) -> Value:
-    """The parts of complex numbers stay last."""
-    return build.permute(value, [*order, *range(len(order), value.rank)])
 
 
 def passed_numbers(form: Form, seeded: bool) -> tuple[list[Value], int]:

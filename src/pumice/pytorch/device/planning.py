@@ -18,7 +18,7 @@ from pumice.lowering.dtypes import supported_dtypes
 from pumice.passes.specialize import specialize
 from pumice.pytorch.device import memory
 from pumice.pytorch.device.layouts import Extent
-from pumice.pytorch.device.plan_graph import StridedOperand, laid_out, lower_directly, passed_numbers
+from pumice.pytorch.device.plan_graph import StridedOperand, lower_directly, passed_numbers
 from pumice.pytorch.device.plan_sizes import symbols_for
 from pumice.pytorch.device.plans import Plan, RefusedCallError, hold
 from pumice.pytorch.device.signatures import ELEMENTS, Description, Form, Generality, Signature
@@ -102,7 +102,7 @@ def _lowered(trace: Trace, signature: Signature, variables: Sizes) -> Plan:
     typed: Iterator[Value] = (value.to(part_of(x.dtype)) for value, x in zip(values, results, strict=False))
     typed = map(build.computed, typed) if is_elementwise else typed
     outputs = [x.stored(next(typed), signature.writes_directly) for x in targets]
-    outputs += [laid_out(next(typed), x.order) for x in made]
+    outputs += [build.permute_leading(next(typed), x.order) for x in made]
     merges = not (targets and signature.writes_directly)
     graph = lower_directly([x.memory for x in operands], outputs, values[len(results) :], words, merges)
     return Plan(units, guards, graph, made, trace.structure, trace.seeded)

@@ -83,6 +83,5 @@ def _with_permuted_inputs(
 
 
 def _permuted(value: Value, order: Order) -> Value:
-    """The parts of complex numbers stay last."""
-    (view := build.permute(value, [*order, *range(len(order), value.rank)])).origin = value.origin
+    (view := build.permute_leading(value, order)).origin = value.origin
     return view

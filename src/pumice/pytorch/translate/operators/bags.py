@@ -6,6 +6,7 @@ from pumice.errors import UnsupportedError
 from pumice.ir import DType, Operand, Scalar, Size, TensorType, Value, as_value, build, fill, where
 from pumice.ir.symbolic import maximum
 from pumice.pytorch.translate.operators.distances import norm
+from pumice.pytorch.translate.operators.indexing import embedding
 from pumice.pytorch.translate.operators.ordering import search_sorted
 from pumice.pytorch.translate.registry import aten, translates
 
@@ -62,7 +63,7 @@ class _Bags:
 
 
 def _rows(table: Value, ids: Value) -> Value:
-    return build.gather(table, [build.unsqueeze(ids, 1), 1], (ids.numel, table.shape[1])).to(
+    return embedding(table, ids, out=TensorType(table.dtype, (*ids.shape, table.shape[1]))).to(
         table.dtype.arithmetic
     )
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from pumice.errors import UnsupportedError
 from pumice.ir import DType, Scalar, TensorType, Value, build, elementwise, fill, where
-from pumice.pytorch.translate.operators.arithmetic import clamp, exp, log, rounded, sqrt, tan
+from pumice.pytorch.translate.operators.arithmetic import clamp, exp, log, log1p, rounded, sqrt, tan
 from pumice.pytorch.translate.operators.random import DRAWS, Draw, exponentials, normal
 from pumice.pytorch.translate.operators.statistics import log_poisson
 from pumice.pytorch.translate.registry import aten
@@ -71,7 +71,7 @@ def _log_gamma_draws(draw: Draw, concentration: Value) -> Value:
     x, offset = normal(draw, tries, None), 8 << _FRACTION_BITS
     step = x / sqrt(d * 9)
     # d * (1 - v + log(v)) + x * x / 2, for v = (1 + step) ** 3, with the terms that cancel taken out.
-    rest = elementwise(Scalar.LOG1P, step) - step * (1 - step * (0.5 - step / 3))
+    rest = log1p(step) - step * (1 - step * (0.5 - step / 3))
     rest = where(abs(step) < 0.05, step * step * step * step * (step * (0.2 - step / 6) - 0.25), rest)
     is_accepted = (step > -1) & (-exponentials(draw, tries.shape) < rest * d * 3)
     fixed = (x * 2**_FRACTION_BITS).to(DType.INT64) + offset
@@ -80,7 +80,7 @@ def _log_gamma_draws(draw: Draw, concentration: Value) -> Value:
     ) / 2**_FRACTION_BITS
     alpha, d = (build.squeeze(y, [y.rank - 1]) for y in (alpha, d))
     boost = where(alpha < 1, -exponentials(draw, alpha.shape) / alpha, 0)
-    return log(d) + elementwise(Scalar.LOG1P, x / sqrt(d * 9)) * 3 + boost
+    return log(d) + log1p(x / sqrt(d * 9)) * 3 + boost
 
 
 def _gamma(draw: Draw, out: TensorType, concentration: Value, _generator: None = None) -> Value:

@@ -82,9 +82,7 @@ def split(x: Value, sizes: Sequence[Size], dim: int = 0) -> list[Value]:
 
 @translates(aten.flip.default)
 def flip(x: Value, dims: Sequence[int]) -> Value:
-    for axis in (axis_of(x, dim) for dim in dims if x.rank):
-        x = build.narrow(x, axis, x.shape[axis] - 1, x.shape[axis], step=-1)
-    return x
+    return build.flip(x, [axis_of(x, dim) for dim in dims if x.rank])
 
 
 @translates(aten.repeat.default)
