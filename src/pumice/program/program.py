@@ -15,10 +15,10 @@ from pumice.execution.budget import DeviceBudget, DeviceChoice
 from pumice.execution.executable import Executable
 from pumice.execution.freeing import forget_frames
 from pumice.execution.host import host_array, is_torch_tensor, is_vk_tensor
-from pumice.ir import TensorType, ops
+from pumice.ir import Array, TensorType, ops
 from pumice.ir.control import ReadSize
 from pumice.ir.signature import Container, FixedLeaf, OutputLeaf, Signature, SizeLeaf, Tree
-from pumice.ir.symbolic import evaluate
+from pumice.ir.symbolic import Sizes, evaluate
 from pumice.ir.types import OPAQUE
 from pumice.program import files
 from pumice.program.arguments import Arguments, Kind, vk_interop
@@ -27,6 +27,7 @@ from pumice.program.profile import Profile, summarize
 from pumice.program.progress import show_progress
 from pumice.program.report import Report, report_of, with_weights_of
 from pumice.program.tensor import Tensor, tensor
+from pumice.runtime.compute_graph import Allocate
 from pumice.runtime.nodes import Timing
 from pumice.vulkan import Allocation
 
@@ -106,15 +107,21 @@ class Program(Compiled):
         entry = archive.Entry(self._main.graph, self._signature)
         return archive.Contents({archive.MAIN: entry}, self._executable.snapshot())
 
-    def _call(self, call: Arguments, kind: Kind) -> Any:
+    def _run(
+        self, inputs: Sequence[Array | Allocation], sizes: Sizes, on_device: bool, allocate: Allocate | None
+    ) -> list[Any]:
         earlier = sys.exception()
-        is_cached = kind is Kind.VK and vk_interop().device() is self._main.device
-        allocate = vk_interop().allocate if is_cached else None
         try:
-            outputs = self._main.run(call.inputs, call.sizes, kind >= Kind.VK, None, allocate)
+            return self._main.run(inputs, sizes, on_device, None, allocate)
         except DeviceError as error:
             forget_frames(error, earlier)
             raise
+
+    def _call(self, call: Arguments, kind: Kind) -> Any:
+        is_cached = kind is Kind.VK and vk_interop().device() is self._main.device
+        outputs = self._run(
+            call.inputs, call.sizes, kind >= Kind.VK, vk_interop().allocate if is_cached else None
+        )
         results: list[Any] = []
         sizes = (
             call.sizes | {name: outputs[at] for name, at in self._reads.items()}

@@ -1,5 +1,7 @@
 """Compiled gradients: what the backward pass keeps, and how it rounds."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ from support.oracle import assert_same, check, relative_error
 import pumice.eager  # noqa: F401
 from pumice.ir import DType
 from pumice.lowering import Lowering
+from pumice.program.program import Program
 from pumice.pytorch.device import interop, memory
 from pumice.pytorch.dynamo import aot
 
@@ -125,3 +128,29 @@ def test_a_graph_that_was_compiled_again_keeps_no_activations():
     compiled(x, "bb")
     assert held() - before < 256 * 256 * 4 / 2
     assert_same(compiled(x, "a").cpu(), first.cpu())
+
+
+def test_later_calls_skip_the_general_checks_unless_a_tensor_lies_otherwise(monkeypatch):
+    general, call = [], Program._call
+    monkeypatch.setattr(Program, "_call", lambda *given: general.append(1) or call(*given))
+
+    def function(x, a, b):
+        return (x.permute(1, 0) + a * 2 + b * 2).sin()  # the last two gradients are one value
+
+    def results(run, device, start):
+        x, a, b = (y.to(device)[start:].view(shape).detach().requires_grad_() for y, shape in operands)
+        with torch.enable_grad():
+            y = run(x, a, b)
+        return y, *torch.autograd.grad(y, (x, a, b), torch.ones_like(y))
+
+    compiled, counts = torch.compile(function, backend="pumice", dynamic=False), []
+    for start in 0, 0, 1, 4:
+        operands = [(torch.randn(start + math.prod(shape)), shape) for shape in ((3, 4), (3,), (3,))]
+        found = results(compiled, "vk", start)
+        for got, want in zip(found, results(function, "cpu", start), strict=True):
+            assert_same(got.cpu(), want)
+            assert got.stride() == want.stride()
+        assert len({x.data_ptr() for x in found}) == len(found)
+        counts.append(len(general))
+        general.clear()
+    assert counts == [2, 0, 1, 0]

@@ -24,8 +24,11 @@ def memory_of(tensor: Tensor) -> tuple[Allocation, object]:
     """The tensor's elements, row-major, and an owner that must live until the work on them is queued."""
     if tensor.is_neg() or tensor.is_conj() or not tensor.is_contiguous() or tensor.data_ptr() % 16:
         tensor = tensor.detach().resolve_neg().resolve_conj().clone(memory_format=torch.contiguous_format)
-    start = int(tensor.storage_offset()) * tensor.itemsize
-    return memory.memory_of(tensor).part(start, tensor.nbytes), tensor
+    return dense_memory(tensor), tensor
+
+
+def dense_memory(tensor: Tensor) -> Allocation:
+    return memory.memory_of(tensor).part(int(tensor.storage_offset()) * tensor.itemsize, tensor.nbytes)
 
 
 @cache

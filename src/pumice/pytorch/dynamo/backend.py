@@ -24,6 +24,7 @@ from pumice.program.progress import show_progress
 from pumice.program.tensor import Tensor, tensor
 from pumice.pytorch.device import interop, memory, seeds
 from pumice.pytorch.dynamo.aot import SEED, Traced, compile_graph
+from pumice.pytorch.dynamo.direct_call import DirectCall
 from pumice.pytorch.dynamo.strides import Permuted
 from pumice.pytorch.fallback.host_calls import function_named
 from pumice.pytorch.tensors import to_array
@@ -93,6 +94,7 @@ class _Runner:
         self._frozen: dict[int, Stamp] | None = None
         self._program: Program | None = None
         self._permuted: Permuted | None = None
+        self._direct: DirectCall | None = None
         self._lock = threading.Lock()
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
@@ -103,8 +105,11 @@ class _Runner:
     def _run(self, args: Sequence[Any]) -> list[Any]:
         if any(device.has_failed for device in self._devices):  # the model still has its weights
             self._open_devices()
-            self._program = self._frozen = None
+            self._program = self._frozen = self._direct = None
+        if self._direct is not None and (repeated := self._direct(args)) is not None:
+            return repeated
         with self._lock:
+            is_first = self._program is None
             if self._traced.on_vk and self._permuted is None:
                 self._permute(args)
             if self._weights is None:
@@ -115,8 +120,7 @@ class _Runner:
                 with freeing_on_failure():
                     self._program = self._build(args, stamps)
             program, frozen = self._program, self._frozen
-        if self._permuted is not None:
-            args = self._permuted.arguments(args)
+        unpermuted, args = args, args if self._permuted is None else self._permuted.arguments(args)
         if frozen is not None:
             given = [_for_host(x) for at, x in enumerate(args) if at not in frozen]
         else:
@@ -127,7 +131,11 @@ class _Runner:
         call = Arguments(program._signature, self._device, given, {})
         with seeds.on_cpu() if self._seeds_cpu else nullcontext():
             results: list[Any] = program._call(call, Kind.VK if self._traced.on_vk else Kind.TORCH)
-        return results if self._permuted is None else self._permuted.results(results)
+        if self._permuted is not None:
+            results = self._permuted.results(results)
+            if is_first:
+                self._direct = DirectCall.like(program, unpermuted, given, results)
+        return results
 
     def _permute(self, args: Sequence[Any]) -> None:
         """Fits the graph to the strides of its first call."""
