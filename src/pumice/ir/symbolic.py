@@ -15,6 +15,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 Bounds: TypeAlias = tuple[float, float]
+_memoized = lru_cache(maxsize=1 << 13, typed=True)
+"""A kernel's unrolled code asks the same of its indices many times."""
 
 
 class Term:
@@ -121,9 +123,9 @@ class Expr(Term):
     """A sum of products of atoms, with at least one atom in it."""
 
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
-        named = sorted(("*".join(atom.key for atom in atoms), atoms) for atoms in terms)
-        self.terms = {atoms: terms[atoms] for _, atoms in named}
-        self.key = "+".join(f"{terms[atoms]}*{name}" for name, atoms in named)
+        named = sorted([("*".join([atom.key for atom in atoms]), atoms, x) for atoms, x in terms.items()])
+        self.terms = {atoms: coefficient for _, atoms, coefficient in named}
+        self.key = "+".join([f"{coefficient}*{name}" for name, _, coefficient in named])
 
     @cached_property
     def bounds(self) -> Bounds:  # type: ignore[override]
@@ -141,16 +143,10 @@ class Expr(Term):
         return frozenset(leaf for atoms in self.terms for atom in atoms for leaf in atom.leaves)
 
     def __add__(self, other: Size) -> Size:
-        return polynomial([*self.terms.items(), *terms(other).items()]) if other != 0 else self
+        return _add(self, other)
 
     def __mul__(self, other: Size) -> Size:
-        if other == 1:
-            return self
-        return polynomial(
-            (tuple(sorted(mine + theirs, key=lambda atom: atom.key)), a * b)
-            for mine, a in self.terms.items()
-            for theirs, b in terms(other).items()
-        )
+        return _multiply(self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -192,11 +188,12 @@ def symbol(name: str, low: int = 0, high: float = math.inf, hint: int = 1) -> Ex
     return expression(Symbol(name, low, high, hint))
 
 
-@lru_cache(maxsize=1 << 12, typed=True)
+@_memoized
 def variable(name: str, extent: Size) -> Size:
     return 0 if extent == 1 else expression(IndexVariable(name, extent))
 
 
+@_memoized
 def expression(atom: Atom) -> Expr:
     return Expr({(atom,): 1})
 
@@ -221,6 +218,7 @@ def leaves(size: Size) -> frozenset[Symbol | IndexVariable]:
     return size.leaves if isinstance(size, Expr) else frozenset()
 
 
+@_memoized
 def has_variables(size: Size) -> bool:
     return any(isinstance(leaf, IndexVariable) for leaf in leaves(size))
 
@@ -259,6 +257,7 @@ def maximum(left: Size, right: Size) -> Size:
     return -minimum(-left, -right)
 
 
+@_memoized
 def at_most(left: Size, right: Size) -> bool:
     """Whether `left <= right` can be proved, for every value of the symbols and variables."""
     return bounds(left - right)[1] <= 0 or bounds(_greatest(left - right))[1] <= 0
@@ -301,6 +300,7 @@ def hint(size: Size) -> int:
     return evaluate(size, {leaf.name: leaf.hint for leaf in leaves(size) if isinstance(leaf, Symbol)})
 
 
+@_memoized
 def recombine(size: Size) -> Size:
     """Undo splits: `(x // d) * d + x % d` becomes `x`, however deeply nested."""
     for atoms, coefficient in terms(size).items():
@@ -314,7 +314,23 @@ def recombine(size: Size) -> Size:
     return size
 
 
-@lru_cache(maxsize=1 << 14)
+@_memoized
+def _add(left: Expr, right: Size) -> Size:
+    return polynomial([*left.terms.items(), *terms(right).items()]) if right != 0 else left
+
+
+@_memoized
+def _multiply(left: Expr, right: Size) -> Size:
+    if isinstance(right, int):
+        return polynomial((atoms, coefficient * right) for atoms, coefficient in left.terms.items())
+    return polynomial(
+        (tuple(sorted(mine + theirs, key=lambda atom: atom.key)), a * b)
+        for mine, a in left.terms.items()
+        for theirs, b in terms(right).items()
+    )
+
+
+@_memoized
 def _divide(dividend: Size, divisor: Size) -> tuple[Size, Size]:
     """Quotient and remainder, for a positive divisor.
 
