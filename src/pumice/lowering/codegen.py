@@ -8,6 +8,7 @@ from functools import partial
 from itertools import count
 from typing import NamedTuple, Self
 
+from pumice.garbage import collector_paused
 from pumice.ir import Order, Size, Value, ops
 from pumice.ir.flops import flops
 from pumice.ir.symbolic import minimum
@@ -118,6 +119,7 @@ class Codegen:
             self.chosen[key] = built
         return as_node(self.chosen[key])
 
+    @collector_paused()
     def _build(
         self,
         kernel: FusedKernel,
