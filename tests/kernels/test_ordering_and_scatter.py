@@ -2,7 +2,9 @@ import math
 
 import pytest
 import torch
-from support.oracle import check
+from support.oracle import assert_same, check, compute_of
+
+import pumice
 
 
 @pytest.mark.parametrize("subgroups", [True, False])
@@ -19,6 +21,21 @@ def test_sorting_is_stable_and_puts_nan_last(length):
     x = torch.randint(0, 50, (2, length)).float()
     x[0, ::5] = torch.nan
     check(lambda x: (x.sort(stable=True), x.T.sort(dim=0, descending=True, stable=True), x.topk(3).values), x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int64])
+def test_top_k_of_a_long_row_is_the_beginning_of_a_stable_sort(dtype):
+    """Rows 1 and 2 leave fewer numbers than are asked for, and those lie in the last, ragged group."""
+    x = torch.randint(-300, 300, (4, 2053)).to(dtype)
+    least, greatest = (-torch.inf, torch.nan) if dtype.is_floating_point else (-(2**63), 2**63 - 1)
+    x[1, :-2], x[2, :-3], x[3, 100::900] = least, greatest, greatest
+    x[2, -1] = torch.inf if dtype.is_floating_point else greatest
+    program = pumice.compile(lambda x: (x.topk(5), x.T.topk(5, 0, largest=False)), (x,), fallback=False)
+    largest, smallest = program(x)
+    expected = [y[:, :5] for descending in (True, False) for y in x.sort(descending=descending, stable=True)]
+    assert_same([*largest, *(y.T for y in smallest)], expected, rtol=0, atol=0)
+    sorts = [node for node in compute_of(program).execute_nodes if node.label == "sort"]
+    assert max(node.writes[0].type.numel for node in sorts) == 4 * 5 * 32
 
 
 def test_the_last_of_several_writes_wins():

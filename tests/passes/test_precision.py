@@ -85,3 +85,11 @@ def test_embeddings_and_experts_are_stored_in_half():
 
 def test_a_comparison_with_one_operand():
     check(lambda x: (x.signbit(), x // -3), torch.randn(5), precision="fp16")
+
+
+def test_top_k_tells_apart_logits_that_half_would_not():
+    layer, x = torch.nn.Linear(8, 2100), torch.zeros(1, 8)
+    layer.bias.copy_(1 + torch.randperm(2100) * 2e-7)
+    program = pumice.compile(lambda x: ((y := layer(x)), y.topk(3).indices), (x,), precision="fp16")
+    logits, best = program(x)
+    assert best.tolist() == logits.topk(3).indices.tolist() == [layer.bias.topk(3).indices.tolist()]

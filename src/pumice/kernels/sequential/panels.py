@@ -1,10 +1,13 @@
 """LU and QR of narrow matrices, column by column, and forward substitution."""
 
-from pumice.ir import Value, ops
+from itertools import pairwise
+
+from pumice.ir import Scalar, Value, ops
 from pumice.ir.indexing import row_major, unflatten
 from pumice.ir.symbolic import ceil_div, hint
+from pumice.kernels.math import scalar
 from pumice.kernels.registry import FixedAlgorithm, Layouts, Problem, algorithm
-from pumice.kernels.sequential.workspace import ByRows, OwnedRows, Workspace
+from pumice.kernels.sequential.workspace import ByRows, OwnedRows
 from pumice.kernels.tensor_kernel import TensorKernel
 from pumice.spirv import Glsl, Register, Shared
 
@@ -27,11 +30,11 @@ class RightLookingLu(ByRows[ops.LuPanel]):
                 is_pivot, is_displaced = k.integer(row).eq(j), k.integer(row).eq(chosen)
                 first, pivot = is_displaced.select(displaced_row[j], a[row, step]), pivot_row[j]
                 factor = pivot.eq(0).select(first, a.divide(first, pivot))
-                with k.over(width + 1) as column:
-                    at = k.integer(column)
-                    old = is_displaced.select(displaced_row[at], a[row, column])
-                    new = ((at > j) & (at < width)).select(old - factor * pivot_row[at], old)
-                    a[row, column] = is_pivot.select(pivot_row[at], at.eq(j).select(factor, new))
+                for at, own in enumerate(a.row(row, width + 1)):
+                    other = pivot_row[k.u32(at)]
+                    old = is_displaced.select(displaced_row[k.u32(at)], own)
+                    new = (j < at).select(old - factor * other, old) if at < width else old
+                    a[row, at] = is_pivot.select(other, j.eq(at).select(factor, new))
                 with k.when(is_pivot):
                     a[row, width + 1] = chosen.to(type)
 
@@ -107,10 +110,15 @@ class ForwardSubstitution(FixedAlgorithm[ops.TriangularSolve]):
         count, order, columns = side.shape
         group, thread = k.launch(ceil_div(count * columns, _THREADS), _THREADS)
         inside, number = k.guard(group * _THREADS + thread, count * columns)
-        with k.when(inside), k.over(order) as row:
+        with k.when(inside):
             batch, column = unflatten(number, (count, columns))
-            x, rest = Workspace(k, problem.store, batch), k.variable(side((batch, row, column), 1)[0])
-            with k.over(order) as earlier, k.when(k.integer(earlier) < k.integer(row)):
-                rest.set(rest.get() - matrix((batch, row, earlier), 1)[0] * x[earlier, column])
-            is_unit = problem.op.unit_diagonal
-            x[row, column] = rest.get() if is_unit else x.divide(rest.get(), matrix((batch, row, row), 1)[0])
+            # The rows that are left move up at each step, so that a loop can keep them in registers.
+            rest = [k.variable(side((batch, row, column), 1)[0]) for row in range(hint(order))]
+            with k.over(order) as row:
+                x = rest[0].get()
+                if not problem.op.unit_diagonal:
+                    x = scalar.apply(Scalar.DIV, side.type.dtype, x, matrix((batch, row, row), 1)[0])
+                for below, (upper, lower) in enumerate(pairwise(rest), 1):
+                    factor = matrix((batch, k.clamp(row + below, order), row), 1)[0]
+                    upper.set(lower.get() - factor * x)
+                problem.store((batch, row, column), [x])

@@ -18,7 +18,7 @@ from pumice.kernels.registry import FixedAlgorithm, Layouts, Primitive, Problem
 from pumice.kernels.tensor_kernel import TensorKernel
 from pumice.spirv import Register, Shared, all_reduce
 
-_MOST_THREADS = 256
+_MOST_THREADS, _LOADS_IN_FLIGHT = 512, 8
 
 
 class Workspace:
@@ -34,6 +34,10 @@ class Workspace:
     def __setitem__(self, index: tuple[Size, Size], element: Register) -> None:
         self._result.target.store(self._position(index), [element])
 
+    def row(self, row: Size, length: int) -> list[Register]:
+        """Its beginning, loaded at once. A load that followed a store would wait for that."""
+        return [self[row, column] for column in range(length)]
+
     def _position(self, index: tuple[Size, Size]) -> Register:
         return self._k.integer(flatten((self.batch, *index), self._result.shape, self._result.order))
 
@@ -48,8 +52,11 @@ class OwnedRows(Workspace):
         batch, self._thread = k.launch(count, self._threads, subgroups=self._threads > 1)
         super().__init__(k, problem.store, batch)
         for row in self.own():
-            with k.over(self.width) as column:
-                self[row, column] = load((batch, row, column), 1)[0]
+            with k.over(ceil_div(self.width, _LOADS_IN_FLIGHT)) as part:
+                wanted = range(min(_LOADS_IN_FLIGHT, hint(self.width)))
+                columns = [k.clamp(part * _LOADS_IN_FLIGHT + at, self.width) for at in wanted]
+                for column, (x,) in zip(columns, [load((batch, row, at), 1) for at in columns], strict=True):
+                    self[row, column] = x
 
     def own(self, first: Register | None = None) -> Iterator[Size]:
         """For a `for` statement: this thread's rows, from the `first` on."""
@@ -64,11 +71,9 @@ class OwnedRows(Workspace):
         k = self._k
         k.barrier()
         for number, shared in rows:
-            with (
-                k.when((number % self._threads).eq(k.integer(self._thread))),
-                k.over(shared.length) as column,
-            ):
-                shared[k.integer(column)] = self[k.bind(number, self.height), column]
+            with k.when((number % self._threads).eq(k.integer(self._thread))):
+                for column, x in enumerate(self.row(k.bind(number, self.height), shared.length)):
+                    shared[k.u32(column)] = x
         k.barrier()
 
     def combined(self, parts: Sequence[Register], combine: Any = Register.__add__) -> list[Register]:

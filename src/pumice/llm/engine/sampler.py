@@ -8,6 +8,7 @@ import numpy as np
 
 from pumice.execution.entry_point import EntryPoint
 from pumice.ir import Array, DType, Graph, Scalar, Size, Value, build, elementwise, ops, where
+from pumice.ir.selection import first_in_order
 from pumice.ir.symbolic import Sizes, hint, symbol
 from pumice.llm import sampling
 from pumice.llm.engine.params import SamplingParams
@@ -125,7 +126,7 @@ def _scoring(logits: Value) -> Graph:
     chosen = _input("chosen", DType.INT32, rows, 1)
     shifted = logits - build.reduce(Scalar.MAX, logits, [1])
     total = elementwise(Scalar.LOG, build.reduce(Scalar.ADD, elementwise(Scalar.EXP, shifted), [1]))
-    best = build.narrow(build.sort(logits, 1, descending=True), 1, 0, min(MOST_LOGPROBS, hint(vocabulary)))
+    best = first_in_order(logits, 1, min(MOST_LOGPROBS, hint(vocabulary)), descending=True)
     own, theirs = (build.gather(shifted, [0, x], x.shape) - total for x in (chosen, best))
     return finished([own, best, theirs], chosen)
 

@@ -18,7 +18,7 @@ ELEMENTS = "elements"
 """The one variable with which an elementwise operator is traced."""
 _MOST_VARIABLES = 48
 """Tracing with more would take longer than tracing many fixed shapes."""
-_WINDOW_SETTINGS = frozenset(
+_FIXED_SETTINGS = frozenset(
     {"kernel_size", "stride", "padding", "output_padding", "dilation", "groups", "dim", "bins"}
 )
 _ATTENTION = (
@@ -200,7 +200,7 @@ class _Describer:
         return self._generality is Generality.ANY_SIZES and 2 <= number < 2**31
 
     def _is_size(self, formal: Any) -> bool:
-        is_typed_so = takes_symbolic_ints(formal) and formal.name not in _WINDOW_SETTINGS
+        is_typed_so = takes_symbolic_ints(formal) and formal.name not in _FIXED_SETTINGS
         return is_typed_so or self._schema.name == "aten::arange"
 
     def _operand(self, tensor: Tensor, formal: Any, first_in_list: int | None) -> Operand:

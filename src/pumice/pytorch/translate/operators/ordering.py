@@ -15,6 +15,7 @@ from pumice.ir import (
     fill,
     where,
 )
+from pumice.ir.selection import first_in_order
 from pumice.ir.size_classes import likely_at_most, surely_at_most
 from pumice.pytorch.translate.operators.comparisons import common_dtype
 from pumice.pytorch.translate.operators.indexing import at_least_1d
@@ -46,7 +47,7 @@ translates(aten.cummin.default)(partial(_running_extreme, Scalar.MIN))
 def _ranked(x: Value, dim: int, descending: bool, first: Size, count: Size, out: TensorType) -> list[Value]:
     """The elements from `first` on in sorted order, and where they stood."""
     line, axis = at_least_1d(x), axis_of(x, dim)
-    places = build.narrow(build.sort(line, axis, descending), axis, first, count)
+    places = build.narrow(first_in_order(line, axis, first + count, descending), axis, first, count)
     values = build.gather(line, build.along(line, axis, places), places.shape)
     return [build.reshape(values, out.shape), build.reshape(places, out.shape)]
 
@@ -58,14 +59,14 @@ def sort(
     return _ranked(x, dim, descending, 0, at_least_1d(x).shape[dim], out)
 
 
-@translates(aten.topk.default)
+@translates(aten.topk.default, keeps_precision=True)  # rounded candidates could come in another order
 def top(
     x: Value, k: Size, dim: int = -1, largest: bool = True, _sorted: bool = True, *, out: TensorType
 ) -> list[Value]:
     return _ranked(x, dim, largest, 0, k, out)
 
 
-@translates(aten.kthvalue.default)
+@translates(aten.kthvalue.default, keeps_precision=True)
 def kth_value(x: Value, k: Size, dim: int = -1, _keepdim: bool = False, *, out: TensorType) -> list[Value]:
     return _ranked(x, dim, False, k - 1, 1, out)
 
