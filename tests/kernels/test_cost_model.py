@@ -29,7 +29,7 @@ in_each_type = pytest.mark.parametrize("dtype", [DType.FLOAT16, DType.FLOAT32])
 
 
 def gemm(m, n, k, dtype=DType.FLOAT16, batch=1):
-    operand = GemmOperand(SimpleNamespace(type=SimpleNamespace(dtype=dtype)), None, True, k)
+    operand = GemmOperand(SimpleNamespace(type=SimpleNamespace(dtype=dtype), source=None), None, True, k)
     return Gemm(batch, m, n, k, operand, operand, None, None)
 
 

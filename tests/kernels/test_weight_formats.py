@@ -14,6 +14,8 @@ from pumice import lowering, vulkan
 from pumice.ir import DType, Graph, Value, build, ops
 from pumice.ir.verify import verify
 from pumice.ir.weight_formats import FORMATS
+from pumice.kernels.matmul import heuristics
+from pumice.kernels.matmul.config import GemmConfig
 from pumice.kernels.matmul.matrix_gemv import MatrixGemv
 from pumice.spirv import Slowness
 
@@ -65,6 +67,19 @@ def test_tiles_columns_and_odd_slices(restrict, name):
     )
     np.testing.assert_array_equal(columns, 2 * expected.T)
     np.testing.assert_array_equal(odd, 2 * expected[:, 3:67])
+    np.testing.assert_allclose(product, x @ expected.T, atol=2e-3 * np.abs(product).max())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Q5_1", "Q2_K", "Q4_K", "Q6_K", "MXFP4"])
+def test_a_tile_is_decoded_in_long_runs(monkeypatch, device, name):
+    matrix = next(iter(heuristics.matrix_shapes(device.capabilities, DType.FLOAT16)), None)
+    config = GemmConfig(16, 16, 32, (1, 1, 1) if matrix else (4, 4, 1), matrix)
+    monkeypatch.setattr(GemmConfig, "run", lambda *_: 32)
+    monkeypatch.setattr(heuristics, "configs", lambda *_: [config])
+    half, expected = weight(name, DType.FLOAT16, width := 3 * max(FORMATS[name].block, 32))
+    x = np.random.default_rng(1).normal(size=(20, width)).astype(np.float16)
+    (product,) = run(build.matmul(build.constant("x", x), build.transpose(half)))
     np.testing.assert_allclose(product, x @ expected.T, atol=2e-3 * np.abs(product).max())
 
 

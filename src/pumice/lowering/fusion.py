@@ -129,7 +129,7 @@ def _through(reading: _Reading, value: Value, position: int, rereads: bool) -> _
         return _Reading(reading.group, 0, True)
     moves = isinstance(op, ops.View | ops.Pad | ops.Concat) or (isinstance(op, ops.Gather) and position == 0)
     path = hash((reading.path, value.serial, position)) if moves else reading.path
-    reads_once = isinstance(op, ops.Pad | ops.Concat | ops.Recurrence)
+    reads_once = isinstance(op, ops.Pad | ops.Concat | ops.Recurrence | ops.PartialAttention)
     widens = not reads_once and hint(value.numel) > hint(operand.numel)
     # Where little is computed in all, as in one eager operator, redoing it beats another dispatch.
     is_costly = hint(value.numel) > 1 << 14 and not is_guarded()

@@ -205,9 +205,10 @@ def test_no_other_operator_has_wrong_fake_strides():
     warnings.simplefilter("ignore")
     found = set()
     for info in (x for x in op_db if torch.float32 in x.supported_dtypes("cpu")):
+        # `sample_inputs` would inspect the whole stack for each one.
         samples = [
             x
-            for x in itertools.islice(info.sample_inputs("cpu", torch.float32), 40)
+            for x in itertools.islice(info.sample_inputs_func(info, "cpu", torch.float32, False), 40)
             if torch.is_tensor(x.input) and x.input.layout is torch.strided and x.input.squeeze().dim() > 1
         ]
         for sample in samples[:2] + samples[2:][-2:]:

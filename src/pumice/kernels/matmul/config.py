@@ -1,11 +1,16 @@
 """A GEMM's tile sizes and pipelining, and the shared memory that they take."""
 
+import math
 from dataclasses import dataclass
 
 from pumice.ir import DType
 from pumice.kernels.fragments import operand_dtype
-from pumice.kernels.matmul.problem import Gemm
+from pumice.kernels.matmul.problem import Gemm, GemmOperand
 from pumice.spirv import Capabilities, MatrixShape
+
+_RUNS = 4, 8, 16, 32
+_RUN_OVERHEAD = 24
+"""Loading and unpacking a run's scales takes as long as decoding so many weights."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,9 @@ class GemmConfig:
     """Threads take dot products of pairs of float16, which needs both operands to be K-major."""
     from_registers: bool = False
     """The epilogue does not pass through shared memory, which needs the accumulators' layout."""
+    transposes: bool = False
+    """K-major tiles are turned on their way to shared memory. Threads then take outer products, which need
+    fewer registers, and are a tenth faster on NVIDIA."""
 
     @property
     def fragment(self) -> MatrixShape:
@@ -61,8 +69,23 @@ class GemmConfig:
 
     def operand_vec4s(self, gemm: Gemm) -> int:
         """Shared memory for one buffer of the A and B tiles."""
-        a = self.tile_vec4s(self.block_m, gemm.a.k_major)
-        return a + self.tile_vec4s(self.block_n, gemm.b.k_major)
+        sides = (gemm.a, self.block_m), (gemm.b, self.block_n)
+        return sum(self.tile_vec4s(outer, x.k_major and not self.turns(x, outer)) for x, outer in sides)
+
+    def turns(self, operand: GemmOperand, outer: int) -> bool:
+        """Whether that tile is transposed. Each thread must get whole blocks of 4 by 4."""
+        is_whole = outer * self.block_k % (16 * math.prod(self.workers)) == 0
+        return self.transposes and operand.k_major and is_whole and not operand.is_decoded
+
+    def run(self, outer: int, device: Capabilities) -> int:
+        """How many neighbours in a quantised tile a thread decodes together."""
+        runs = (x for x in _RUNS if self.block_k % x == 0 and x * self.shared_dtype.itemsize >= 16)
+        return min(runs, key=lambda x: self.decoding(outer, x, device))
+
+    def decoding(self, outer: int, run: int, device: Capabilities) -> int:
+        """The time that a step spends on it, counted in weights."""
+        threads = self.threads(device)
+        return math.ceil(outer * self.block_k / (run * threads)) * threads * (run + _RUN_OVERHEAD)
 
     @property
     def strip_rows(self) -> int:

@@ -80,6 +80,8 @@ _COOPERATIVE_COSTS = _Costs(0.000253, 0.0041, 0.0095, 0.173, 128, 92, 28, 0.0039
 _REGISTER_COSTS = _Costs(0.0018, 0.0046, 0, 0.17, 0, 707, 0, 0.00027, 233)
 _FROM_REGISTERS = 2 / 3
 """Of the time of an epilogue through shared memory."""
+_DECODING = 0.02
+"""Of one weight."""
 _REGISTERS_PER_CORE = 1 << 16
 
 
@@ -92,7 +94,7 @@ def configs(gemm: Gemm, device: Capabilities) -> list[GemmConfig]:
                 return fitting
     in_registers = _IN_REGISTERS if device.many_registers else map(_lean, _IN_REGISTERS)
     packed = device.half_dot_product and gemm.dtype is DType.FLOAT16 and gemm.a.k_major and gemm.b.k_major
-    every = (replace(config, packed=packed) for config in in_registers)
+    every = (replace(config, packed=packed, transposes=not packed) for config in in_registers)
     return [config for config in every if config.fits(gemm, device)]
 
 
@@ -133,12 +135,15 @@ def estimate(config: GemmConfig, gemm: Gemm, device: Capabilities) -> float:
     line = 128 // gemm.dtype.itemsize
     sides = (gemm.a, config.block_m), (gemm.b, config.block_n)
     loaded = sum(size if operand.k_major else math.ceil(size / line) * line for operand, size in sides)
-    return nanoseconds(config, _typical_sizes(gemm, device), loaded, device)
+    decoded = sum(
+        config.decoding(x, config.run(x, device), device) for operand, x in sides if operand.is_decoded
+    )
+    return nanoseconds(config, _typical_sizes(gemm, device), loaded, device, decoded)
 
 
 def least_nanoseconds(sizes: Sequence[int], dtype: DType, device: Capabilities) -> float:
     """Of the best tile, before there is a kernel: the operands are taken to be K-major."""
-    operand = GemmOperand(Loader(TensorType(dtype, ()), (), _unused, _unused), _unused, True, 0)
+    operand = GemmOperand(Loader(TensorType(dtype, ()), (), _unused, lambda: None), _unused, True, 0)
     batch, m, n, k = sizes
     gemm = Gemm(batch, m, n, k, operand, operand, cast(Storer, None), _unused)
     return min(estimate(config, gemm, device) for config in configs(gemm, device))
@@ -148,10 +153,13 @@ def _unused(*_: object) -> NoReturn:
     raise AssertionError("an estimate emits no code")
 
 
-def nanoseconds(config: GemmConfig, sizes: Sequence[int], loaded: int, device: Capabilities) -> float:
+def nanoseconds(
+    config: GemmConfig, sizes: Sequence[int], loaded: int, device: Capabilities, decoded: int = 0
+) -> float:
     """Less what every configuration takes, for a batch, M, N and K, with so many elements `loaded` along K.
 
-    The coefficients were fitted on an H200, and are scaled by what was measured on the device.
+    `decoded` is each step's `GemmConfig.decoding`. The coefficients were fitted on an H200, and are
+    scaled by what was measured on the device.
     """
     batch, m, n, k = sizes
     groups = batch * math.ceil(m / config.block_m) * math.ceil(n / config.block_n)
@@ -168,7 +176,7 @@ def nanoseconds(config: GemmConfig, sizes: Sequence[int], loaded: int, device: C
     waiting = steps * (costs.step + costs.load_latency / config.prefetch) + costs.start
     traffic = groups * padded_k * edge / device.cores * costs.traffic
     epilogue = area * along_k * costs.epilogue * (_FROM_REGISTERS if config.from_registers else 1)
-    computing = per_core * (work + epilogue + steps * costs.barrier)
+    computing = per_core * (work + epilogue + steps * (costs.barrier + decoded * _DECODING))
     return computing * device.slowness.arithmetic + waves * waiting + traffic * device.slowness.memory
 
 

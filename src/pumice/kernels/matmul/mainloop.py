@@ -1,13 +1,15 @@
 """GEMM main loop: one workgroup's tile, with software-pipelined loads along K."""
 
+from collections.abc import Callable
+
 from pumice.ir import Size
 from pumice.ir.symbolic import at_most, ceil_div
 from pumice.kernels.matmul.config import GemmConfig
 from pumice.kernels.matmul.epilogue import Epilogue
 from pumice.kernels.matmul.from_registers import RegisterEpilogue
 from pumice.kernels.matmul.grid import launch_tiles
-from pumice.kernels.matmul.problem import Gemm
-from pumice.kernels.matmul.tile import PrefetchedTile, Tile
+from pumice.kernels.matmul.problem import Gemm, GemmOperand
+from pumice.kernels.matmul.tile import PrefetchedTile, Tile, TransposedTile
 from pumice.kernels.matmul.workers import SubgroupWorker, ThreadWorker
 from pumice.kernels.tensor_kernel import Condition, TensorKernel, all_of
 from pumice.spirv import VEC4, Shared
@@ -45,14 +47,13 @@ class _Workgroup:
         self, k: TensorKernel, gemm: Gemm, config: GemmConfig, epilogue: RegisterEpilogue | None = None
     ) -> None:
         self.k, self.gemm, self.config = k, gemm, config
-        group, reorder = (epilogue.group, [epilogue.column_of]) if epilogue else (1, [])
+        group, reorder = (epilogue.group, epilogue.column_of) if epilogue else (1, None)
         self.batch, self.row, self.column = launch_tiles(k, gemm, config)
         self.worker = SubgroupWorker(k, config, group) if config.matrix else ThreadWorker(k, config)
         self.shared = Shared(k, VEC4, config.shared_vec4s(gemm))
-        storage = config.shared_dtype, config.matrix is not None
         self.tiles = [
-            Tile(k, gemm.a, (config.block_m, config.block_k), (gemm.m, gemm.k), *storage),
-            Tile(k, gemm.b, (config.block_n, config.block_k), (gemm.n, gemm.k), *storage, *reorder),
+            self._tile(gemm.a, config.block_m, gemm.m),
+            self._tile(gemm.b, config.block_n, gemm.n, reorder),
         ]
         self.steps = ceil_div(gemm.k, config.block_k)
         # Each step's loads are issued `prefetch` steps early, and wait in these registers.
@@ -71,6 +72,16 @@ class _Workgroup:
                 step = iteration * stages + slot
                 with k.when(all_of(k.guard(step, self.steps)[0], self._has_terms(step))):
                     (self._overlapped_step if is_overlapped else self._step)(slot, step)
+
+    def _tile(
+        self, operand: GemmOperand, outer: int, size: Size, reorder: Callable[[Size], Size] | None = None
+    ) -> Tile:
+        k, config = self.k, self.config
+        shape, extent = (outer, config.block_k), (size, self.gemm.k)
+        if config.turns(operand, outer):
+            return TransposedTile(k, operand, shape, extent)
+        run = config.run(outer, k.device) if operand.is_decoded else None
+        return Tile(k, operand, shape, extent, config.shared_dtype, config.matrix is not None, reorder, run)
 
     def _step(self, slot: int, step: Size) -> None:
         self._store_shared(slot, step)
@@ -112,5 +123,4 @@ class _Workgroup:
     def _tiles_of(self, step: Size) -> tuple[Shared, Tile, Size, Tile, Size]:
         """Both tiles, each with where it starts in shared memory during `step`."""
         first = step % self.config.buffers * self.config.operand_vec4s(self.gemm)
-        second = first + self.config.tile_vec4s(self.config.block_m, self.gemm.a.k_major)
-        return self.shared, self.tiles[0], first, self.tiles[1], second
+        return self.shared, self.tiles[0], first, self.tiles[1], first + self.tiles[0].length

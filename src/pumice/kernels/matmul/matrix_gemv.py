@@ -81,9 +81,10 @@ def matrix_configs(problem: Problem[Any], batches: Shape, device: Capabilities) 
     # In large blocks, weights that lie further apart share their bytes.
     run = 2 * _RUN if formats[0].block > _RUN and length % (2 * lanes * _RUN) == 0 else _RUN
     steps = hint(length) // (lanes * run)
-    splits = min(max(wanted, 4), power_of_two(steps + 1) // 2, _SUBGROUPS)
-    in_flight = 4 if run == _RUN else 1
-    if run == _RUN and splits == _SUBGROUPS and steps >= 2 * _SUBGROUPS * in_flight:
+    in_flight = 4 if run == _RUN else 2 if formats[0].bits <= 4 else 1
+    least = _SUBGROUPS if in_flight == 2 and steps >= in_flight * _SUBGROUPS else 4
+    splits = min(max(wanted, least), power_of_two(steps + 1) // 2, _SUBGROUPS)
+    if in_flight > 1 and splits == _SUBGROUPS and steps >= 2 * _SUBGROUPS * in_flight:
         splits *= 2
     every = [(max(splits, 4), splits, run, in_flight), *_OTHER_SHAPES]
     most, fills = device.max_threads // (device.subgroup_size or 1), 2 * blocks >= 3 * device.cores

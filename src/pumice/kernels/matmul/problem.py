@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pumice.ir import DType, Index, Size
-from pumice.kernels.operands import Loader, Storer
+from pumice.kernels.operands import Loader, Quantized, Storer
 from pumice.kernels.tensor_kernel import Condition, TensorKernel
 
 
@@ -19,6 +19,11 @@ class GemmOperand:
     """Whether K is its fastest axis in memory."""
     contiguous: Size
     """The length of its fastest axis. A vector's width must divide it."""
+
+    @property
+    def is_decoded(self) -> bool:
+        """Whether it is a quantised weight whose blocks lie along K."""
+        return self.k_major and isinstance(self.load.source, Quantized)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """Moves an operand's tile from device memory, through registers, into shared memory."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import product
 
 from pumice.ir import DType, Index, Size
 from pumice.ir.symbolic import content
@@ -49,23 +51,26 @@ class Tile(TileLayout):
         extent: tuple[Size, Size],
         dtype: DType,
         for_matrices: bool,
-        reorder: Callable[[Size], Size] = lambda line: line,
+        reorder: Callable[[Size], Size] | None = None,
+        run: int | None = None,
     ) -> None:
         """`extent` is the operand's outer and inner size. The tile is kept as `dtype`.
 
-        A K-major tile may `reorder` its lines: that says which of the operand's each one holds.
+        A K-major tile may `reorder` its lines: that says which of the operand's each one holds. Its threads
+        may each move a `run` of elements that is several vec4s long.
         """
         super().__init__(shape, operand.k_major, dtype, for_matrices)
-        self.k, self.operand, self.extent, self._reorder = k, operand, extent, reorder
+        self.k, self.operand, self.extent, self._reorder = k, operand, extent, reorder or (lambda line: line)
         self.format = format_of(operand.load.type.dtype)
-        self.count = math.gcd(self.per_vec4, content(operand.contiguous))
-        self.zeros = [k.u32(0)] * (len(list(self._shares())) * self.format.words(self.per_vec4))
+        self.run = run or self.per_vec4
+        self.count = math.gcd(self.run, content(operand.contiguous))
+        self.zeros = [k.u32(0)] * (len(list(self._shares())) * self.format.words(self.run))
 
     def load_global(self, batch: Size, first_outer: Size, first_inner: Size) -> list[Register]:
         """Issues this thread's loads of the tile at that corner. They are first needed in `store_shared`."""
         words = []
         for _, outer, inner in self._shares():
-            starts = range(0, self.per_vec4, self.count)
+            starts = range(0, self.run, self.count)
             vectors = [
                 self._locate(batch, first_outer + self._reorder(outer), first_inner + inner, start)
                 for start in starts
@@ -83,28 +88,35 @@ class Tile(TileLayout):
         return words
 
     def store_shared(self, words: list[Register], shared: Shared, start: Size) -> None:
-        k, step = self.k, self.format.words(self.per_vec4)
-        for number, (needed, outer, inner) in enumerate(self._shares()):
-            elements = unpack(self.format, words[number * step : (number + 1) * step], self.per_vec4)
-            with k.when(needed):
-                vec4 = composite(pack(format_of(self.dtype), elements))
-                shared[k.integer(start + self.offset(outer, inner))] = vec4
+        for (needed, outer, inner), elements in zip(self._shares(), self._runs(words), strict=True):
+            with self.k.when(needed):
+                for at in range(0, self.run, self.per_vec4):
+                    self._store(
+                        shared, start + self.offset(outer, inner + at), elements[at:][: self.per_vec4]
+                    )
+
+    def _runs(self, words: list[Register]) -> list[list[Register]]:
+        step = self.format.words(self.run)
+        return [unpack(self.format, words[at : at + step], self.run) for at in range(0, len(words), step)]
+
+    def _store(self, shared: Shared, place: Size, elements: Sequence[Register]) -> None:
+        shared[self.k.integer(place)] = composite(pack(format_of(self.dtype), elements))
 
     def _shares(self) -> Iterator[tuple[Condition, Size, Size]]:
-        """The outer and inner position in the tile of each vec4 that this thread moves."""
-        k, total = self.k, self.lines * self.vec4s
-        thread = k.bind(k.local_index, k.threads)
+        """The outer and inner position in the tile of each run that this thread moves."""
+        k, runs = self.k, self.vec4s * self.per_vec4 // self.run
+        thread, total = k.bind(k.local_index, k.threads), self.lines * runs
         for first in range(0, total, k.threads):
             number = k.clamp(first + thread, total)
-            line, position = number // self.vec4s, number % self.vec4s * self.per_vec4
+            line, position = number // runs, number % runs * self.run
             needed = k.guard(first + thread, total)[0]
             yield (needed, line, position) if self.k_major else (needed, position, line)
 
     def _locate(self, batch: Size, outer: Size, inner: Size, start: int) -> tuple[Condition, Index]:
         # Past the outer edge anything may be read, as those results are not stored. K needs zeros.
-        k = self.k
-        outer_width, inner_width = (1, self.count) if self.k_major else (self.count, 1)
-        outer, inner = (outer, inner + start) if self.k_major else (outer + start, inner)
+        k, k_major = self.k, self.operand.k_major
+        outer_width, inner_width = (1, self.count) if k_major else (self.count, 1)
+        outer, inner = (outer, inner + start) if k_major else (outer + start, inner)
         outer = k.clamp(outer // outer_width, self.extent[0] // outer_width) * outer_width + element(
             outer_width
         )
@@ -114,6 +126,33 @@ class Tile(TileLayout):
 
     def _load_words(self, index: Index) -> list[Register]:
         return pack(self.format, self.operand.load(index, self.count))
+
+
+class TransposedTile(Tile):
+    """A K-major operand, kept with K slowest as float32. Each thread turns blocks of 4 by 4."""
+
+    def __init__(
+        self, k: TensorKernel, operand: GemmOperand, shape: tuple[int, int], extent: tuple[Size, Size]
+    ) -> None:
+        super().__init__(k, replace(operand, k_major=False), shape, extent, DType.FLOAT32, False)
+        self.operand = operand
+
+    def offset(self, outer: Size, inner: Size) -> Size:
+        """A thread stores to four neighbouring lines. Interleaving them avoids bank conflicts."""
+        return super().offset(outer, inner % 4 * (self.lines // 4) + inner // 4)
+
+    def store_shared(self, words: list[Register], shared: Shared, start: Size) -> None:
+        shares, runs = list(self._shares()), self._runs(words)
+        for first in range(0, len(runs), 4):
+            _, outer, inner = shares[first]
+            for at, turned in enumerate(zip(*runs[first : first + 4], strict=True)):
+                self._store(shared, start + self.offset(outer, inner + at), turned)
+
+    def _shares(self) -> Iterator[tuple[Condition, Size, Size]]:
+        k, along_k = self.k, self.lines // 4
+        thread = k.bind(k.local_index, k.threads)
+        for first, row in product(range(0, along_k * self.vec4s, k.threads), range(4)):
+            yield None, (first + thread) // along_k * 4 + row, (first + thread) % along_k * 4
 
 
 class PrefetchedTile:
