@@ -44,7 +44,7 @@ def embedding(device: str, tiny: bool) -> Call:
 def generation(device: str, tiny: bool, **settings: Any) -> Call:
     """transformers' own loop. Random weights have near ties, so it gives the first token's scores."""
     small = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 1000}
-    model = hf.LlamaForCausalLM(hf.LlamaConfig(**small)).eval() if tiny else workloads.llama_1b()
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**small)).eval() if tiny else workloads.llama("1B")
     model, ids = model.to(device, torch.float16), torch.randint(1000, (1, 20))
     settings |= {"max_new_tokens": 32, "min_new_tokens": 32, "do_sample": False}
     settings |= {"output_logits": True, "return_dict_in_generate": True}

@@ -14,16 +14,24 @@ from torch import Tensor, nn
 
 Workload = tuple[nn.Module, tuple[Tensor, ...]]
 _IMAGENET: dict[str, Any] = {"num_labels": 1000}
-LLAMA_1B: dict[str, Any] = {
+_LLAMA_1B: dict[str, Any] = {
     "hidden_size": 2048,
     "intermediate_size": 8192,
     "num_hidden_layers": 16,
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
     "vocab_size": 128256,
-    "max_position_embeddings": 4096,
+    "max_position_embeddings": 8192,
     "tie_word_embeddings": True,
 }
+_WIDER = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "tie_word_embeddings": False,
+}
+LLAMAS = {"1B": _LLAMA_1B, "8B": _LLAMA_1B | _WIDER}
+"""The shapes of Llama 3.2 1B and Llama 3.1 8B."""
 
 
 class FirstOutput(nn.Module):
@@ -104,8 +112,8 @@ def build(name: str) -> Workload:
     return model.eval(), inputs
 
 
-def llama_1b(device: str = "cpu") -> Any:
-    """The shape of Llama 3.2 1B, for generation. A GPU draws its weights much sooner."""
+def llama(size: str, device: str = "cpu") -> Any:
+    """For generation. A GPU draws its weights much sooner."""
     torch.manual_seed(0)
     with torch.device(device):
-        return hf.LlamaForCausalLM(hf.LlamaConfig(**LLAMA_1B)).eval()
+        return hf.LlamaForCausalLM(hf.LlamaConfig(**LLAMAS[size])).eval()

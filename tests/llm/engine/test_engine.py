@@ -73,6 +73,7 @@ def test_each_kind_of_layer_with_too_few_pages(monkeypatch, name):
 def test_a_gpus_kernels_read_the_pages_in_place(monkeypatch, restrict, options):
     restrict(software=False, max_threads=128)
     monkeypatch.setattr("pumice.llm.cache._MOST_AT_ONCE", 32)
+    monkeypatch.setattr("pumice.llm.engine.runner._SHORT_PROMPT", 8 if "quantize" in options else 32)
     lm, texts = pumice.CausalLM(small("qwen3"), 64, **options), prompts()
     engine = lm._start_engine([8], None)
     scores = SimpleQueue()

@@ -52,6 +52,7 @@ class Engine:
         self._lock, self._is_running = threading.Lock(), False
         self._arrived: list[Generation] = []
         self._cancelled: list[Generation] = []
+        self._undelivered: list[tuple[Generation, Output]] = []
 
     def __str__(self) -> str:
         return f"{self.slots} at once in a cache of {self.scheduler.pool.count * PAGE_TOKENS} tokens"
@@ -93,12 +94,15 @@ class Engine:
                 except Exception as error:
                     forget_frames(error, None)
                     self._recover(batch, error)
+            if not scheduler.running:
+                self._deliver()
 
     def _step(self, batch: Batch[Generation]) -> None:
         generations, sampler = batch.sequences, self._runner.sampler
         is_last_chunk = generations[0].computed + batch.count == len(generations[0].tokens)
         with self._runner.executable.lifetime.in_use():
             rows = self._runner.forward(batch)
+            self._deliver()  # only now, so that the listeners' threads work while the GPU does
             # An earlier chunk's choice only shows whether its logits are finite.
             tokens = sampler.choose(list(map(self._choice, generations)) if is_last_chunk else [_PLAIN], rows)
             is_scored = is_last_chunk and any(x.params.top_logprobs is not None for x in generations)
@@ -161,4 +165,9 @@ class Engine:
             if output.finish is not None:
                 self.scheduler.remove(generation)
                 generation.is_finished = True
+            self._undelivered.append((generation, output))
+
+    def _deliver(self) -> None:
+        outputs, self._undelivered = self._undelivered, []
+        for generation, output in outputs:
             generation.listener(output)

@@ -19,6 +19,9 @@ from pumice.llm.engine.steps import paged_step
 from pumice.llm.state import new_state
 from pumice.llm.steps import COUNT, compile_step
 
+_SHORT_PROMPT = 128
+"""It has a step of its own, since tiles that suit a whole chunk would leave most cores idle."""
+
 
 class Runner:
     def __init__(
@@ -39,8 +42,13 @@ class Runner:
         try:
             counts = sorted({size.slots, *(x for x in batch_sizes if x < size.slots)}, reverse=True)
             self._decode = {x: compile(x, paged_step(entry, pools, logits, x, 1), {}) for x in counts}
-            prefill = paged_step(entry, pools, logits, 1, symbol(COUNT, 1, most, most))
-            self._prefill = compile("prefill", prefill, {COUNT: most})
+            has_short = most > _SHORT_PROMPT and not executable.device.capabilities.software
+            self._prefill = {
+                x: compile(
+                    ("prefill", x), paged_step(entry, pools, logits, 1, symbol(COUNT, 1, x, x)), {COUNT: x}
+                )
+                for x in [most, *[_SHORT_PROMPT] * has_short]
+            }
             self.sampler = RowSampler(logits, compile)
         except BaseException:
             executable.remove(names)
@@ -53,7 +61,7 @@ class Runner:
             rows = min(x for x in self._decode if x >= len(sequences))
             step, sizes = self._decode[rows], {}
         else:
-            rows, step, sizes = 1, self._prefill, {COUNT: count}
+            rows, step, sizes = 1, self._prefill[min(x for x in self._prefill if x >= count)], {COUNT: count}
         tokens, lengths = np.zeros((rows, count), np.int32), np.zeros((rows, 1), np.int32)
         slots, pages = (
             np.full((rows, 1), -1, np.int32),
