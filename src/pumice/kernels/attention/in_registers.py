@@ -57,7 +57,10 @@ class FlashInRegisters(AttentionAlgorithm[RegisterConfig]):
 
     def configs(self, problem: Problem[Attention], device: Capabilities) -> Iterator[RegisterConfig]:
         query = problem.value.operands[0]
-        every = register_configs(query.dtype, [hint(query.shape[-1])], hint(problem.value.shape[-1]), device)
+        is_plain = len(problem.value.operands) == 3 and not (problem.op.causal or problem.op.cap)
+        is_static = all(isinstance(size, int) for x in problem.value.operands for size in x.shape)
+        widths = [hint(query.shape[-1])], hint(problem.value.shape[-1])
+        every = register_configs(query.dtype, *widths, device, is_plain and is_static)
         return (x for x in every if x.keys <= SIDE or not problem.op.has_block_mask)  # more would skip less
 
     def cost(self, problem: Problem[Attention], config: RegisterConfig, device: Capabilities) -> float:

@@ -11,6 +11,8 @@ from pumice.spirv import Capabilities, FragmentLayout, FragmentLayouts, MatrixSh
 
 # Subgroups, each one's fragments of queries, and the steps of keys in a block.
 _SHAPES = [(4, 2, 4), (8, 1, 4), (4, 1, 4), (4, 2, 2), (8, 1, 2), (4, 1, 2), (2, 1, 2), (8, 1, 1), (4, 1, 8)]
+_CROWDED, _CROWDED_REGISTERS = (8, 2, 2), 288
+"""For heads of 128 without a mask. It spills a little, but reads each key half as often."""
 _SHAPES_ON_A_CPU = [(2, 1, 2), (2, 2, 1)]
 _MOST_PARTS = 6
 _OTHER_REGISTERS = 40
@@ -113,16 +115,17 @@ class RegisterConfig:
 
 
 def register_configs(
-    dtype: DType, key_widths: Sequence[int], value_width: int, device: Capabilities
+    dtype: DType, key_widths: Sequence[int], value_width: int, device: Capabilities, is_plain: bool = False
 ) -> Iterator[RegisterConfig]:
     """Values that are too wide for the registers are cut into parts, each of which repeats the scores."""
     lanes, shapes = device.subgroup_size, matrix_shapes(device, dtype)
     if lanes is None or not shapes or (layouts := dict(device.fragment_layouts).get(shapes[0])) is None:
         return
-    most = math.inf if device.software else 255
+    limits = dict.fromkeys(_SHAPES, 255.0) | ({_CROWDED: _CROWDED_REGISTERS} if is_plain else {})
+    limits = dict.fromkeys(_SHAPES_ON_A_CPU, math.inf) if device.software else limits
     for form in (RegisterConfig(shapes[0], layouts, transposed) for transposed in (False, True)):
         one = form.fragment
-        for subgroups, strips, steps in _SHAPES_ON_A_CPU if device.software else _SHAPES:
+        for (subgroups, strips, steps), most in limits.items():
             keys, depths = (
                 steps * math.lcm(one.n, one.k),
                 tuple(math.ceil(x / one.k) * one.k for x in key_widths),

@@ -79,7 +79,8 @@ class GemmConfig:
 
     def run(self, outer: int, device: Capabilities) -> int:
         """How many neighbours in a quantised tile a thread decodes together."""
-        runs = (x for x in _RUNS if self.block_k % x == 0 and x * self.shared_dtype.itemsize >= 16)
+        wanted = _RUNS if self.matrix else _RUNS[:2]  # beside FMAs, longer ones gain nothing
+        runs = (x for x in wanted if self.block_k % x == 0 and x * self.shared_dtype.itemsize >= 16)
         return min(runs, key=lambda x: self.decoding(outer, x, device))
 
     def decoding(self, outer: int, run: int, device: Capabilities) -> int:

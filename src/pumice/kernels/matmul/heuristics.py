@@ -89,12 +89,13 @@ def configs(gemm: Gemm, device: Capabilities) -> list[GemmConfig]:
     """Those that fit the device, from the largest tile to the smallest."""
     for shape in matrix_shapes(device, gemm.dtype):
         least = GemmConfig(shape.m, shape.n, shape.k, (1, 1, 1), shape)
-        for choices in (_with_epilogue(x, gemm, device) for x in _cooperative(shape, device)), [least]:
+        every = [_with_epilogue(x, gemm, device) for x in _cooperative(shape, device)]
+        for choices in _with_spare_registers(every, gemm, device), [least]:
             if fitting := [config for config in choices if config.fits(gemm, device)]:
                 return fitting
     in_registers = _IN_REGISTERS if device.many_registers else map(_lean, _IN_REGISTERS)
     packed = device.half_dot_product and gemm.dtype is DType.FLOAT16 and gemm.a.k_major and gemm.b.k_major
-    every = (replace(config, packed=packed, transposes=not packed) for config in in_registers)
+    every = [replace(config, packed=packed, transposes=not packed) for config in in_registers]
     return [config for config in every if config.fits(gemm, device)]
 
 
@@ -102,6 +103,24 @@ def _with_epilogue(config: GemmConfig, gemm: Gemm, device: Capabilities) -> Gemm
     layouts = dict(device.fragment_layouts).get(config.fragment)
     is_known = layouts is not None and holds_no_copies(layouts.accumulator)
     return replace(config, from_registers=is_known and gemm.b.k_major and config.workers[2] == 1)
+
+
+def _with_spare_registers(every: list[GemmConfig], gemm: Gemm, device: Capabilities) -> list[GemmConfig]:
+    """Uses those that static sizes and plain operands leave.
+
+    Medium tiles load two steps ahead, as a layer's weights come from memory and not from the cache. And two
+    workgroups of four large subgroups can share a core, where each hides the other's barriers.
+    """
+    is_static = all(isinstance(size, int) for size in (gemm.batch, gemm.m, gemm.n, gemm.k))
+    if not (is_static and device.many_registers) or gemm.b.is_decoded:
+        return every
+    deeper = [
+        replace(x, prefetch=2, overlapped=False) if x.overlapped and math.prod(x.fragments[:2]) <= 6 else x
+        for x in every
+    ]
+    first, one = every[0], every[0].fragment
+    paired = replace(first, block_m=8 * one.m, block_n=8 * one.n, workers=(2, 2, 1))
+    return [*[paired] * (first.from_registers and gemm.a.k_major), *deeper]
 
 
 def _lean(config: GemmConfig) -> GemmConfig:
