@@ -204,3 +204,9 @@ class Shared:
 
     def __setitem__(self, index: RegisterLike, value: Register) -> None:
         self.k.effect(Opcode.Store, self.pointer(index), value, *self.access(writes=True))
+
+    def set_word(self, index: RegisterLike, component: RegisterLike, word: Register) -> None:
+        """One component of a vector."""
+        k, pointer = self.k, self.k.module.pointer(StorageClass.Workgroup, word.type)
+        place = k.derive(Opcode.AccessChain, pointer, self.pointer(index), k.u32(component))
+        k.effect(Opcode.Store, place, word, *self.access(writes=True))

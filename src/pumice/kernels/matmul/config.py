@@ -73,9 +73,9 @@ class GemmConfig:
         return sum(self.tile_vec4s(outer, x.k_major and not self.turns(x, outer)) for x, outer in sides)
 
     def turns(self, operand: GemmOperand, outer: int) -> bool:
-        """Whether that tile is transposed. Each thread must get whole blocks of 4 by 4."""
+        """Whether that tile is transposed. A plain one must give each thread whole blocks of 4 by 4."""
         is_whole = outer * self.block_k % (16 * math.prod(self.workers)) == 0
-        return self.transposes and operand.k_major and is_whole and not operand.is_decoded
+        return self.transposes and operand.k_major and (is_whole or operand.is_decoded)
 
     def run(self, outer: int, device: Capabilities) -> int:
         """How many neighbours in a quantised tile a thread decodes together."""

@@ -9,7 +9,7 @@ from pumice.kernels.matmul.epilogue import Epilogue
 from pumice.kernels.matmul.from_registers import RegisterEpilogue
 from pumice.kernels.matmul.grid import launch_tiles
 from pumice.kernels.matmul.problem import Gemm, GemmOperand
-from pumice.kernels.matmul.tile import PrefetchedTile, Tile, TransposedTile
+from pumice.kernels.matmul.tile import PrefetchedTile, Tile, TransposedRuns, TransposedTile
 from pumice.kernels.matmul.workers import SubgroupWorker, ThreadWorker
 from pumice.kernels.tensor_kernel import Condition, TensorKernel, all_of
 from pumice.spirv import VEC4, Shared
@@ -78,16 +78,28 @@ class _Workgroup:
     ) -> Tile:
         k, config = self.k, self.config
         shape, extent = (outer, config.block_k), (size, self.gemm.k)
-        if config.turns(operand, outer):
-            return TransposedTile(k, operand, shape, extent)
         run = config.run(outer, k.device) if operand.is_decoded else None
+        if config.turns(operand, outer):
+            return (TransposedRuns if run else TransposedTile)(k, operand, shape, extent, run)
         return Tile(k, operand, shape, extent, config.shared_dtype, config.matrix is not None, reorder, run)
 
     def _step(self, slot: int, step: Size) -> None:
         self._store_shared(slot, step)
         self.k.barrier()
-        self._load_global(slot, step + self.config.prefetch)
+        if self.gemm.b.is_decoded:
+            self._multiply_then_decode(slot, step)
+        else:
+            self._load_global(slot, step + self.config.prefetch)
+            self.worker.multiply(*self._tiles_of(step))
+
+    def _multiply_then_decode(self, slot: int, step: Size) -> None:
+        """Decoding needs what was loaded, so it would wait for memory before the multiplying had begun."""
+        k, (a, b) = self.k, self.registers[slot]
+        position = k.clamp(step + self.config.prefetch, self.steps) * self.config.block_k
+        a.load_global(self.batch, self.row, position)
+        b.tile.start_loads(self.batch, self.column, position)
         self.worker.multiply(*self._tiles_of(step))
+        b.load_global(self.batch, self.column, position)
 
     def _overlapped_step(self, slot: int, step: Size) -> None:
         """It loads later tiles first, and stores the next ones to shared memory behind its last MMAs."""

@@ -4,12 +4,15 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import chain, product
+from typing import cast
 
 from pumice.ir import DType, Index, Size
 from pumice.ir.symbolic import content
 from pumice.kernels.matmul.config import pitch
 from pumice.kernels.matmul.problem import GemmOperand
+from pumice.kernels.operands import Quantized
+from pumice.kernels.quant import halves
 from pumice.kernels.tensor_kernel import Condition, TensorKernel, all_of
 from pumice.kernels.vectors import element, format_of
 from pumice.spirv import Register, Shared, composite, pack, unpack
@@ -69,12 +72,7 @@ class Tile(TileLayout):
     def load_global(self, batch: Size, first_outer: Size, first_inner: Size) -> list[Register]:
         """Issues this thread's loads of the tile at that corner. They are first needed in `store_shared`."""
         words = []
-        for _, outer, inner in self._shares():
-            starts = range(0, self.run, self.count)
-            vectors = [
-                self._locate(batch, first_outer + self._reorder(outer), first_inner + inner, start)
-                for start in starts
-            ]
+        for vectors in self._vectors(batch, first_outer, first_inner):
             if self.count * self.format.size >= 4:
                 for inside, index in vectors:
                     zeros = self.zeros[: self.format.words(self.count)]
@@ -86,6 +84,21 @@ class Tile(TileLayout):
                 ]
                 words += pack(self.format, [single for (single,) in singles])
         return words
+
+    def start_loads(self, batch: Size, first_outer: Size, first_inner: Size) -> None:
+        """Of the quantised blocks that a later `load_global` will decode."""
+        source = cast(Quantized, self.operand.load.source)
+        for inside, index in chain(*self._vectors(batch, first_outer, first_inner)):
+            if inside is None:
+                halves.start_loads(self.k, source, index)
+
+    def _vectors(
+        self, batch: Size, first_outer: Size, first_inner: Size
+    ) -> Iterator[list[tuple[Condition, Index]]]:
+        """Those of each run."""
+        for _, outer, inner in self._shares():
+            corner = first_outer + self._reorder(outer), first_inner + inner
+            yield [self._locate(batch, *corner, start) for start in range(0, self.run, self.count)]
 
     def store_shared(self, words: list[Register], shared: Shared, start: Size) -> None:
         for (needed, outer, inner), elements in zip(self._shares(), self._runs(words), strict=True):
@@ -104,13 +117,15 @@ class Tile(TileLayout):
 
     def _shares(self) -> Iterator[tuple[Condition, Size, Size]]:
         """The outer and inner position in the tile of each run that this thread moves."""
-        k, runs = self.k, self.vec4s * self.per_vec4 // self.run
-        thread, total = k.bind(k.local_index, k.threads), self.lines * runs
+        for needed, line, position in self._along_lines(self.lines, self.vec4s * self.per_vec4):
+            yield (needed, line, position) if self.k_major else (needed, position, line)
+
+    def _along_lines(self, lines: int, width: int) -> Iterator[tuple[Condition, Size, Size]]:
+        k, runs = self.k, width // self.run
+        thread, total = k.bind(k.local_index, k.threads), lines * runs
         for first in range(0, total, k.threads):
             number = k.clamp(first + thread, total)
-            line, position = number // runs, number % runs * self.run
-            needed = k.guard(first + thread, total)[0]
-            yield (needed, line, position) if self.k_major else (needed, position, line)
+            yield k.guard(first + thread, total)[0], number // runs, number % runs * self.run
 
     def _locate(self, batch: Size, outer: Size, inner: Size, start: int) -> tuple[Condition, Index]:
         # Past the outer edge anything may be read, as those results are not stored. K needs zeros.
@@ -132,9 +147,14 @@ class TransposedTile(Tile):
     """A K-major operand, kept with K slowest as float32. Each thread turns blocks of 4 by 4."""
 
     def __init__(
-        self, k: TensorKernel, operand: GemmOperand, shape: tuple[int, int], extent: tuple[Size, Size]
+        self,
+        k: TensorKernel,
+        operand: GemmOperand,
+        shape: tuple[int, int],
+        extent: tuple[Size, Size],
+        run: int | None = None,
     ) -> None:
-        super().__init__(k, replace(operand, k_major=False), shape, extent, DType.FLOAT32, False)
+        super().__init__(k, replace(operand, k_major=False), shape, extent, DType.FLOAT32, False, None, run)
         self.operand = operand
 
     def offset(self, outer: Size, inner: Size) -> Size:
@@ -153,6 +173,22 @@ class TransposedTile(Tile):
         thread = k.bind(k.local_index, k.threads)
         for first, row in product(range(0, along_k * self.vec4s, k.threads), range(4)):
             yield None, (first + thread) // along_k * 4 + row, (first + thread) % along_k * 4
+
+
+class TransposedRuns(TransposedTile):
+    """The same for quantised weights. A thread decodes runs of one column, and stores them word by word."""
+
+    def store_shared(self, words: list[Register], shared: Shared, start: Size) -> None:
+        k = self.k
+        for (needed, outer, inner), run in zip(self._shares(), self._runs(words), strict=True):
+            with k.when(needed):
+                for at, word in enumerate(pack(format_of(self.dtype), run)):
+                    shared.set_word(
+                        k.integer(start + self.offset(outer, inner + at)), k.integer(outer % 4), word
+                    )
+
+    def _shares(self) -> Iterator[tuple[Condition, Size, Size]]:
+        return self._along_lines(self.outer, self.lines)
 
 
 class PrefetchedTile:
