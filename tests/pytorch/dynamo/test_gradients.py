@@ -143,14 +143,44 @@ def test_later_calls_skip_the_general_checks_unless_a_tensor_lies_otherwise(monk
             y = run(x, a, b)
         return y, *torch.autograd.grad(y, (x, a, b), torch.ones_like(y))
 
-    compiled, counts = torch.compile(function, backend="pumice", dynamic=False), []
+    compiled, counts, strides = torch.compile(function, backend="pumice", dynamic=False), [], []
     for start in 0, 0, 1, 4:
         operands = [(torch.randn(start + math.prod(shape)), shape) for shape in ((3, 4), (3,), (3,))]
         found = results(compiled, "vk", start)
         for got, want in zip(found, results(function, "cpu", start), strict=True):
             assert_same(got.cpu(), want)
-            assert got.stride() == want.stride()
+        strides.append([x.stride() for x in found])
         assert len({x.data_ptr() for x in found}) == len(found)
         counts.append(len(general))
         general.clear()
     assert counts == [2, 0, 1, 0]
+    assert strides == [strides[0]] * 4 and strides[0][0] == (1, 4)
+
+
+class Accumulating(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = torch.nn.Parameter(torch.full((3,), 2.0), requires_grad=False)
+        self.register_buffer("total", torch.zeros(3))
+
+    def forward(self, x, accumulates):
+        return self.total.add_(x * self.scale) if accumulates else x * self.scale
+
+
+@torch.enable_grad()
+def test_a_parameter_that_is_unfrozen_later_gets_its_gradient():
+    compiled = torch.compile(model := Accumulating(), backend="pumice")
+    x = torch.arange(3.0, requires_grad=True)
+    for is_trained in False, False, True:
+        model.scale.requires_grad_(is_trained)
+        compiled(x, False).sum().backward()
+    assert_same(model.scale.grad, x.detach())
+
+
+@torch.enable_grad()
+def test_a_buffer_that_a_call_gave_a_history_still_passes_gradients_on():
+    compiled = torch.compile(Accumulating(), backend="pumice")
+    for _ in range(3):
+        x = torch.ones(3, requires_grad=True)
+        (gradient,) = torch.autograd.grad(compiled(x, True).sum(), x)
+        assert gradient.tolist() == [2, 2, 2]

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import _meta_registrations
 from torch._decomp import decompositions
+from torch._dynamo import config
 from torch._dynamo.convert_frame import compile_lock
 from torch.export import exported_program
 from torch.fx import proxy
@@ -47,6 +48,14 @@ def mended_tracing() -> Iterator[None]:
         _replaced(exported_program, "_remove_unnecessary_copy_op_pass", lambda *unchanged: unchanged),
     ):
         yield
+
+
+def guard_tensors_of_modules() -> None:
+    """PyTorch 2.11 skips their guards while no attribute is reassigned, and so misses `requires_grad_`.
+
+    Dynamo builds a graph's guards after its back end has returned, so this setting must stay.
+    """
+    config.skip_tensor_guards_with_matching_dict_tags = False
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from pumice.ir.signature import Container, InputLeaf, Signature
 from pumice.pytorch.capture.eager_strides import eager_strides
 from pumice.pytorch.capture.view_writes import exact_view_writes
 from pumice.pytorch.compat.aot import TracingContext, aot_autograd, boxed
-from pumice.pytorch.compat.workarounds import tracing
+from pumice.pytorch.compat.workarounds import guard_tensors_of_modules, tracing
 from pumice.pytorch.dynamo.input_aliases import InputAliases
 from pumice.pytorch.dynamo.output_views import split_off_views
 from pumice.pytorch.dynamo.partition import partition
@@ -90,6 +90,7 @@ def compile_graph(
 
         return compile_stage
 
+    guard_tensors_of_modules()
     aliases = InputAliases(module)
     backend = aot_autograd(
         inference_compiler=compiler("inference"),
