@@ -1,5 +1,7 @@
 """`linear` under autocast with gradients, which is one operator each way, against the CPU's autocast."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,12 +13,12 @@ import pumice.eager  # noqa: F401
 BFLOAT16, FLOAT32 = torch.bfloat16, torch.float32
 
 
-def derivatives(device, given, wanted, is_second=False):
+def derivatives(device, given, wanted, is_second=False, layer=F.linear):
     leaves = [x.detach().to(device).requires_grad_(needs) for x, needs in zip(given, wanted, strict=False)]
     needed = [x for x in leaves if x.requires_grad]
     with torch.enable_grad():
         with torch.autocast(device, BFLOAT16):
-            result = F.linear(*leaves)
+            result = layer(*leaves)
         name = result.grad_fn.name()
         found = torch.autograd.grad(result.relu_().float().square().sum(), needed, create_graph=is_second)
         if is_second:
@@ -40,6 +42,18 @@ def test_results_and_derivatives(shapes, dtypes, wanted, is_second):
     name, found = derivatives("vk", given, wanted, is_second)
     assert name == "_LinearBackward"
     assert_same(found, derivatives("cpu", given, wanted, is_second)[1], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("bias", "factors"), [((6,), {}), ((6,), {"alpha": 2}), ((6, 1), {})])
+def test_addmm_is_whole_where_it_is_a_layer(bias, factors):
+    """The matrices are square, so that a missing transpose would not be an error."""
+    given = [whole_numbers(*shape, dtype=FLOAT32).sign() for shape in (bias, (6, 6), (6, 6))]
+    (name, found), (_, expected) = (
+        derivatives(device, given, [True] * 3, layer=partial(torch.addmm, **factors))
+        for device in ("vk", "cpu")
+    )
+    assert (name == "_LinearBackward") == (bias == (6,) and not factors)
+    assert_same(found, expected, rtol=0, atol=0)
 
 
 def test_a_mode_sees_the_parts():

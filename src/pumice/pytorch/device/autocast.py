@@ -37,6 +37,7 @@ _WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put 
 
 
 def register() -> None:
+    whole: dict[Any, Callable[..., Any]] = {aten.linear.default: _linear, aten.addmm.default: _addmm}
     for names, rule in (
         (_LOWER_PRECISION, _in_lower_precision),
         (_FLOAT32, partial(_in_type, torch.float32)),
@@ -45,7 +46,7 @@ def register() -> None:
         ("binary_cross_entropy", _refuse),
     ):
         for operator in _operators(names):
-            hooks.implement_autocast(operator, _linear if operator is aten.linear.default else rule)
+            hooks.implement_autocast(operator, whole.get(operator, rule))
 
 
 def _operators(names: str) -> Iterator[Any]:
@@ -77,8 +78,15 @@ def _in_lower_precision(operator: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _linear(operator: Any, *args: Any) -> Any:
     if autocast_linear.is_usual(*args):
-        return autocast_linear.linear(torch.get_autocast_dtype(hooks.NAME), *args)
+        return autocast_linear.linear(*args)
     return _in_lower_precision(operator, *args)
+
+
+def _addmm(operator: Any, bias: Tensor, x: Tensor, weight: Tensor, **factors: Any) -> Any:
+    """GPT-2's layers are written so."""
+    if not factors and x.dim() == 2 and autocast_linear.is_usual(x, weight, bias, transposed=True):
+        return autocast_linear.linear(x, weight, bias, transposed=True)
+    return _in_lower_precision(operator, bias, x, weight, **factors)
 
 
 def _in_widest(operator: Any, *args: Any, **kwargs: Any) -> Any:

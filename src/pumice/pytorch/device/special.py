@@ -109,7 +109,8 @@ def batch_norm(
     x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *settings: Any
 ) -> Any:
     """`native_batch_norm`, which changes the running statistics although its schema says not."""
-    x = x.contiguous(memory_format=suggest_memory_format(x))  # the result's layout, as on the CPU
+    if not (x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)):
+        x = x.contiguous(memory_format=suggest_memory_format(x))  # the result's layout, as on the CPU
     if mean is None:
         return aten._native_batch_norm_legit(x, weight, bias, training, *settings)
     if training:
