@@ -98,6 +98,11 @@ def test_programs_with_strides_dynamic_sizes_and_gradients(route):
     assert sum(x.verdict == "right" for x in outcomes.values()) >= 3
 
 
+def test_a_result_that_rounds_to_a_threshold_is_ill_conditioned():
+    """Eager's bfloat16 matmul gives 0.498, and float64 0.502. Pumice's 0.5 is then compared with 0.5."""
+    assert attempt(random_program(950898, "compile"), "compile").verdict in ("right", "ill-conditioned")
+
+
 def test_the_fuzzer_notices_a_wrong_kernel(monkeypatch):
     monkeypatch.setitem(scalar._RULES, Scalar.SUB, operator.add)
     program = Program(0, (1,), grad=False, leaves=[Leaf("x101", "input", (9,), "f32")], outputs=["v1", "v2"])

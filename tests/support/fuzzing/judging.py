@@ -170,8 +170,8 @@ def _perturbed_runs(program, epsilon):
         if _owns_memory(x) and is_inexact:
             size = x.detach().nan_to_num(0, 0, 0).abs()
             x.data.add_((size + size.mean()) * epsilon * torch.randn(x.shape))
-            if program.half:  # only then can a result be exactly a threshold, such as zero
-                x.data.copy_(x.half())
+            # Only once rounded can a result be exactly a threshold, such as zero.
+            x.data.copy_(x.to(torch.float16 if program.half else rounded[at].dtype))
 
     # Which of several equal elements topk takes is not defined. Pumice takes the first.
     stable = r".sort(dim=\2, stable=True, descending=True)[0].narrow(\2, 0, \1)"
