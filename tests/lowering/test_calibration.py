@@ -54,6 +54,12 @@ def test_everything_is_measured(device, first_use):
     assert matmul_uses_matrices() == (found.matrices == "faster")
 
 
+def test_the_devices_clock_counts_and_not_the_wait_behind_other_processes(device, first_use, monkeypatch):
+    monkeypatch.setattr(device.clock, "seconds", lambda *_: 0.25)
+    found = measurements_of(device)
+    assert (found.dispatch_seconds, found.bandwidth) == (0.25, 2 * measuring._STREAMED_BYTES / 0.25)
+
+
 def test_no_timing_chooses_a_deterministic_kernel(first_use, monkeypatch):
     def kernels(found, **options):
         first_use()

@@ -1,5 +1,6 @@
 """Times a workload as a program would run it, with its tensors on the device."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -49,10 +50,12 @@ def _seconds(workload: Workload, device: Device) -> float:
         upload(device, random_array(value.type), (memory := device.allocate(hint(value.type.nbytes))).span())
         return memory
 
-    def prepare(count: int) -> Callable[[], None]:
-        def run() -> None:
+    def prepare(count: int) -> Callable[[], float]:
+        def run() -> float:
+            start = time.perf_counter()
             for left in reversed(range(count)):
                 compute.execute(inputs, {}, on_device=[True], waits=left == 0)
+            return time.perf_counter() - start
 
         return run
 

@@ -17,6 +17,8 @@ from pumice.vulkan import Device, Update
 
 _REPEATS = 9
 _MOST_IN_A_ROW = 512
+_SHORTEST = 1e-6
+"""A coarse clock may not tick at all."""
 
 
 class Bench:
@@ -47,11 +49,11 @@ class Bench:
         plan, bases, keep = self._planned(node, _REPEATS)
         return statistics.median(plan.measure(bases, before=[], keep=keep) or [0.0]), self.results(node)
 
-    def recorded(self, node: ExecuteNode, count: int) -> Callable[[], None]:
-        """What runs it so many times in a row, and waits."""
+    def recorded(self, node: ExecuteNode, count: int) -> Callable[[], float]:
+        """What runs it so many times in a row, waits, and gives the seconds by the device's clock."""
         plan, bases, keep = self._planned(node, count)
-        queue, buffers = self.device.queue, list(map(self.device.recorder.record, plan.commands(bases)))
-        return lambda: queue.wait(max(queue.submit([x], (plan, keep)) for x in buffers))
+        clock, buffers = self.device.clock, list(map(self.device.recorder.record, plan.commands(bases)))
+        return lambda: max(sum(clock.total(x, (plan, keep)) for x in buffers), _SHORTEST)
 
     def _planned(self, node: ExecuteNode, count: int) -> tuple[LaunchPlan, list[int], object]:
         """Also its bases, and what must live while it runs."""
@@ -66,19 +68,17 @@ class Bench:
 
 
 def least_seconds(
-    prepare: Callable[[int], Callable[[], None]], enough: float, deadline: float = math.inf
+    prepare: Callable[[int], Callable[[], float]], enough: float, deadline: float = math.inf
 ) -> float:
-    """Of one run, among so many that they take `enough` seconds. `prepare` gives what does them and waits.
+    """Of one run, among so many that they take `enough` seconds. `prepare` gives what does and times them.
 
     It raises `TimeoutError` rather than start any after `deadline`, a time by `time.monotonic`.
     """
 
-    def seconds(run: Callable[[], None]) -> float:
+    def seconds(run: Callable[[], float]) -> float:
         if time.monotonic() > deadline:
             raise TimeoutError
-        start = time.perf_counter()
-        run()
-        return time.perf_counter() - start
+        return run()
 
     run = prepare(count := 1)
     while (taken := min(seconds(run), seconds(run))) < enough and count < _MOST_IN_A_ROW:
