@@ -57,7 +57,11 @@ def on_cuda(inputs: Iterable[torch.Tensor], dtype: torch.dtype) -> list[torch.Te
 
 def cuda_calls(model: torch.nn.Module, inputs: Inputs, half: bool, compiled: bool) -> dict[str, Call]:
     dtype = torch.float16 if half else torch.float32
-    model = deepcopy(model).to("cuda", dtype)
+    model = deepcopy(model).cuda()
+    rotary = {x: x.inv_freq for x in model.modules() if hasattr(x, "inv_freq")}
+    model.to(dtype)
+    for layer, frequencies in rotary.items():  # `from_pretrained` leaves them in float32 too
+        layer.inv_freq = frequencies
     if any(isinstance(layer, torch.nn.BatchNorm2d | torch.nn.GroupNorm) for layer in model.modules()):
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     pinned, resident = [x.pin_memory() for x in inputs], on_cuda(inputs, dtype)
