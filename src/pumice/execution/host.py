@@ -2,6 +2,7 @@
 
 import sys
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,15 @@ def host_array(value: Any) -> Array | None:
     """The elements of a PyTorch or NumPy tensor, in place; None for anything else."""
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)
-    if is_torch_tensor(value):
-        from pumice.pytorch import tensors
+    return torch_tensors().to_array(value) if is_torch_tensor(value) else None
 
-        return tensors.to_array(value)
-    return None
+
+@cache
+def torch_tensors() -> ModuleType:
+    """The module that converts PyTorch's tensors. It is imported late, because it needs PyTorch."""
+    from pumice.pytorch import tensors
+
+    return tensors
 
 
 @cache

@@ -59,6 +59,7 @@ class Schedule:
             for inner in value.op.graphs
         }
         self.computes += [compute for schedule in self._inner.values() for compute in schedule.computes]
+        self._whole = next((x for x in self.steps[:1] if self._is_whole(x)), None)
 
     def run(
         self,
@@ -70,6 +71,12 @@ class Schedule:
         check: Callable[[Sizes], None] = lambda _: None,
     ) -> list[Any]:
         """`check` is shown the sizes whenever one has been read."""
+        if isinstance(
+            whole := self._whole, _Lowered
+        ):  # as is usual, and a small model feels each microsecond
+            return whole.compute.execute(
+                inputs, sizes, whole.stays[on_device], not on_device, timings, allocate
+            )
 
         def run_inner(graph: Graph, given: Sequence[Any]) -> list[Any]:
             return self._inner[graph].run(given, sizes, True, timings, None, check)
@@ -89,6 +96,12 @@ class Schedule:
             results = step.compute.execute(given, sizes, step.stays[on_device], waits, timings, allocate)
             values.update(zip(step.part.results, results, strict=True))
         return [values.get(output) for output in self.graph.outputs]
+
+    def _is_whole(self, step: _Lowered | HostPart) -> bool:
+        """Whether it is the only one, and takes and gives just what the graph does."""
+        if not (len(self.steps) == 1 and isinstance(step, _Lowered)) or step.part.device:
+            return False
+        return (tuple(step.part.sources), tuple(step.part.results)) == (self.graph.inputs, self.graph.outputs)
 
     def _load(
         self,

@@ -45,9 +45,13 @@ class Arguments:
         self._paths: list[str] = []
         self._bindings: list[SizeBinding] = []
         self._laid_out: list[tuple[str, InputLeaf, Any]] = []
-        given = _by_name(signature, args, kwargs)
-        for name, tree in signature.parameters.items():
-            self._take(name, tree, given[name])
+        parameters = signature.parameters
+        is_positional = (
+            not kwargs and len(args) == len(parameters) and tuple(parameters) == signature.positional
+        )
+        values = args if is_positional else map(_by_name(signature, args, kwargs).__getitem__, parameters)
+        for (name, tree), value in zip(parameters.items(), values, strict=True):
+            self._take(name, tree, value)
         if not self.inputs and sys.modules.get("torch"):
             self.kind = Kind.TORCH
         self.sizes = solve_sizes(self._bindings, signature.guards) if self._bindings else {}

@@ -14,7 +14,7 @@ from pumice.errors import DeviceError, InputError
 from pumice.execution.budget import DeviceBudget, DeviceChoice
 from pumice.execution.executable import Executable
 from pumice.execution.freeing import forget_frames
-from pumice.execution.host import host_array, is_torch_tensor, is_vk_tensor
+from pumice.execution.host import host_array, is_torch_tensor, is_vk_tensor, torch_tensors
 from pumice.ir import Array, TensorType, ops
 from pumice.ir.control import ReadSize
 from pumice.ir.signature import Container, FixedLeaf, OutputLeaf, Signature, SizeLeaf, Tree
@@ -145,7 +145,7 @@ class Program(Compiled):
     ) -> Any:
         device = self._main.device
         if isinstance(result, Allocation):
-            shape = tuple(evaluate(size, sizes) for size in type.shape)
+            shape: Any = tuple([evaluate(size, sizes) for size in type.shape]) if sizes else type.shape
             if kind is not Kind.VK:
                 return Tensor(device, type.dtype, shape, result)
             if vk_interop().device() is device:
@@ -184,9 +184,7 @@ def from_bytes(
 
 
 def _as_torch(result: Any) -> Any:
-    from pumice.pytorch import tensors
-
-    return result if is_torch_tensor(result) else tensors.from_array(result)
+    return result if is_torch_tensor(result) else torch_tensors().from_array(result)
 
 
 def _as_complex(pairs: Any) -> Any:
@@ -207,9 +205,7 @@ def _write_back(target: Any, result: Any) -> None:
     array = result.numpy() if isinstance(result, Tensor) else host_array(result)
     assert array is not None
     if is_torch_tensor(target):
-        from pumice.pytorch import tensors
-
-        tensors.write_into(target, array)
+        torch_tensors().write_into(target, array)
     else:
         np.copyto(target, array)
 

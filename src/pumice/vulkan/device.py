@@ -1,7 +1,6 @@
 """An open device: its memory, pipelines, commands and queue."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy.typing as npt
@@ -21,6 +20,7 @@ from pumice.vulkan.pipeline import Pipelines
 from pumice.vulkan.queue import Queue
 from pumice.vulkan.stream import Stream
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 
@@ -67,12 +67,10 @@ class Device:
         return max(int(budget.heapBudget[heap] - budget.heapUsage[heap]), 0) + spare
 
     def allocate(self, size: int, on_host: bool = False) -> Allocation:
-        heap = self.host_heap if on_host else self.local_heap
-        return self._with_room(lambda: heap.allocate(size))
+        return self._with_room((self.host_heap if on_host else self.local_heap).allocate, size)
 
     def allocate_together(self, sizes: Sequence[int], on_host: bool = False) -> list[Allocation]:
-        heap = self.host_heap if on_host else self.local_heap
-        return self._with_room(lambda: heap.allocate_together(sizes))
+        return self._with_room((self.host_heap if on_host else self.local_heap).allocate_together, sizes)
 
     def find_pinned(self, array: npt.NDArray[Any]) -> Allocation | None:
         """The memory of an array that lies in a pinned tensor, or in an earlier call's result."""
@@ -108,11 +106,13 @@ class Device:
     def close(self, destroys: bool) -> None:
         self._context.close(destroys)
 
-    def _with_room(self, allocate: Callable[[], T]) -> T:
-        with suppress(OutOfMemoryError):
-            return allocate()
+    def _with_room(self, allocate: Callable[[S], T], wanted: S) -> T:
+        try:
+            return allocate(wanted)
+        except OutOfMemoryError:
+            pass  # a second error should not be chained to it
         self.release_spare_memory()
-        return allocate()
+        return allocate(wanted)
 
     def run(self, commands: Sequence[Command], keep: object = None) -> int:
         """Record and queue commands that are needed only once. Returns their ticket."""

@@ -89,7 +89,7 @@ class _Linear(torch.autograd.Function):
         gradient, dtypes, found = gradients[0], context.dtypes, [None] * 3
         if gradient is not None:
             is_whole = not torch.is_grad_enabled() and hooks.are_plain([gradient])
-            function = _whole_backward if is_whole else _backward
+            function: Any = _whole_backward if is_whole else _backward
             found = _spread(function(gradient, *context.saved_tensors, *dtypes, context.transposed), dtypes)
         for at, of_cast in enumerate(_spread(gradients[1:], context.are_cast)):
             if of_cast is not None and dtypes[at]:
