@@ -59,7 +59,7 @@ class Schedule:
             for inner in value.op.graphs
         }
         self.computes += [compute for schedule in self._inner.values() for compute in schedule.computes]
-        self._whole = next((x for x in self.steps[:1] if self._is_whole(x)), None)
+        self._whole = self._only_step()
 
     def run(
         self,
@@ -71,9 +71,8 @@ class Schedule:
         check: Callable[[Sizes], None] = lambda _: None,
     ) -> list[Any]:
         """`check` is shown the sizes whenever one has been read."""
-        if isinstance(
-            whole := self._whole, _Lowered
-        ):  # as is usual, and a small model feels each microsecond
+        # The usual case, in which a small model feels each microsecond.
+        if (whole := self._whole) is not None:
             return whole.compute.execute(
                 inputs, sizes, whole.stays[on_device], not on_device, timings, allocate
             )
@@ -97,11 +96,13 @@ class Schedule:
             values.update(zip(step.part.results, results, strict=True))
         return [values.get(output) for output in self.graph.outputs]
 
-    def _is_whole(self, step: _Lowered | HostPart) -> bool:
-        """Whether it is the only one, and takes and gives just what the graph does."""
-        if not (len(self.steps) == 1 and isinstance(step, _Lowered)) or step.part.device:
-            return False
-        return (tuple(step.part.sources), tuple(step.part.results)) == (self.graph.inputs, self.graph.outputs)
+    def _only_step(self) -> _Lowered | None:
+        """If it is on the first device, and takes and gives just what the graph does."""
+        match self.steps:
+            case [_Lowered(part) as step] if not part.device:
+                is_whole = (part.sources, part.results) == (self.graph.inputs, self.graph.outputs)
+                return step if is_whole else None
+        return None
 
     def _load(
         self,

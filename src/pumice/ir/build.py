@@ -141,6 +141,10 @@ def along(x: Value, axis: int, positions: Value) -> list[int | Value]:
     return [positions if other == axis else other for other in range(x.rank)]
 
 
+def take_along(x: Value, axis: int, positions: Value) -> Value:
+    return gather(x, along(x, axis, positions), positions.shape)
+
+
 def reduce(kind: Scalar, x: Value, over: Iterable[int]) -> Value:
     reduced = tuple(sorted(axis for axis in set(over) if x.shape[axis] != 1))
     shape = tuple(1 if axis in reduced else size for axis, size in enumerate(x.shape))

@@ -71,7 +71,7 @@ def take_rows(x: Value, order: Value) -> Value:
 
 def take(x: Value, order: Value) -> Value:
     """Along the last axis."""
-    return build.gather(x, build.along(x, x.rank - 1, order), order.shape)
+    return build.take_along(x, x.rank - 1, order)
 
 
 def sequential(op: ops.Sequential, width: Size, *matrices: Value) -> Value:

@@ -34,11 +34,11 @@ def first_in_order(x: Value, axis: int, count: Size, descending: bool) -> Value:
     padded = build.pad(x, [0] * x.rank, after, last)
     bests = _first(build.reshape(padded, resized(groups, _GROUP)), axis + 1, descending)
     chosen = first_in_order(build.reshape(bests, resized(groups)), axis, count, descending)
-    chosen = _taken(chosen, axis, build.sort(chosen, axis))  # equal elements must keep their order
+    chosen = build.take_along(chosen, axis, build.sort(chosen, axis))  # equal elements must keep their order
     places = build.unsqueeze(chosen, axis + 1) * _GROUP + build.iota(resized(count, _GROUP), axis + 1)
     places = build.reshape(places, resized(count * _GROUP))
-    order = build.sort(_taken(padded, axis, places), axis, descending)
-    return _taken(places, axis, build.narrow(order, axis, 0, count))
+    order = build.sort(build.take_along(padded, axis, places), axis, descending)
+    return build.take_along(places, axis, build.narrow(order, axis, 0, count))
 
 
 def _first(x: Value, axis: int, descending: bool) -> Value:
@@ -47,7 +47,3 @@ def _first(x: Value, axis: int, descending: bool) -> Value:
         return build.reduce(Scalar.MAX if descending else Scalar.MIN, x, [axis])
     has_number = build.reduce(Scalar.MAX, x.eq(x).to(DType.INT32), [axis]) > 0
     return where(has_number, build.reduce(Scalar.MIN, where(x.eq(x), x, math.inf), [axis]), math.nan)
-
-
-def _taken(x: Value, axis: int, positions: Value) -> Value:
-    return build.gather(x, build.along(x, axis, positions), positions.shape)

@@ -48,7 +48,7 @@ def _ranked(x: Value, dim: int, descending: bool, first: Size, count: Size, out:
     """The elements from `first` on in sorted order, and where they stood."""
     line, axis = at_least_1d(x), axis_of(x, dim)
     places = build.narrow(first_in_order(line, axis, first + count, descending), axis, first, count)
-    values = build.gather(line, build.along(line, axis, places), places.shape)
+    values = build.take_along(line, axis, places)
     return [build.reshape(values, out.shape), build.reshape(places, out.shape)]
 
 
@@ -98,7 +98,7 @@ def mode(x: Value, dim: int = -1, _keepdim: bool = False, *, out: TensorType) ->
     lengths = ranks - build.scan(Scalar.MAX, where(values.ne(before), ranks, 0), axis)
     is_longest = lengths.eq(build.reduce(Scalar.MAX, lengths, [axis]))
     end = build.reduce(Scalar.MIN, where(is_longest, ranks, line.shape[axis]), [axis])
-    found = (build.gather(y, build.along(line, axis, end), end.shape) for y in (values, places))
+    found = (build.take_along(y, axis, end) for y in (values, places))
     return [build.reshape(y, out.shape) for y in found]
 
 
