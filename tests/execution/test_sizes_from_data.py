@@ -36,6 +36,12 @@ def test_none_some_and_all_of_any_number_of_rows(monkeypatch):
     ] == [()]
 
 
+@pytest.mark.parametrize("dim", [None, 0, -1])
+def test_equal_floats_have_integer_indices_and_counts(dim):
+    x = torch.tensor([[0.5, 0.5, 2.0, 0.5], [0.5, 0.5, 2.0, 0.5], [1.0, 1.0, 3.0, 1.0]])
+    check(lambda x: (x.unique(True, True, True, dim), x.unique_consecutive(True, True, dim)), x)
+
+
 def test_counting_and_finding_equals():
     def model(x):
         return (

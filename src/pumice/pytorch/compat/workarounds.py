@@ -4,6 +4,7 @@ import logging
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from traceback import StackSummary
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +14,8 @@ from torch import _meta_registrations
 from torch._decomp import decompositions
 from torch._dynamo import config
 from torch._dynamo.convert_frame import compile_lock
+from torch._export import utils as export_utils
+from torch._subclasses import fake_impls
 from torch.export import exported_program
 from torch.fx import proxy
 from torch.fx.proxy import TracerBase
@@ -46,8 +49,26 @@ def mended_tracing() -> Iterator[None]:
         _replaced(decompositions, "_compute_upsample_nearest_indices", nearest_indices),
         # Export replaces the last copy into a buffer by its source, unconverted and not broadcast.
         _replaced(exported_program, "_remove_unnecessary_copy_op_pass", lambda *unchanged: unchanged),
+        _replaced(fake_impls, "_unique", partial(_fake_unique, fake_impls._unique)),
+        # Export lists the composite operators again for each namespace, which is a fifth of a small compile.
+        _replaced(export_utils, "_materialize_cpp_cia_ops", cache(export_utils._materialize_cpp_cia_ops)),
     ):
         yield
+
+
+def _fake_unique(
+    original: Callable[..., Any],
+    mode: Any,
+    op: Any,
+    x: torch.Tensor,
+    dim: int | None,
+    *rest: Any,
+    **named: Any,
+) -> tuple[torch.Tensor, ...]:
+    """PyTorch gives a wrong shape for the axis -1, and 2.11 gives indices and counts the elements' type."""
+    dim = dim + x.dim() if dim is not None and -x.dim() <= dim < 0 else dim
+    found, *others = original(mode, op, x, dim, *rest, **named)
+    return found, *(y.new_empty(y.shape, dtype=torch.int64) for y in others)
 
 
 def guard_tensors_of_modules() -> None:
