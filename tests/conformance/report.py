@@ -1,12 +1,14 @@
 """Runs every OpInfo entry against eager PyTorch, and writes docs/operators.md."""
 
 import argparse
+import json
 import logging
 import multiprocessing
 import sys
 import textwrap
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -18,6 +20,7 @@ from support import opinfo
 import pumice
 
 COUNTED = ("gpu", "refused", "wrong", "crashed")
+FAILED = ("wrong", "crashed")
 ROUTES = {"compiled": opinfo.run_entry, '"vk"': opinfo.run_on_vk}
 INTRODUCTION = """# Operators
 
@@ -37,14 +40,31 @@ float64's as eager's own is.
 """
 
 
-def run(job):
+def run(route, dtype, name, most):
     torch.set_num_threads(1)
     logging.disable(logging.CRITICAL)
-    name, (route, dtype), most = job
     outcome = ROUTES[route](name, getattr(torch, dtype), most)
-    if outcome.verdict in ("wrong", "crashed"):
+    if outcome.verdict in FAILED:
         print(f"{name} on {dtype}, {route}, is {outcome.verdict}: {outcome.detail[:400]}", flush=True)
-    return outcome
+    device = pumice.devices()[0]
+    system = f"PyTorch {torch.__version__}, {device.name} ({device.driver})"
+    return {"job": [route, dtype, name, most], "system": system, "outcome": asdict(outcome)}
+
+
+def results(jobs, journal):
+    """Of each job. Those that the `journal` has from an earlier run are not run again, unless they failed."""
+    noted = map(json.loads, journal.read_text().splitlines() if journal and journal.exists() else ())
+    found = {tuple(x["job"]): x for x in noted if x["outcome"]["verdict"] not in FAILED}
+    for route in ROUTES:  # each in new processes, since importing "vk" changes PyTorch
+        with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+            for done in as_completed(
+                [pool.submit(run, *x) for x in jobs if x[0] == route and x not in found]
+            ):
+                found[tuple(result["job"])] = (result := done.result())
+                if journal:
+                    with journal.open("a") as file:
+                        print(json.dumps(result), file=file)
+    return [found[x] for x in jobs]
 
 
 def wrapped(names):
@@ -53,10 +73,9 @@ def wrapped(names):
     )
 
 
-def page(outcomes, options):
-    device = pumice.devices()[0]
+def page(outcomes, systems, options):
     samples = f"up to {options.samples} samples of each entry" if options.samples else "every sample"
-    lines = [INTRODUCTION, f"PyTorch {torch.__version__}, {device.name} ({device.driver}), {samples}.\n"]
+    lines = [INTRODUCTION, f"{' and '.join(sorted(systems))}, {samples}.\n"]
     lines += [
         "| Route | Type | Entries | Samples | On the GPU | Refused | Wrong | Crashed |",
         "| --- " * 8 + "|",
@@ -109,18 +128,18 @@ def main():
     parser.add_argument("--dtypes", nargs="+", default=["float32"])
     parser.add_argument("--samples", type=int, help="a seeded choice of at most this many for each entry")
     parser.add_argument("--output", type=Path, default=Path(__file__).parents[2] / "docs" / "operators.md")
+    parser.add_argument("--journal", type=Path, help="keep each outcome here, and go on from those it has")
     options = parser.parse_args()
     if unknown := set(options.entries) - opinfo.ENTRIES.keys():
         parser.error(f"PyTorch has no entry {', '.join(sorted(unknown))}")
     names = options.entries or opinfo.ENTRIES
-    outcomes = {}
-    for route in ROUTES:  # each in new processes, since importing "vk" changes PyTorch
-        with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-            for key in ((route, dtype) for dtype in options.dtypes):
-                found = pool.map(run, [(name, key, options.samples) for name in names])
-                outcomes[key] = dict(zip(names, found, strict=True))
-    (print if options.entries else options.output.write_text)(page(outcomes, options))
-    return any(x.verdict in ("wrong", "crashed") for found in outcomes.values() for x in found.values())
+    jobs = [(x, dtype, name, options.samples) for x in ROUTES for dtype in options.dtypes for name in names]
+    found, outcomes = results(jobs, options.journal), {}
+    for (route, dtype, name, _), result in zip(jobs, found, strict=True):
+        outcomes.setdefault((route, dtype), {})[name] = opinfo.Outcome(**result["outcome"])
+    text = page(outcomes, {x["system"] for x in found}, options)
+    (print if options.entries else options.output.write_text)(text)
+    return any(x["outcome"]["verdict"] in FAILED for x in found)
 
 
 if __name__ == "__main__":
