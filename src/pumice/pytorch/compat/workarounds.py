@@ -11,10 +11,12 @@ from typing import Any
 
 import torch
 from torch import _meta_registrations
+from torch._C import DispatchKey
 from torch._decomp import decompositions
 from torch._dynamo import config
 from torch._dynamo.convert_frame import compile_lock
 from torch._export import utils as export_utils
+from torch._ops import OperatorBase
 from torch._subclasses import fake_impls
 from torch.export import exported_program
 from torch.fx import proxy
@@ -50,8 +52,31 @@ def mended_tracing() -> Iterator[None]:
         # Export replaces the last copy into a buffer by its source, unconverted and not broadcast.
         _replaced(exported_program, "_remove_unnecessary_copy_op_pass", lambda *unchanged: unchanged),
         _replaced(fake_impls, "_unique", partial(_fake_unique, fake_impls._unique)),
-        # Export lists the composite operators again for each namespace, which is a fifth of a small compile.
+        _quick_composites(),
+    ):
+        yield
+
+
+@contextmanager
+def _quick_composites() -> Iterator[None]:
+    """Export's bookkeeping of the composite operators would be a third of a small compile.
+
+    It lists them again for each namespace, and builds a generic type for each of their thousands of kernels.
+    """
+    py_impl = OperatorBase.py_impl
+
+    def quick_py_impl(op: Any, key: Any) -> Any:
+        def register(kernel: Any) -> Any:
+            op.py_kernels[key] = kernel
+            op._dispatch_cache.clear()
+            return kernel
+
+        is_plain = isinstance(key, DispatchKey) and key not in op.py_kernels and key != DispatchKey.Python
+        return register if is_plain else py_impl(op, key)
+
+    with (
         _replaced(export_utils, "_materialize_cpp_cia_ops", cache(export_utils._materialize_cpp_cia_ops)),
+        _replaced(OperatorBase, "py_impl", quick_py_impl),
     ):
         yield
 
