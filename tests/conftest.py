@@ -24,10 +24,12 @@ from pumice.vulkan import Barrier, commands, instance, open_device, opening, str
 hypothesis.settings.register_profile("seeded", deadline=None, derandomize=True, database=None)
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
+gc.set_threshold(20_000)
 
 
-def pytest_collection_finish():
-    """Looking through the imported modules for garbage would take a tenth of the tests' time."""
+@pytest.fixture(scope="module", autouse=True)
+def frozen_imports():
+    """Looking through the imported modules for garbage, again and again, would take a tenth of the time."""
     gc.collect()
     gc.freeze()
 
@@ -41,6 +43,7 @@ def assert_layer_silent():
 def watched_exit():
     """What the exit does, while a complaint can still fail the run."""
     yield
+    gc.unfreeze()
     gc.collect()
     opening._close_all()
     assert_layer_silent()
