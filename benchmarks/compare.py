@@ -21,7 +21,7 @@ from typing import Any
 import heavy_workloads
 import torch
 import workloads
-from measuring import Call, finished, median_ms, relative_error, resident_call
+from measuring import Call, finished, median_ms, pipelined_call, relative_error, resident_call
 
 import pumice
 from pumice.pytorch.device.pinned import pin  # `pin_memory()` on "vk", which leaves CUDA its own
@@ -29,7 +29,7 @@ from pumice.pytorch.device.pinned import pin  # `pin_memory()` on "vk", which le
 TOLERANCES = {"fp16": 1e-2, "fp32": 1e-4}
 PEERS = {"ncnn": "with_ncnn", "ONNX Runtime": "with_onnx_runtime"}
 SIDES = ["pumice", "pumice tuned", "compiled", "eager", *PEERS, "pumice resident", "compiled resident"]
-SIDES += ["tuned resident", "pumice pageable", "pumice CUDA-pinned"]
+SIDES += ["tuned resident", "pumice pageable", "pumice pipelined", "pumice CUDA-pinned"]
 SUITES = {
     "small": workloads.WORKLOADS,
     "heavy": heavy_workloads.WORKLOADS,
@@ -44,6 +44,7 @@ def pumice_calls(model: torch.nn.Module, inputs: Inputs, half: bool, tune: bool)
     pinned, by_cuda = list(map(pin, inputs)), [x.pin_memory() for x in inputs]
     calls = {"pumice": lambda: program(*pinned), "pumice resident": resident_call(program, *inputs)}
     calls |= {"pumice pageable": lambda: program(*inputs), "pumice CUDA-pinned": lambda: program(*by_cuda)}
+    calls["pumice pipelined"] = pipelined_call(program, *inputs)
     if tune:
         tuned = pumice.compile(model, inputs, precision="fp16" if half else None, fallback=False, tune=True)
         calls |= {"pumice tuned": lambda: tuned(*pinned), "tuned resident": resident_call(tuned, *inputs)}

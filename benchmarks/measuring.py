@@ -42,6 +42,18 @@ def resident_call(program: pumice.Program, *inputs: torch.Tensor, repeats: int =
     return finished(lambda: program(*tensors), tensors[0]._device.queue.drain, repeats)
 
 
+def pipelined_call(program: pumice.Program, *inputs: torch.Tensor) -> Call:
+    """A turn of a loop from host to host, which copies the next inputs while the device works on these."""
+    tensors = [pumice.tensor(x) for x in inputs]
+
+    def call() -> Any:
+        result = program(*tensors)
+        tensors[:] = map(pumice.tensor, inputs)
+        return result.numpy()
+
+    return call
+
+
 def relative_error(got: Any, want: Any) -> float:
     got, want = torch.as_tensor(got).float(), torch.as_tensor(want).float()
     return float((got - want).norm() / want.norm())

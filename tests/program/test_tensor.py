@@ -6,7 +6,7 @@ from torch import nn
 
 import pumice
 from pumice.ir import DType
-from pumice.runtime import recording
+from pumice.runtime import compute_graph, recording
 from pumice.vulkan import Device, queue
 
 BASE = np.arange(120, dtype=np.float32).reshape(4, 5, 6)
@@ -16,6 +16,8 @@ HOST_FORMS = {
     "broadcast": np.broadcast_to(BASE[0, 0], (3, 6)),
     "fortran": np.asfortranarray(BASE),
     "big-endian": BASE.astype(">f4"),
+    "in pieces": np.arange(600_001, dtype=np.float32),
+    "large and transposed": np.arange(600_000, dtype=np.float32).reshape(600, -1).T,
     "rank 0": np.float32(3),
     "empty": BASE[:0],
     "list": [[1, 2], [3, 4]],
@@ -120,3 +122,22 @@ def test_other_libraries_get_a_copy_on_the_host(dtype):
         np.testing.assert_array_equal(np.from_dlpack(on_device), expected)
     with pytest.raises(BufferError, match="without a copy"):
         on_device.__dlpack__(copy=False)
+
+
+@pytest.mark.parametrize("rows", [(600, 600, 600), (600, 300, 600)])
+def test_a_large_input_is_staged_while_the_call_before_runs(device, monkeypatch, rows):
+    """Unless its size has changed, and with that the places in the staging memory."""
+    shapes = {0: torch.export.Dim("rows")}, None, None
+    examples = torch.ones(600, 1024), torch.ones(1024), torch.ones(1024)
+    program = pumice.compile(lambda x, y, z: x * y + z, examples, dynamic_shapes=shapes)
+    z, queue, send, wait = pumice.tensor(examples[2]), device.queue, compute_graph.send, device.queue.wait
+    waited, staged, calls = [0], [], []
+    monkeypatch.setattr(queue, "make_room", lambda: None)
+    monkeypatch.setattr(queue, "wait", lambda ticket: waited.append(ticket) or wait(ticket))
+    monkeypatch.setattr(compute_graph, "send", lambda *given: staged.append(max(waited)) or send(*given))
+    for at, count in enumerate(rows):
+        result = program(np.full((count, 1024), at, np.float32), np.full(1024, at, np.float32), z)
+        calls.append((result, queue.submitted))
+    (large, small), second_call = staged[-2:], calls[1][1]
+    assert small == second_call and large == (second_call - 1 if rows[1] == 600 else second_call)
+    assert all((result.numpy() == at * at + 1).all() for at, (result, _) in enumerate(calls))

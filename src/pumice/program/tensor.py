@@ -13,8 +13,9 @@ from pumice.execution.host import dtype_of, host_array
 from pumice.ir import Array, DType, TensorType
 from pumice.lowering.dtypes import supported_dtypes
 from pumice.lowering.strided_copy import row_major_strides, strided_copy
+from pumice.runtime.chunked_transfer import put_array
 from pumice.runtime.taint import log_of
-from pumice.runtime.transfer import addressable_bytes, download, run_once, upload
+from pumice.runtime.transfer import addressable_bytes, download, run_once
 from pumice.vulkan import Allocation, Device, DeviceInfo, Transfer, open_device
 
 _DLPACK_CPU = 1
@@ -70,7 +71,7 @@ class Tensor:
                 with np.errstate(all="ignore"):
                     array = np.broadcast_to(array.astype(self.dtype, copy=False), self._shape)
             if (dtype_of(array), array.shape) == (self._dtype, self._shape):
-                upload(self._device, array, self._memory.span())
+                put_array(self._device, array, self._memory.span())
                 log_of(self._device).overwritten(self._memory)
                 return self
             source = tensor(array, device=self.device)

@@ -89,7 +89,7 @@ class ChunkedTransfer:
 
 def send(array: Array, staging: Staging, transfer: ChunkedTransfer | None) -> None:
     """Copy `array`, of any strides and byte order, into `staging`, and queue its `transfer` from there."""
-    if transfer is not None and array.flags.c_contiguous and array.dtype.isnative:
+    if transfer is not None and _is_dense(array):
         transfer.copy_in(_bytes(array))
         return
     np.copyto(staging.array, array, casting="equiv")
@@ -110,6 +110,14 @@ def put(device: Device, contents: Array, target: Span) -> None:
             ChunkedTransfer(device, staging_for(device, part), part).copy_in(contents[window])
     else:
         upload(device, contents, target)
+
+
+def put_array(device: Device, array: Array, target: Span) -> None:
+    """Like `put`, for any strides and byte order."""
+    if target.size > _LEAST_PIECE and _is_dense(array):
+        put(device, _bytes(array), target)
+    else:
+        upload(device, array, target)
 
 
 def fetch(device: Device, source: Span, contents: Array) -> None:
@@ -142,6 +150,10 @@ def _helpers() -> Iterator[Callable[..., Future[Any]]]:
     finally:
         for future in started:
             future.result()
+
+
+def _is_dense(array: Array) -> bool:
+    return array.flags.c_contiguous and array.dtype.isnative
 
 
 def _bytes(array: Array) -> Array:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from itertools import compress
+from typing import cast
 
 from pumice.ir import Array
 from pumice.ir.symbolic import Sizes, evaluate
@@ -48,6 +49,7 @@ class ComputeGraph(NodeGraph):
         """Is told the bytes of a new arena before it is allocated, and may refuse."""
         self._arena, self._host = Arena(device, 0), Arena(device, 0)
         self._host_ticket = 0
+        """Of the last call that used the staging memory, which recordings lay out each in its own way."""
         self._was_cut_short = False
         self._lock = threading.RLock()
 
@@ -147,8 +149,6 @@ class ComputeGraph(NodeGraph):
                 self.faults.clear()
                 self._was_cut_short = False
             recording = self.recording(sizes, list(memory))
-            if recording.staging:
-                self.device.queue.wait(self._host_ticket)  # an earlier call may still be reading its inputs
             waits = waits or bool(arrays) or not all(on_device)
             if self._sharer and (waits or self._sharer[0] is not threading.current_thread()):
                 self.device.queue.wait(self._sharer[1])
@@ -161,7 +161,7 @@ class ComputeGraph(NodeGraph):
             else:
                 ticket = self._queue_call(recording, memory, read, timings)
             if recording.staging:
-                self._host_ticket = ticket
+                self._host_ticket = recording.last_ticket = ticket
             for value, transfer in recording.downloads.items():
                 arrays[value] = transfer.receive(recording.staging[value].array)
             if waits:
@@ -177,15 +177,22 @@ class ComputeGraph(NodeGraph):
 
     def _send(self, recording: Recording, inputs: Sequence[Array | Allocation], waits: bool) -> int:
         """Returns the ticket until which the device reads the caller's own arrays, or 0."""
-        # A call that nobody waits for must not come to wait behind other work, so it stages even pinned ones.
-        may_wait, ticket = bool(recording.uploads) and (waits or self.device.is_idle()), 0
-        for value, array in zip(self.inputs, inputs, strict=True):
-            if value in recording.staging and not isinstance(array, Allocation):
-                transfer = recording.uploads.get(value)
-                if may_wait and transfer and (sent := transfer.send_in_place(array)):
+        queue, given, ticket = self.device.queue, dict(zip(self.inputs, inputs, strict=True)), 0
+        if recording.uploads:
+            # Only copy commands read this staging, so it can be filled while the last call's kernels run.
+            was_last = recording.last_ticket == self._host_ticket
+            queue.wait(recording.upload_ticket if was_last else self._host_ticket)
+            # A call that nobody waits for must not wait behind other work, so it stages even pinned inputs.
+            may_wait = waits or self.device.is_idle()
+            for value, transfer in recording.uploads.items():
+                if may_wait and (sent := transfer.send_in_place(cast(Array, given[value]))):
                     ticket = sent
                 else:
-                    send(array, recording.staging[value], transfer)
+                    send(cast(Array, given[value]), recording.staging[value], transfer)
+            recording.upload_ticket = queue.submitted
+        for value in recording.direct_inputs:
+            queue.wait(self._host_ticket)
+            send(cast(Array, given[value]), recording.staging[value], None)
         return ticket
 
     def _queue_call(

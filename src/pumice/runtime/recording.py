@@ -71,6 +71,10 @@ class Recording:
         self.uploads = {
             x: ChunkedTransfer(graph.device, on_host[x], carried[x]) for x in graph.inputs if x in carried
         }
+        self.direct_inputs = [x for x in graph.inputs if x in direct]
+        """Kernels read their staging."""
+        self.upload_ticket = self.last_ticket = 0
+        """Of the last call that staged anything: the end of its uploads, and its own."""
         self.downloads = {
             x: ChunkedTransfer(graph.device, carried[x], on_host[x]) for x in graph.outputs if x in carried
         }
