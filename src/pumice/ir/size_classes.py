@@ -26,6 +26,16 @@ def guarded() -> Iterator[list[Size]]:
         _guards.reset(token)
 
 
+@contextmanager
+def unguarded() -> Iterator[None]:
+    """For a kernel that has symbols of its own, and must serve all their values."""
+    token = _guards.set(None)
+    try:
+        yield
+    finally:
+        _guards.reset(token)
+
+
 def is_guarded() -> bool:
     return _guards.get() is not None
 

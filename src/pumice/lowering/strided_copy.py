@@ -5,6 +5,7 @@ from functools import cache
 
 from pumice.ir import DType, Value, ops
 from pumice.ir.indexing import axes, row_major
+from pumice.ir.size_classes import unguarded
 from pumice.ir.symbolic import Sizes, symbol
 from pumice.lowering.codegen import Codegen
 from pumice.lowering.fusion import Group
@@ -45,6 +46,7 @@ def row_major_strides(shape: Sequence[int]) -> list[int]:
 
 
 @cache
+@unguarded()
 def _node(device: Capabilities, source: DType, target: DType, outer: int, vector_width: int) -> ExecuteNode:
     elements = Value(ops.Input("source"), [], source, [symbol("count")])
     shape = (*(symbol(f"size{axis}") for axis in range(outer)), symbol("width", hint=1 << 24) * vector_width)
