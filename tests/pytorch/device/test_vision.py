@@ -104,3 +104,11 @@ def test_a_detectors_head_compiles(vision):
         )
 
     check(model, torch.randn(1, 3, 12, 14), boxes(30), torch.rand(30))
+
+
+def test_a_reflected_grid_just_short_of_a_pixel_has_the_slope_before_it():
+    x = torch.arange(13.0).square().expand(1, 1, 2, 2, 13)
+    grid = torch.tensor([-0.76923084, 0, 0]).view(1, 1, 1, 1, 3).to("vk").requires_grad_()
+    with torch.enable_grad():
+        F.grid_sample(x.to("vk"), grid, padding_mode="reflection", align_corners=False).backward()
+    assert grid.grad.cpu().flatten()[0] == pytest.approx(6.5)

@@ -63,7 +63,7 @@ def padded(position: Value, size: Value, padding: int, align_corners: bool) -> t
     if padding == _REFLECTION:
         folded = elementwise(Scalar.FMOD, abs(position - low), span * 2)
         direction = where((position < low).ne(folded >= span), -direction, direction)
-        position = where(span.eq(0), 0, span - abs(folded - span) + low)
+        position = where(span.eq(0), 0, where(folded < span, folded, span * 2 - folded) + low)
     if padding == ZEROS:
         return position, direction
     return clamp(position, 0, size - 1), where((position > 0) & (position < size - 1), direction, 0)
