@@ -42,6 +42,12 @@ def test_equal_floats_have_integer_indices_and_counts(dim):
     check(lambda x: (x.unique(True, True, True, dim), x.unique_consecutive(True, True, dim)), x)
 
 
+def test_counts_have_eagers_type():
+    weights = [torch.tensor([1, 2, 4]).to(x) for x in (torch.int64, torch.float16, torch.float32)]
+    places = torch.tensor([2, 0, 2], dtype=torch.uint8)
+    check(lambda x, *weights: [x.bincount(), *(x.bincount(y) for y in weights)], places, *weights)
+
+
 def test_counting_and_finding_equals():
     def model(x):
         return (

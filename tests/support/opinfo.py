@@ -294,13 +294,18 @@ def _has_sparse(entry, sample):
     return any(getattr(x, "layout", torch.strided) != torch.strided for x in tensors)
 
 
+def _off_vk(x):
+    """Where there is CUDA, some samples ask for their results there."""
+    return x.detach().cpu() if x.device.type == "vk" else x.detach()
+
+
 def _wrong_on_vk(entry, sample, has_gradients):
     def on_vk(model):
         given = [x if at and entry.name in ON_HOST else x.to("vk") for at, x in enumerate(model.inputs())]
         model.leaves = [
             "vk" if isinstance(x, str | torch.device) and str(x) == "cpu" else x for x in model.leaves
         ]
-        return pytree.tree_map_only(torch.Tensor, lambda x: x.detach().cpu(), (model(*given), given))
+        return pytree.tree_map_only(torch.Tensor, _off_vk, (model(*given), given))
 
     if (wrong := _first_wrong(entry, [sample], *on_vk(Calls(entry, [sample])))) or not has_gradients:
         return wrong

@@ -52,6 +52,7 @@ def mended_tracing() -> Iterator[None]:
         # Export replaces the last copy into a buffer by its source, unconverted and not broadcast.
         _replaced(exported_program, "_remove_unnecessary_copy_op_pass", lambda *unchanged: unchanged),
         _replaced(fake_impls, "_unique", partial(_fake_unique, fake_impls._unique)),
+        _fake_rule(torch.ops.aten.bincount.default, _fake_bincount),
         _quick_composites(),
     ):
         yield
@@ -94,6 +95,24 @@ def _fake_unique(
     dim = dim + x.dim() if dim is not None and -x.dim() <= dim < 0 else dim
     found, *others = original(mode, op, x, dim, *rest, **named)
     return found, *(y.new_empty(y.shape, dtype=torch.int64) for y in others)
+
+
+def _fake_bincount(original: Callable[..., Any], *args: Any, **named: Any) -> torch.Tensor:
+    """PyTorch 2.11 gives the result the type of the indices."""
+    weights, counts = named.get("weights", args[3] if len(args) > 3 else None), original(*args, **named)
+    of_sums = torch.float32 if weights is not None and weights.dtype is torch.float32 else torch.float64
+    return counts.new_empty(counts.shape, dtype=torch.int64 if weights is None else of_sums)  # type: ignore[no-any-return]
+
+
+@contextmanager
+def _fake_rule(op: Any, around: Callable[..., Any]) -> Iterator[None]:
+    """`around` takes the rule that gives the operator's fake results, and then that rule's arguments."""
+    rules = fake_impls.op_implementations_dict
+    original, rules[op] = rules[op], partial(around, rules[op])
+    try:
+        yield
+    finally:
+        rules[op] = original
 
 
 def guard_tensors_of_modules() -> None:
