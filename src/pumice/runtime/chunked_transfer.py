@@ -17,8 +17,6 @@ from pumice.vulkan import Device, Span, Transfer, Update
 _LEAST_PIECE, _MOST_PIECES = 1 << 20, 8
 _PAGE = 4096
 _AMONG_COMMANDS = 4096
-_LEAST_BORROWED = 8 << 20
-"""Threads copy fewer bytes about as fast as the driver imports their pages."""
 
 
 class Staging(NamedTuple):
@@ -54,13 +52,10 @@ class ChunkedTransfer:
     def send_in_place(self, array: Array) -> int | None:
         """Queue a copy to the target straight from a pinned `array`, which must not change until the ticket.
 
-        Another library's pinned memory is known by starting on a page. It is imported for this copy alone,
-        because its owner may unmap it at any later time. None if the array must be staged.
+        None if the array must be staged.
         """
         memory = self._device.find_pinned(array)
-        if array.nbytes >= _LEAST_BORROWED and array.ctypes.data % _PAGE == 0 and array.flags.writeable:
-            memory = memory or self._device.host_pages.borrow(array)
-        return None if memory is None else self._device.run([Transfer(memory.span(), self._target)])
+        return None if memory is None else self._device.run([Transfer(memory.span(), self._target)], array)
 
     def copy_in(self, contents: Array) -> None:
         """Fill the source, and queue each piece's transfer as soon as it is there."""

@@ -74,7 +74,7 @@ class Device:
 
     def find_pinned(self, array: npt.NDArray[Any]) -> Allocation | None:
         """The memory of an array that lies in a pinned tensor, or in an earlier call's result."""
-        return self.pinned_pages.find(array) or self.host_pages.find(array)
+        return self.pinned_pages.find(array) or self.host_pages.find(array) or self.host_pages.adopt(array)
 
     def release_spare_memory(self) -> None:
         self.queue.drain()

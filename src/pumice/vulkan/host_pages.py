@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from pumice.errors import DeviceError
+from pumice.vulkan.binding import vk
 from pumice.vulkan.block import Block
 from pumice.vulkan.context import Context
 from pumice.vulkan.memory import Allocation
@@ -47,6 +48,23 @@ class HostPages:
                 return Allocation(memory.block, memory.offset + address - start, array.nbytes)
         return None
 
+    def adopt(self, array: npt.NDArray[Any]) -> Allocation | None:
+        """The memory of `array`, if it lies in a PyTorch storage that another back end has pinned.
+
+        An import takes longer than a copy. So it is made only for a storage that comes again, and is kept
+        until that dies.
+        """
+        if (storage := _pinned_storage(array)) is None:
+            return None
+        start = storage.data_ptr()
+        with self._context.lock:
+            seen, kept = self._adopted.get(storage, (None, None))
+            if seen == start and kept is None:  # through a view that does not keep the storage alive
+                pages = vk.ffi.buffer(vk.ffi.cast("void*", start), storage.nbytes())
+                kept = self.borrow(np.frombuffer(pages, np.uint8))
+            self._adopted[storage] = start, (kept := kept if seen == start else None)
+        return kept and Allocation(kept.block, kept.offset + array.ctypes.data - start, array.nbytes)
+
     def borrow(self, array: npt.NDArray[Any]) -> Allocation | None:
         """The memory of `array`, which must stay as it is until the device is done with it."""
         address = array.ctypes.data
@@ -77,6 +95,9 @@ class HostPages:
     def start_afresh(self) -> None:
         """Pages that are free, or lent until now, are not used again."""
         self._free: list[_Pages] = []
+        self._adopted: weakref.WeakKeyDictionary[Any, tuple[int, Allocation | None]] = (
+            weakref.WeakKeyDictionary()
+        )
         self._bytes = 0
 
     def _new_pages(self, size: int) -> _Pages | None:
@@ -94,6 +115,14 @@ class HostPages:
         self._bytes += size
         self._imported[contents.ctypes.data] = memory
         return _Pages(mapping, memory)
+
+
+def _pinned_storage(array: npt.NDArray[Any]) -> Any:
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    is_pinned = hasattr(owner, "untyped_storage") and _is_plain(array) and owner.is_pinned()
+    return owner.untyped_storage() if is_pinned else None
 
 
 def _is_plain(array: npt.NDArray[Any]) -> bool:

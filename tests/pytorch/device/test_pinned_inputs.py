@@ -51,14 +51,21 @@ def test_pinned_tensors_and_earlier_results_need_no_copy_or_import(
     assert 2 not in imported and (not staged or not device.capabilities.imports_host_memory)
 
 
-def test_other_pages_are_imported_for_one_call(program, staged, device):
-    x = on_pages()
-    program(x, ONE)
-    blocks = len(device._context.blocks)
-    for x in on_pages(), on_pages():
-        assert torch.equal(program(x, ONE), x + 1)
-    assert len(device._context.blocks) <= blocks
-    assert not staged or not device.capabilities.imports_host_memory
+def test_what_another_back_end_has_pinned_is_imported_once_it_comes_again(
+    program, staged, device, monkeypatch
+):
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda _: True)
+    program(torch.ones(ROWS, 1024), ONE)
+    blocks, imports = len(device._context.blocks), device.capabilities.imports_host_memory
+    for _ in range(3):  # one of which is likely to get the address of another
+        staged.clear()
+        pinned = on_pages()
+        for x in pinned, pinned, pinned[7:700], pinned:
+            assert torch.equal(program(x.normal_(), ONE), x + 1)
+        assert len(staged) == (1 if imports else 4) and len(device._context.blocks) >= blocks + imports
+        held = len(device._context.blocks)
+        del pinned, x
+        assert len(device._context.blocks) == held - imports
 
 
 def test_anything_else_is_staged(program, staged, monkeypatch):
@@ -67,11 +74,13 @@ def test_anything_else_is_staged(program, staged, monkeypatch):
 
     pinned = torch.randn(1024, 1024).pin_memory()
     given = [pinned.T, pinned[::2], pinned.view(-1)[1:-1023].view(-1, 1024), on_pages(300)]
-    given.append(on_pages().view(-1)[16:-1008].view(-1, 1024))
+    given += [on_pages()] * 2
     assert all(torch.equal(program(x, ONE), x + 1) for x in given)
     monkeypatch.setattr(host_pages, "Block", refuse)
-    assert torch.equal(program(refused := on_pages(), ONE), refused + 1)
-    assert staged == [x.nbytes for x in (*given, refused)]
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda _: True)
+    refused = [on_pages()] * 3
+    assert all(torch.equal(program(x, ONE), x + 1) for x in refused)
+    assert staged == [x.nbytes for x in (*given, *refused)]
 
 
 @pytest.mark.parametrize("is_idle", [True, False])

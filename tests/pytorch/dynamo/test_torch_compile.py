@@ -22,8 +22,8 @@ def fresh_dynamo():
 def uploads(monkeypatch):
     """The shapes of the tensors uploaded so far. A call's own inputs go another way."""
     seen = []
-    upload = tensor.upload
-    monkeypatch.setattr(tensor, "upload", lambda *args: seen.append(args[1].shape) or upload(*args))
+    upload = tensor.put_array
+    monkeypatch.setattr(tensor, "put_array", lambda *args: seen.append(args[1].shape) or upload(*args))
     prepack = ComputeGraph._prepack
     monkeypatch.setattr(
         ComputeGraph, "_prepack", lambda *args: seen.append(args[1].weight.shape) or prepack(*args)
