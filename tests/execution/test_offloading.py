@@ -34,6 +34,11 @@ def fetches(program):
     return [x for x in compute_of(program).recording({}).commands if isinstance(x, Transfer)]
 
 
+@pytest.fixture(autouse=True)
+def with_copy_commands(restrict):
+    restrict(copies_wait=False)
+
+
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     pumice.export(stack(), (X,), path := tmp_path_factory.mktemp("offloading") / "stack.pumice")
@@ -94,6 +99,18 @@ def test_copies_run_beside_dispatches_and_add_no_barrier(loaded):
     kinds = [type(command) for command in offloading.commands]
     assert [kind for kind in kinds if kind is not Transfer] == list(map(type, plain.commands))
     assert (Dispatch, Transfer) in pairwise(kinds) and (Barrier, Transfer) not in pairwise(kinds)
+
+
+def test_where_copies_would_wait_a_kernel_fetches_ahead_of_each_dispatch(restrict):
+    """Of weights that are no whole vectors, and that take the kernel's loop several turns."""
+    restrict(copies_wait=True)
+    model = nn.Sequential(*(nn.Linear(301, 301) for _ in range(6)))
+    program = check(model, x := torch.randn(4, 301), memory_limit=4 * 301 * 301 * 5, offload=True)
+    commands = compute_of(program).recording({}).commands
+    labels = [getattr(command, "label", type(command).__name__) for command in commands]
+    assert "Transfer" not in labels and ("fetch", "matmul") in pairwise(labels)
+    assert {before for before, label in pairwise(labels) if label == "fetch"} <= {"Barrier", "fetch"}
+    assert len(program.profile(x).dispatches) == len(labels) - labels.count("Barrier") - labels.count("fetch")
 
 
 def test_unified_memory_is_read_in_place(loaded, device, monkeypatch):

@@ -12,6 +12,7 @@ from typing import NamedTuple, cast
 
 from pumice.ir import Size
 from pumice.ir.symbolic import Sizes, evaluate
+from pumice.runtime import copy_kernel
 from pumice.runtime.nodes import ExecuteNode, GraphValue
 from pumice.runtime.watchdog import Grid, Part, batches, submits_for
 from pumice.spirv import PARAMETER_BYTES, Capabilities, Parameter, Source
@@ -146,7 +147,10 @@ class LaunchPlan:
                     yield from self._fetches[launch.place]
                 yield launch.dispatch(bases)
 
-        return [with_barriers(unordered(submit)) for submit in self._submits]
+        submits = [with_barriers(unordered(submit)) for submit in self._submits]
+        if self._device.capabilities.copies_wait and any(self._fetches):
+            return [list(copy_kernel.as_dispatches(x, self._device, bases[_FAULTS])) for x in submits]
+        return submits
 
     def stream(self, bases: Sequence[int], block: Span | None, keep: object) -> int:
         """Adds the commands to the device's stream, whose lock must be held. Returns their ticket."""
@@ -165,7 +169,8 @@ class LaunchPlan:
             seconds, before = self._device.clock.measure(commands, before, (self, keep)), []
             places = (launch.place for launch in submit)
             for command, taken in zip(commands, seconds, strict=True):
-                place = next(places) if isinstance(command, Dispatch) else place
+                is_node = isinstance(command, Dispatch) and command.label != copy_kernel.LABEL
+                place = next(places) if is_node else place
                 totals[place] += taken
         return totals
 

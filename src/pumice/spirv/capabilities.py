@@ -71,6 +71,8 @@ class Capabilities:
     loads_past_loop_end: bool = False
     """A loop's body may load once more, with the counter at its end."""
     imports_host_memory: bool = False
+    copies_wait: bool = False
+    """A copy command runs only while no kernel of its queue does, even with no barrier between them."""
     watchdog_seconds: float = 2
     """After which the system may reset a GPU that stays on one submit."""
     software: bool = False

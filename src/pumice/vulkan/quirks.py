@@ -64,6 +64,8 @@ QUIRKS = (
     # Vulkan lets Fma round its product first, as lavapipe 22 does. This driver does not.
     # Its statistics count no spills, so asking for them would only keep pipelines from building in parallel.
     Quirk((Driver.NVIDIA,), {"fuses_fma": True, "reports_spills": False}),
+    # On an H100 a copy from the host and an unrelated matmul take as long together as one after the other.
+    Quirk((Driver.NVIDIA,), {"copies_wait": True}),
     # Their threads may have 255 registers.
     Quirk((Driver.NVIDIA, Driver.NVK), {"many_registers": True}),
     # GCN has as many, but a wave that takes over half of them is alone in its SIMD.
