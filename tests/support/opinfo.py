@@ -301,7 +301,10 @@ def _off_vk(x):
 
 def _wrong_on_vk(entry, sample, has_gradients):
     def on_vk(model):
-        given = [x if at and entry.name in ON_HOST else x.to("vk") for at, x in enumerate(model.inputs())]
+        given = [
+            x if x.is_cuda or (at and entry.name in ON_HOST) else x.to("vk")
+            for at, x in enumerate(model.inputs())
+        ]
         model.leaves = [
             "vk" if isinstance(x, str | torch.device) and str(x) == "cpu" else x for x in model.leaves
         ]
