@@ -5,10 +5,13 @@ import math
 import numpy as np
 
 from pumice.errors import PumiceError
-from pumice.ir import DType, Scalar, Shape, Value, build, elementwise, fill, where
+from pumice.ir import DType, Scalar, Shape, Value, build, elementwise, fill, ops, where
+from pumice.ir.indexing import axes
+from pumice.ir.symbolic import ceil_div, minimum
 
 NO_TOKEN = -1
 """What is chosen from logits that hold NaN, have overflowed, or leave no token to draw."""
+_CHUNK = 2048
 _OVERFLOW = "the model's logits are NaN or infinite; in fp16, try its own precision"
 
 
@@ -59,9 +62,22 @@ def _among(tokens: Value, counts: Value, shape: Shape) -> Value:
 
 
 def greedy(logits: Value) -> Value:
-    row_max = build.reduce(Scalar.MAX, logits, [1])
-    places = where(logits.eq(row_max), build.iota(logits.shape, 1), logits.shape[1])
-    return where(abs(row_max) < math.inf, build.reduce(Scalar.MIN, places, [1]), NO_TOKEN)
+    """The best of each chunk, and then of those: two dispatches, each of which reads its rows once."""
+    rows, vocabulary = logits.shape
+    shape = rows, ceil_div(vocabulary, length := minimum(vocabulary, _CHUNK)), length
+    row, chunk, place = axes(shape)
+    position = minimum(chunk * length + place, vocabulary - 1)
+    chunked, tokens = (
+        build.view(logits, shape, (row, position)),
+        Value(ops.Iota(position), [], DType.INT32, shape),
+    )
+    row_max, token = _first_greatest(*(build.squeeze(x, [2]) for x in _first_greatest(chunked, tokens)))
+    return where(abs(row_max) < math.inf, token, NO_TOKEN)
+
+
+def _first_greatest(logits: Value, tokens: Value) -> tuple[Value, Value]:
+    greatest = build.reduce(Scalar.MAX, logits, last := [logits.rank - 1])
+    return greatest, build.reduce(Scalar.MIN, where(logits.eq(greatest), tokens, 2**31 - 1), last)
 
 
 def sampled(
