@@ -13,9 +13,9 @@ from pumice.execution.host import dtype_of, host_array
 from pumice.ir import Array, DType, TensorType
 from pumice.lowering.dtypes import supported_dtypes
 from pumice.lowering.strided_copy import row_major_strides, strided_copy
-from pumice.runtime.chunked_transfer import put_array
+from pumice.runtime.chunked_transfer import fetch_array, put_array
 from pumice.runtime.taint import log_of
-from pumice.runtime.transfer import addressable_bytes, download, run_once
+from pumice.runtime.transfer import addressable_bytes, run_once
 from pumice.vulkan import Allocation, Device, DeviceInfo, Transfer, open_device
 
 _DLPACK_CPU = 1
@@ -51,7 +51,7 @@ class Tensor:
 
     def numpy(self) -> Array:
         """Wait for the elements, and return them in a new array."""
-        return download(self._device, self._memory, self._type)
+        return fetch_array(self._device, self._memory, self._type)
 
     def clone(self) -> Tensor:
         """The same elements in memory of their own."""

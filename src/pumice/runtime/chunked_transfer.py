@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pumice.ir import Array
+from pumice.ir import Array, TensorType
 from pumice.runtime import faults
-from pumice.runtime.transfer import read_into, staging_for, upload, windows
-from pumice.vulkan import Device, Span, Transfer, Update
+from pumice.runtime.transfer import download, read_into, staging_for, typed, upload, windows
+from pumice.vulkan import Allocation, Device, Span, Transfer, Update
 
 _LEAST_PIECE, _MOST_PIECES = 1 << 20, 8
 _PAGE = 4096
@@ -124,6 +124,14 @@ def fetch(device: Device, source: Span, contents: Array) -> None:
         faults.wait(device, device.queue.submitted, [source.allocation])
     elif source.size:
         read_into(device, source, contents)
+
+
+def fetch_array(device: Device, source: Allocation, type: TensorType) -> Array:
+    """Like `download`, but the device fills a large array directly if it can."""
+    if source.size > _LEAST_PIECE and (lent := device.host_pages.lend(source.size)):
+        faults.wait(device, device.run([Transfer(source.span(), lent[0].span(0, source.size))]), [source])
+        return typed(lent[1], type)
+    return download(device, source, type)
 
 
 @cache
