@@ -192,7 +192,9 @@ def test_running_under_another_driver():
 
 def test_ci_runs_the_checks_themselves():
     """They cannot run inside a test, as they run the tests."""
-    script = (ROOT / ".ci/run").read_text().splitlines()
+    script = re.findall(
+        r"^(?:beside (?:nice -n 19 )?)?(make .*)$", (ROOT / ".ci/run").read_text(), re.MULTILINE
+    )
     checks = "make lint", "make test", "make test-drivers", "make test-commands", "make test-lowest"
     assert {*checks, "make test-slow", "make test-vendors", "make test-windows", "make fuzz"} <= set(script)
 

@@ -63,7 +63,7 @@ def test_a_thousand_new_shapes_cost_no_plan_no_pipeline_and_no_memory(device, pl
         torch.vk.synchronize()
         streamed.clear()
         gc.collect()
-        return len(plans), device.pipelines.built, len(gc.get_objects())
+        return len(plans), device.pipelines.built, len(gc.get_objects()) + gc.get_freeze_count()
 
     monkeypatch.setattr(operators, "_MOST_BOUND", 16)
     draw = random.Random(0).randint
