@@ -120,6 +120,7 @@ def test_aliases_with_versions_of_their_own(monkeypatch, compared):
     layer, flat = nn.Linear(8, 8), torch.randn(72)
     nn.utils.vector_to_parameters(flat, layer.parameters())
     fast, early = compiled(layer), layer.bias.data
+    gc.freeze()  # as servers do once their model is loaded
     fast(X)
     late = layer.weight.data.detach()
     for alias in flat, early, late, flat:

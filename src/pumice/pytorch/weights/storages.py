@@ -147,6 +147,7 @@ def all_watched() -> list[Watched]:
 
 def find_tensors(storages: Collection[Watched]) -> None:
     """Search the heap for their tensors. Only Python's matter: autograd's own never write."""
+    gc.unfreeze()  # frozen objects are not listed, and freezing again would also keep newer ones for ever
     for candidate in gc.get_objects():
         if issubclass(type(candidate), Tensor) and (watched := watching(candidate)) and watched in storages:
             watched.add(candidate)
