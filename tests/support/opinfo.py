@@ -324,7 +324,8 @@ def _wrong_on_vk(entry, sample, has_gradients):
 
 def _is_as_accurate(model, found, eager):
     """Where eager's own gradients are far from float64's, ours may be up to four times as far."""
-    exact = model(*(x.double() if x.dtype is torch.float32 else x for x in model.inputs()))
+    wider = {torch.float32: torch.float64, torch.complex64: torch.complex128}
+    exact = model(*(x.to(wider.get(x.dtype, x.dtype)) for x in model.inputs()))
     compared = [x for x in zip(found, eager, exact, strict=True) if x[1] is not None and x[1].numel()]
     return all(
         ours.shape == x.shape and (ours - x).abs().max() <= 4 * (theirs - x).abs().max()

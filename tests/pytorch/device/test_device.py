@@ -227,3 +227,10 @@ def test_integers_are_resampled_as_the_cpu_rounds_them():
             assert_same(
                 F.interpolate(x.to("vk"), (3, 3), mode=mode).cpu(), F.interpolate(x, (3, 3), mode=mode)
             )
+
+
+def test_negative_integers_wrap_around_in_bytes():
+    x, mask = torch.zeros(2, dtype=torch.uint8, device="vk"), torch.tensor([True, False]).to("vk")
+    assert x.fill_(-3).masked_fill_(mask, -255).tolist() == [1, 253]
+    with pytest.raises(RuntimeError, match="overflow"):
+        x.fill_(-256)

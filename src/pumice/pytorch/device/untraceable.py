@@ -53,7 +53,8 @@ def _overflows(number: Any, dtype: torch.dtype) -> bool:
     if type(number) not in (int, float) or dtype is torch.bool or dtype.is_complex:
         return False
     limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
-    return not limits.min <= number <= limits.max and (math.isfinite(number) or not dtype.is_floating_point)
+    least = -limits.max if dtype is torch.uint8 and type(number) is int else limits.min  # those wrap around
+    return not least <= number <= limits.max and (math.isfinite(number) or not dtype.is_floating_point)
 
 
 def _loses_fractions(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
