@@ -18,6 +18,15 @@ def test_new_sizes_build_no_new_pipelines(device):
     assert device.pipelines.built == built
 
 
+def test_floats_that_follow_from_sizes_are_as_wide_as_their_tensors():
+    def model(x):
+        return x * (1 / x.shape[2]), x / x.shape[2] ** 0.5, nn.functional.interpolate(x, 11, mode="linear")
+
+    x = torch.randn(1, 2, 7, dtype=torch.float64)
+    program = pumice.compile(model, (x,), dynamic_shapes=({2: Dim.DYNAMIC},), fallback=False)
+    torch.testing.assert_close(program(x), model(x), rtol=1e-13, atol=1e-13)
+
+
 def test_dynamic_images():
     model = nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     shapes = ({2: Dim.DYNAMIC, 3: Dim.DYNAMIC},)

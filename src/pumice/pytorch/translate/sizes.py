@@ -126,8 +126,8 @@ class Symbols:
             for x in tensor.stride()
         )
 
-    def scalar(self, number: torch.SymFloat) -> Value:
-        return self._real(number.node.expr)
+    def scalar(self, number: torch.SymFloat, dtype: DType = DType.FLOAT32) -> Value:
+        return self._real(number.node.expr, dtype)
 
     def type_of(self, tensor: torch.Tensor) -> TensorType:
         if tensor.layout != torch.strided:
@@ -175,15 +175,13 @@ class Symbols:
             )
         return a, b
 
-    def _real(self, expression: Any) -> Value:
+    def _real(self, expression: Any, dtype: DType) -> Value:
         kind = type(expression).__name__
         if expression.is_Number:
-            return as_value(float(expression), DType.FLOAT32)
+            return as_value(float(expression), dtype)
         if kind not in _ON_REALS:
-            return as_value(
-                self._integer(expression.args[0] if kind == "ToFloat" else expression), DType.FLOAT32
-            )
-        first, *rest = map(self._real, expression.args)
+            return as_value(self._integer(expression.args[0] if kind == "ToFloat" else expression), dtype)
+        first, *rest = (self._real(x, dtype) for x in expression.args)
         function = _ON_REALS[kind]
         return (
             reduce(lambda a, b: elementwise(function, a, b), rest, first)

@@ -188,6 +188,7 @@ class Translator:
     def _on_gpu(self, node: Node) -> Any:
         example, is_control = node.meta.get("val"), _control_flow_of(node) is not None
         operands = {x: self._operand(x, is_control) for x in node.all_input_nodes}
+        operands |= self._in_float64(node, operands)
         several = isinstance(example, tuple | list)
         examples = list(example) if isinstance(example, tuple | list) else [example]
         finds_sizes = is_control or own_decomposition(node) or node.target is aten.slice.Tensor
@@ -213,6 +214,14 @@ class Translator:
         if any(value.dtype not in self._dtypes for value in made):
             raise UnsupportedError("it needs a type that this device cannot compute with")
         return results if several else results[0]
+
+    def _in_float64(self, node: Node, operands: dict[Node, Any]) -> dict[Node, Value]:
+        """Floats that follow from sizes are worked out in float32, unless they meet a wider tensor."""
+        floats = [x for x in operands if isinstance(x.meta.get("val"), torch.SymFloat)]
+        if not (floats and any(x.dtype in (torch.float64, torch.complex128) for x in _tensors_of(node))):
+            return {}
+        known = (x for x in floats if self._symbols.is_known(x.meta["val"]))
+        return {x: self._symbols.scalar(x.meta["val"], DType.FLOAT64) for x in known}
 
     def _has_known_size(self, example: Any) -> bool:
         sizes = example.shape if isinstance(example, torch.Tensor) else ()
@@ -288,10 +297,14 @@ class Translator:
         return self._weights[key]
 
 
-def _table_for(node: Node) -> Any:
+def _tensors_of(node: Node) -> list[torch.Tensor]:
+    """The examples of its operands and results."""
     examples = tree_leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])
-    is_complex = any(isinstance(x, torch.Tensor) and x.is_complex() for x in examples)
-    return COMPLEX_TRANSLATIONS if is_complex else TRANSLATIONS
+    return [x for x in examples if isinstance(x, torch.Tensor)]
+
+
+def _table_for(node: Node) -> Any:
+    return COMPLEX_TRANSLATIONS if any(x.is_complex() for x in _tensors_of(node)) else TRANSLATIONS
 
 
 def _keeps_precision(node: Node) -> bool:
