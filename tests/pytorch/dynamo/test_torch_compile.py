@@ -199,3 +199,15 @@ def test_pytorchs_own_transformer_layers(norm_first):
 
     args = torch.randn(2, 5, 16), torch.arange(5) >= torch.tensor([[5], [3]]), torch.ones(5, 5).triu(1).bool()
     assert_same(fast(model)(*args), model(*args))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_bytes_are_resampled_in_eagers_fixed_point(dynamic):
+    def resized(x):
+        sizes = {"scale_factor": 0.7}, {"size": (41, 9)}
+        return [nn.functional.interpolate(x, mode=y, **z) for y in ("bilinear", "bicubic") for z in sizes]
+
+    x = torch.randint(256, (1, 2, 32, 5), dtype=torch.uint8)
+    with pytest.warns(UserWarning, match="upsample_bi"):
+        found = torch.compile(resized, backend="pumice", dynamic=dynamic)(x)
+    assert all(map(torch.equal, found, resized(x)))

@@ -13,6 +13,7 @@ from pumice.ir.signature import Container, InputLeaf, Signature
 from pumice.pytorch.capture.eager_strides import eager_strides
 from pumice.pytorch.capture.view_writes import exact_view_writes
 from pumice.pytorch.compat.aot import TracingContext, aot_autograd, boxed
+from pumice.pytorch.compat.resampling import integer_resampling_whole
 from pumice.pytorch.compat.workarounds import guard_tensors_of_modules, tracing
 from pumice.pytorch.dynamo.input_aliases import InputAliases
 from pumice.pytorch.dynamo.output_views import split_off_views
@@ -99,7 +100,7 @@ def compile_graph(
         decompositions=training_decompositions(),
         partition_fn=partition,
     )
-    with tracing(), exact_view_writes(module), eager_strides(module):
+    with tracing(), exact_view_writes(module), eager_strides(module), integer_resampling_whole():
         return aliases.corrected(backend(module, examples))
 
 
