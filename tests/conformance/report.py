@@ -75,7 +75,7 @@ def wrapped(names):
 
 def page(outcomes, systems, options):
     samples = f"up to {options.samples} samples of each entry" if options.samples else "every sample"
-    lines = [INTRODUCTION, f"{' and '.join(sorted(systems))}, {samples}.\n"]
+    lines = [INTRODUCTION, f"{'; '.join(sorted(systems))}; {samples}.\n"]
     lines += [
         "| Route | Type | Entries | Samples | On the GPU | Refused | Wrong | Crashed |",
         "| --- " * 8 + "|",

@@ -24,4 +24,4 @@ def test_only_what_failed_or_is_missing_runs_again(tmp_path):
     assert (
         '| compiled | float32 | 2 | 154 | 2 (100%) | 0 | 0 | 0 |\n| "vk" | float32 | 2 | 2 | 2 (100%)' in page
     )
-    assert "Earlier and PyTorch" in page and len(journal.read_text().splitlines()) == 5
+    assert "Earlier; PyTorch" in page and len(journal.read_text().splitlines()) == 5
