@@ -135,3 +135,15 @@ def test_passes_in_the_transposed_product(monkeypatch, device):
     tensors = [x[:1] for x in operands(torch.float16, 19, 21, shared=4, widths=(8, 8, 8))]
     attend = partial(F.scaled_dot_product_attention, is_causal=True, scale=0.37)
     assert_same(with_gradients(attend, tensors, "vk"), with_gradients(attend, tensors, "cpu", torch.float32))
+
+
+@torch.enable_grad()
+def test_a_query_may_be_written_afterwards_where_pytorch_would_not_fuse():
+    def gradient(x):
+        query = x.requires_grad_() * 2
+        attended = F.scaled_dot_product_attention(query, x, x.mT.contiguous().mT)
+        query.zero_()
+        return torch.autograd.grad(attended.square().sum(), x)[0].cpu()
+
+    x = torch.randn(1, 2, 3, 4)
+    assert_same(gradient(x.to("vk")), gradient(x))

@@ -48,6 +48,9 @@ def with_autograd(
             if dropout_p
             else None
         )
+        if any(x.stride(3) != 1 for x in (query, key, value)):
+            # PyTorch's own would run in parts, which save copies, and so allow a later write to these.
+            query, key, value = query.clone(), key.clone(), value.clone()
         scale = int(query.shape[3]) ** -0.5 if scale is None else scale
         return _Fused.apply(query, key, value, attn_mask, seed, scale, is_causal, dropout_p)  # type: ignore[no-untyped-call]
     if attn_mask is not None and attn_mask.dtype is torch.bool:
