@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import pumice
-from pumice.pytorch.translate.real_strides import WRONG_FAKE_STRIDES
+from pumice.pytorch.translate.real_strides import WRONG_FAKE_STRIDES, real_results
 
 
 def by_dynamo(model, x, dynamic):
@@ -66,6 +66,8 @@ def test_a_copy_of_a_written_input_with_gaps(route, dynamic, copy):
         (lambda x: F.batch_norm(x, None, None, training=True), (5, 4, 3), (2, 1, 0)),
         (lambda x: F.batch_norm(x, x.new_zeros(4), x.new_ones(4)).copysign(x), (5, 4, 3), (0, 2, 1)),
         (lambda x: x // x[0], (5, 4), (1, 0)),
+        (lambda x: x.contiguous().logaddexp(x) + x.contiguous().ldexp(x), (5, 4), (1, 0)),
+        (lambda x: x.contiguous().logical_xor(x > 0).float(), (5, 4), (1, 0)),
         (lambda x: x.div(x[0], rounding_mode="floor"), (5, 4), (1, 0)),
         (lambda x: F.interpolate(x, scale_factor=2.0), (5, 4, 3), (2, 1, 0)),
         (lambda x: F.pad(x, (1,) * 6, "replicate"), (3, 4, 2, 2, 2), (0, 2, 3, 4, 1)),
@@ -78,6 +80,22 @@ def test_a_write_after_an_operator_whose_fake_strides_are_wrong(route, dynamic, 
     agrees(route, dynamic, lambda x: written_after(function(x)), lambda: laid_out(x.clone(), order))
 
 
+def on_vk(model, x, dynamic):
+    import pumice.eager  # noqa: F401
+
+    return lambda x: model(x.to("vk")).cpu()
+
+
+@pytest.mark.parametrize("route", [by_export, by_dynamo, on_vk])
+def test_a_write_after_indexing_by_a_transposed_tensor(route):
+    def model(places):
+        x = torch.arange(48.0, device=places.device).view(2, 3, 8)
+        x[:, ::2][0].neg_()  # views must stay views
+        return written_after(x[:, places])
+
+    agrees(route, False, model, lambda: (torch.arange(12).view(6, 2) % 3).T)
+
+
 @pytest.mark.parametrize("route", [by_export, by_dynamo])
 @pytest.mark.filterwarnings("ignore:Pumice runs")
 @pytest.mark.slow
@@ -87,6 +105,12 @@ def test_a_write_after_a_fourier_transform(route):
 
     x = torch.randn(6, 4, 3)
     agrees(route, False, model, x.clone)
+
+
+def test_asking_a_random_kernel_draws_nothing():
+    before, x = torch.get_rng_state(), torch.ones(3, 2)
+    assert real_results("normal", lambda given: torch.normal(*given), (x, x.T.contiguous().T)).shape == (3, 2)
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 def copy_of_a_written_input(x):
@@ -183,8 +207,17 @@ def test_sizes_that_depend_on_the_data_are_left_alone():
     agrees(by_export, False, model, lambda: torch.arange(20.0).view(5, 4) - 6)
 
 
+def reversed_axes(x):
+    return laid_out(x, list(range(x.dim()))[::-1]) if x.layout is torch.strided else x
+
+
 def has_wrong_fake_strides(info, sample, order):
-    given = laid_out(sample.input, order), sample.args, sample.kwargs
+    """Without an `order` for the first operand, the others have their axes reversed."""
+    others = sample.args, sample.kwargs
+    if order is None:
+        given = sample.input, *tree_map_only(torch.Tensor, reversed_axes, others)
+    else:
+        given = laid_out(sample.input, order), *others
     try:
         real = info(given[0], *given[1], **given[2])
         with FakeTensorMode() as mode, enable_python_dispatcher():
@@ -213,6 +246,9 @@ def test_no_other_operator_has_wrong_fake_strides():
         ]
         for sample in samples[:2] + samples[2:][-2:]:
             axes = list(range(sample.input.dim()))
-            if any(has_wrong_fake_strides(info, sample, x) for x in (axes, axes[::-1], [0, *axes[2:], 1])):
+            orders = [axes, axes[::-1], [0, *axes[2:], 1]]
+            if any(torch.is_tensor(x) and x.dim() > 1 for x in tree_leaves((sample.args, sample.kwargs))):
+                orders.append(None)
+            if any(has_wrong_fake_strides(info, sample, x) for x in orders):
                 found.add(info.name.removeprefix("nn.functional.").replace(".", "_"))
     assert found and found - WRONG_FAKE_STRIDES == set()

@@ -40,7 +40,7 @@ def eager_strides(module: GraphModule) -> Iterator[None]:
         for node in nodes if any(map(may_have_been_written, examples)) else ():
             if node.op not in ("call_function", "call_method") or "out" in node.kwargs:
                 continue
-            if name_of(node) in WRONG_FAKE_STRIDES:
+            if name_of(node) in WRONG_FAKE_STRIDES and (name_of(node) != "getitem" or _gathers(node)):
                 follow(node, _relayout_after(node), node.args, node.kwargs)
             elif name_of(node) in _VIEW_OR_COPY_NAMES and _copies_from(node, gapped):
                 follow(node, torch.clone)
@@ -51,6 +51,12 @@ def eager_strides(module: GraphModule) -> Iterator[None]:
             node.replace_all_uses_with(node.all_input_nodes[0])
             node.graph.erase_node(node)
         recompile(module, added)
+
+
+def _gathers(subscript: Node) -> bool:
+    """Whether it indexes by tensors or lists, rather than take a view or a part of a tuple."""
+    source, result = example_of(subscript.all_input_nodes[0]), example_of(subscript)
+    return isinstance(source, Tensor) and isinstance(result, Tensor) and storages(source) != storages(result)
 
 
 def _copies_from(node: Node, memory: set[Any]) -> bool:

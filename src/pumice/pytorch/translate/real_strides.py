@@ -21,6 +21,8 @@ WRONG_FAKE_STRIDES = {
     *("copysign", "div", "divide", "floor_divide", "floordiv", "xlogy", "special_xlog1py"),
     *("interpolate", "upsample_nearest", "upsample_nearest1d", "_upsample_nearest_exact1d"),
     *("pad", "reflection_pad3d", "replication_pad3d", "channel_shuffle", "max_unpool2d"),
+    *("index", "_unsafe_index", "getitem"),
+    *("heaviside", "ldexp", "logaddexp", "logical_and", "logical_or", "logical_xor", "normal"),
     *("binary_cross_entropy", "native_dropout_backward"),
 }
 """Their fake kernels order a result's axes otherwise than their real ones, for some strided operands."""
@@ -36,6 +38,8 @@ def real_results(name: str, function: Callable[..., Any], arguments: Any) -> Any
         return None
     if name not in _FFTS and all(is_row_major(x) for x in leaves if isinstance(x, Tensor)):
         return None
+    if name == "normal":  # asking must not use up the caller's random numbers
+        function = torch.random.fork_rng(devices=[])(function)
     with ThreadPoolExecutor(1) as untraced:  # modes and dispatch keys belong to a thread
         return untraced.submit(_probe, function, tree_map(_without_symbols, arguments)).result()
 
