@@ -40,7 +40,7 @@ def eager_strides(module: GraphModule) -> Iterator[None]:
         for node in nodes if any(map(may_have_been_written, examples)) else ():
             if node.op not in ("call_function", "call_method") or "out" in node.kwargs:
                 continue
-            if name_of(node) in WRONG_FAKE_STRIDES and (name_of(node) != "getitem" or _gathers(node)):
+            if _may_have_wrong_strides(node):
                 follow(node, _relayout_after(node), node.args, node.kwargs)
             elif name_of(node) in _VIEW_OR_COPY_NAMES and _copies_from(node, gapped):
                 follow(node, torch.clone)
@@ -53,9 +53,13 @@ def eager_strides(module: GraphModule) -> Iterator[None]:
         recompile(module, added)
 
 
-def _gathers(subscript: Node) -> bool:
-    """Whether it indexes by tensors or lists, rather than take a view or a part of a tuple."""
-    source, result = example_of(subscript.all_input_nodes[0]), example_of(subscript)
+def _may_have_wrong_strides(node: Node) -> bool:
+    name, result = name_of(node), example_of(node)
+    if name not in WRONG_FAKE_STRIDES or not all(map(has_example, tree_leaves(result))):
+        return False
+    if name != "getitem":
+        return True
+    source = example_of(node.all_input_nodes[0])  # a view, or a part of a tuple, is left alone
     return isinstance(source, Tensor) and isinstance(result, Tensor) and storages(source) != storages(result)
 
 
