@@ -58,6 +58,12 @@ def test_a_completion_has_sixteen_tokens_by_default(client, words):
     assert client.complete(PROMPT, echo=True, max_tokens=0).choices[0].text == PROMPT
 
 
+def test_a_request_for_no_tokens_leaves_an_idle_engine_working(client):
+    serving.until(lambda: not client.app.state.service.backend.engine._is_running)
+    assert client.complete(PROMPT, max_tokens=0).usage.completion_tokens == 0
+    assert client.complete(PROMPT, max_tokens=2, timeout=30, **ENDLESS).usage.completion_tokens == 2
+
+
 def test_a_chat_whole_and_streamed(client, words):
     ids = words.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
     reply, expected = client.chat(HELLO, max_completion_tokens=20), text_of(words, eager(ids, 20)[0])

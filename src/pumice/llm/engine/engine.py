@@ -87,7 +87,8 @@ class Engine:
                     self._is_running = False
                     return
             for generation in cancelled:
-                self._emit(generation, Output(finish="cancelled"))
+                if generation.slot >= 0 or generation in scheduler.waiting:  # else it was never submitted
+                    self._emit(generation, Output(finish="cancelled"))
             if (batch := scheduler.next_batch()) is not None:
                 try:
                     self._step(batch)
