@@ -58,9 +58,12 @@ def test_a_completion_has_sixteen_tokens_by_default(client, words):
     assert client.complete(PROMPT, echo=True, max_tokens=0).choices[0].text == PROMPT
 
 
-def test_a_request_for_no_tokens_leaves_an_idle_engine_working(client):
-    serving.until(lambda: not client.app.state.service.backend.engine._is_running)
-    assert client.complete(PROMPT, max_tokens=0).usage.completion_tokens == 0
+def test_a_request_for_no_tokens_leaves_an_idle_engine_working(client, monkeypatch):
+    engine = client.app.state.service.backend.engine
+    serving.until(lambda: not engine._is_running)
+    with monkeypatch.context() as patch:  # as if its thread, with nothing to do, had ended at once
+        patch.setattr(engine, "submit", lambda _: None)
+        assert client.complete(PROMPT, max_tokens=0).usage.completion_tokens == 0
     assert client.complete(PROMPT, max_tokens=2, timeout=30, **ENDLESS).usage.completion_tokens == 2
 
 
