@@ -151,10 +151,12 @@ class Program(Compiled):
             if vk_interop().device() is device:
                 return vk_interop().tensor_over(result, type.dtype, shape)
             result = Tensor(device, type.dtype, shape, result).numpy()  # "vk" is another GPU
+        if is_torch_tensor(result):  # from a host call, which lays it out as it likes
+            result = torch_tensors().row_major(result)
         if kind is Kind.VK:
             return _as_torch(result).to("vk") if host_array(result) is not None else result
         if kind is Kind.TORCH and is_torch_tensor(result):
-            return result.clone()  # from a host call, and perhaps of a kind that NumPy cannot hold
+            return result.clone()  # perhaps of a kind that NumPy cannot hold
         array = host_array(result)
         if array is None:
             return result

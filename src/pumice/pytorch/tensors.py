@@ -43,6 +43,11 @@ def from_array(array: Array) -> torch.Tensor:
     return tensor if array.size else tensor.new_empty(array.shape)  # NumPy gives an empty one no strides
 
 
+def row_major(tensor: torch.Tensor) -> torch.Tensor:
+    """A sparse tensor has no strides, and stays as it is."""
+    return tensor.contiguous() if tensor.layout is torch.strided else tensor
+
+
 def write_into(tensor: torch.Tensor, array: Array) -> None:
     with torch.no_grad():
         tensor.copy_(from_array(array))

@@ -6,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pumice.pytorch.compat.dispatcher import tree_leaves, tree_map
+from pumice.pytorch.tensors import extent
 from pumice.pytorch.translate.sizes import SYMBOLIC, hint_of
 
 _FFTS = {f"fft_{kind}fft{axes}" for kind in ("", "i", "r", "ir", "h", "ih") for axes in ("", "2", "n")}
@@ -70,8 +72,10 @@ class _StandIn:
         dtype = self._dtype
         is_float = dtype.is_floating_point or dtype.is_complex
         dtype = torch.promote_types(dtype, torch.float32) if widened and is_float else dtype
-        made = torch.empty_strided(self._shape, self._strides, dtype=dtype, device="cpu")
-        return made.fill_(1 if is_float else integer)
+        # NumPy's zeros take no memory until they are written, so a lookup in a large table costs little.
+        zeros = np.zeros(max(extent(self._shape, self._strides), 1) * dtype.itemsize, np.uint8)
+        made = torch.from_numpy(zeros).view(dtype).as_strided(self._shape, self._strides)
+        return made if is_float or not integer else made.fill_(integer)
 
 
 def _without_symbols(leaf: Any) -> Any:
@@ -84,8 +88,8 @@ def _probe(function: Callable[..., Any], arguments: Any) -> Any:
             tree_map(lambda x: x.filled(integer, widened) if isinstance(x, _StandIn) else x, arguments)
         )
 
-    # A divisor cannot be 0, and an index may have to be. The kernel may lack half, or count on autocast.
-    for attempt in (1, False), (0, True):
+    # An index may have to be 0, and a divisor cannot be. The kernel may lack half, or count on autocast.
+    for attempt in (0, False), (1, False), (0, True):
         with suppress(Exception):
             return call(*attempt)
     return None
