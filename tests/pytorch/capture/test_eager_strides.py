@@ -1,13 +1,15 @@
 """A copy stays a copy and a view a view, where PyTorch's tracing has other strides than eager does."""
 
 import itertools
+import mmap
 import warnings
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support.oracle import assert_same
+from support.oracle import assert_same, through_the_cpu
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal.common_methods_invocations import op_db
@@ -252,3 +254,61 @@ def test_no_other_operator_has_wrong_fake_strides():
             if any(has_wrong_fake_strides(info, sample, x) for x in orders):
                 found.add(info.name.removeprefix("nn.functional.").replace(".", "_"))
     assert found and found - WRONG_FAKE_STRIDES == set()
+
+
+def through_hidden_aliases(x):
+    F.dropout(x, 0.5, False)[::2].add_(2)
+    same = F.dropout(x, 0.0, True)
+    F.dropout(x.unfold(1, 2, 3), training=False).neg_()
+    y = x * 2
+    y.unsafe_chunk(2)[0].add_(1)
+    later = torch.unsafe_split(y, 3, dim=1)[1]
+    y.mul_(3)
+    return same * 1, y, later * 1
+
+
+def foreach_on_what_it_has_written(x):
+    a, b = x * 2, x + 1
+    torch._foreach_add_([x[:1], x], 2)
+    torch._foreach_add_([a, b], [b, a], alpha=2)
+    torch._foreach_mul_([a, b, a], [2.0, 3.0, 4.0])
+    return a, b
+
+
+def under_vmap(x):
+    return torch.vmap(lambda row: row.mul_(2) - row.amax(), 1)(x)
+
+
+@pytest.mark.parametrize("route", [by_export, by_dynamo])
+@pytest.mark.parametrize("model", [through_hidden_aliases, foreach_on_what_it_has_written, under_vmap])
+def test_writes_that_tracing_would_miss(route, model):
+    agrees(route, False, model, lambda: torch.arange(24.0).view(4, 6) - 7)
+
+
+@pytest.mark.parametrize("route", [by_export, by_dynamo])
+@pytest.mark.filterwarnings("ignore:Pumice runs")
+def test_a_result_from_the_cpu_is_laid_out_like_any_other(route):
+    def model(x):
+        return through_the_cpu(x).T.contiguous()
+
+    x = torch.randn(3, 4)
+    assert_same(result := route(model, x, False)(x), model(x))
+    assert result.is_contiguous()
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+def test_asking_how_a_lookup_lays_out_its_result_touches_little_memory():
+    with FakeTensorMode():
+        table, rows = torch.empty(1 << 14, 1 << 14).T, torch.zeros(2, dtype=torch.int64)
+    grown = []
+
+    def look_up(given):
+        grown.append(resident_bytes() - before)
+        return given[0][given[1]]
+
+    before = resident_bytes()
+    assert real_results("index", look_up, (table, rows)).shape == (2, 1 << 14)
+    assert grown[0] < table.nbytes / 4

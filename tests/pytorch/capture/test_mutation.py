@@ -81,8 +81,8 @@ def test_state_across_partitions():
 
 def test_batch_norm_in_training_mode_keeps_its_statistics():
     norm = nn.BatchNorm1d(4)
-    model = stateful(lambda self, x: (self.norm(x), self.norm.running_var * 2))
-    model.norm = norm
+    model = stateful(lambda self, x: (self.norm(x), self.shared(x * 2), self.norm.running_var * 2))
+    model.norm = model.shared = norm
     follow(model, [(torch.randn(8, 4),) for _ in range(2)], fallback=False)
 
 
@@ -134,3 +134,8 @@ def test_a_copy_into_a_buffer_converts_and_broadcasts():
 
     x = torch.randn(2, 3)
     assert_same(pumice.compile(Model(), (x,), fallback=False)(x), Model()(x))
+
+
+def test_an_input_may_not_change_its_shape():
+    with pytest.raises(pumice.UnsupportedError, match="changes the shape of its input x in place"):
+        pumice.compile(lambda x: x.t_().add_(1)[0], (torch.ones(2, 3),))

@@ -6,30 +6,24 @@ import operator
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.overrides import TorchFunctionMode
 
 from pumice.errors import InputError, UnsupportedError
 from pumice.ir import Array
-from pumice.pytorch.capture.eager_strides import eager_strides
+from pumice.pytorch.capture.assignments import Assignments
+from pumice.pytorch.capture.data_attribute import DataAsDetached
+from pumice.pytorch.capture.eager_writes import eager_writes
 from pumice.pytorch.capture.layouts import LayoutDependence, LayoutRecorder, has_gaps, layout_dependence
-from pumice.pytorch.capture.nodes import all_nodes, recompile
-from pumice.pytorch.capture.view_writes import exact_view_writes
-from pumice.pytorch.compat.dispatcher import is_mutating, pytree
+from pumice.pytorch.capture.shared_state import separate_unused_names
+from pumice.pytorch.compat.dispatcher import pytree
 from pumice.pytorch.tensors import from_array
 from pumice.pytorch.translate.decompose import core_decompositions
 from pumice.pytorch.translate.origin import recording_all_frames
-from pumice.pytorch.translate.registry import aten
-
-_DROPOUTS = (
-    aten.dropout.default,
-    aten.feature_dropout.default,
-    aten.alpha_dropout.default,
-    aten.feature_alpha_dropout.default,
-)
 
 
 class _Function(torch.nn.Module):
@@ -86,15 +80,40 @@ def export(
 def _export(
     module: torch.nn.Module, examples: Any, dynamic_shapes: Any
 ) -> tuple[ExportedProgram, LayoutDependence]:
-    recorder, (args, kwargs) = LayoutRecorder(), examples
+    recorder, assignments, (args, kwargs) = LayoutRecorder(), Assignments(module), examples
     try:
-        with torch.no_grad(), recording_all_frames(), recorder.watching(module), warnings.catch_warnings():
+        with (
+            torch.no_grad(),
+            recording_all_frames(),
+            _while_running(module, recorder, DataAsDetached()),
+            assignments.written_back(),
+            warnings.catch_warnings(),
+        ):
             # Recurrent layers assign to their lists of weights.
             warnings.filterwarnings("ignore", "The tensor attributes .* were assigned during export")
             exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
     except Exception as error:
         raise UnsupportedError(f"torch.export could not capture the model: {error}") from error
-    return exported, layout_dependence(exported.graph_module, recorder.asked)
+    dependence = layout_dependence(exported.graph_module, recorder.asked)
+    assignments.settle(exported, dependence.inputs)
+    separate_unused_names(exported)
+    return exported, dependence
+
+
+@contextmanager
+def _while_running(module: torch.nn.Module, *modes: TorchFunctionMode) -> Iterator[None]:
+    """The modes are active only in the call of `module`: what export itself asks is not the model's."""
+    with ExitStack() as running:
+
+        def start(*_: object) -> None:
+            for mode in modes:
+                running.enter_context(mode)
+
+        with (
+            module.register_forward_pre_hook(start),
+            module.register_forward_hook(lambda *_: running.close(), always_call=True),
+        ):
+            yield
 
 
 def copy_examples(
@@ -132,13 +151,7 @@ def _laid_out(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
 def decompose(exported: ExportedProgram) -> ExportedProgram:
     """Down to a functional graph of core operators, but for those that are translated whole."""
     try:
-        with (
-            warnings.catch_warnings(),
-            torch.no_grad(),
-            _idle_dropouts_as_aliases(exported),
-            exact_view_writes(exported.graph_module),
-            eager_strides(exported.graph_module),
-        ):
+        with warnings.catch_warnings(), torch.no_grad(), eager_writes(exported.graph_module):
             warnings.simplefilter("ignore", FutureWarning)  # about PyTorch's own use of its pytrees
             decomposed: ExportedProgram = exported.run_decompositions(core_decompositions())
     except Exception as error:
@@ -152,23 +165,6 @@ def asked_ranges(dynamic_shapes: Any) -> set[tuple[float, float]]:
     return {
         (low, high if isinstance(high, int) else math.inf) for low, high in bounds if isinstance(low, int)
     }
-
-
-@contextmanager
-def _idle_dropouts_as_aliases(exported: ExportedProgram) -> Iterator[None]:
-    """Such a dropout returns its argument itself. Decomposed to a clone, it would swallow a later write."""
-    nodes = all_nodes(exported.graph_module)
-    writes = any(is_mutating(x.target) for x in nodes)
-    idle = {x: (x.target, x.args) for x in nodes if writes and x.target in _DROPOUTS and not all(x.args[1:3])}
-    try:
-        for node in idle:
-            node.target, node.args = aten.alias.default, node.args[:1]
-        recompile(exported.graph_module, idle)
-        yield
-    finally:
-        for node, original in idle.items():
-            node.target, node.args = original
-        recompile(exported.graph_module, idle)
 
 
 def register_caches(module: torch.nn.Module) -> None:

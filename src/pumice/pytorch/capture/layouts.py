@@ -7,11 +7,11 @@ tensors is written and the other is read. `as_strided` shows the strides themsel
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.func import debug_unwrap
 from torch.fx import GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
@@ -46,20 +46,6 @@ class LayoutRecorder(TorchFunctionMode):
         elif func is Tensor.to and _asks_for_format(kwargs):
             return func(aten.alias(args[0]), *args[1:], **kwargs)
         return func(*args, **kwargs)
-
-    @contextmanager
-    def watching(self, module: torch.nn.Module) -> Iterator[None]:
-        """Active only while `module` runs: export's own questions about strides are not the model's."""
-        with ExitStack() as running:
-
-            def start(*_: object) -> None:
-                running.enter_context(self)
-
-            with (
-                module.register_forward_pre_hook(start),
-                module.register_forward_hook(lambda *_: running.close(), always_call=True),
-            ):
-                yield
 
 
 class LayoutDependence(NamedTuple):
@@ -166,7 +152,7 @@ def _packet(node: Node) -> Any:
 
 def storages(example: Any) -> set[StorageWeakRef]:
     tensors = [x for x in tree_leaves(example) if isinstance(x, Tensor) and x.layout is torch.strided]
-    return {StorageWeakRef(x.untyped_storage()) for x in tensors}
+    return {StorageWeakRef(debug_unwrap(x).untyped_storage()) for x in tensors}  # vmap and grad wrap theirs
 
 
 def has_gaps(tensor: Tensor) -> bool:

@@ -147,6 +147,9 @@ def _declare_outputs(
         elif spec.kind is OutputKind.USER_INPUT_MUTATION:
             leaf = boundary.add_result(node, result)
             assert isinstance(leaf, OutputLeaf)
+            given = next(x for x in boundary.inputs if x.name == spec.target)
+            if boundary.outputs[node].shape != boundary.inputs[given].shape:
+                raise UnsupportedError(f"the model changes the shape of its input {spec.target} in place")
             written[names.index(str(spec.target))] = leaf.position
         elif spec.kind in _STATE_CHANGES and spec.target in states:
             weight = states[spec.target]

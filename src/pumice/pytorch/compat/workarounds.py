@@ -18,7 +18,7 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._export import utils as export_utils
 from torch._ops import OperatorBase
 from torch._subclasses import fake_impls
-from torch.export import exported_program
+from torch.export import _trace, exported_program
 from torch.fx import proxy
 from torch.fx.proxy import TracerBase
 
@@ -51,6 +51,8 @@ def mended_tracing() -> Iterator[None]:
         _replaced(decompositions, "_compute_upsample_nearest_indices", nearest_indices),
         # Export replaces the last copy into a buffer by its source, unconverted and not broadcast.
         _replaced(exported_program, "_remove_unnecessary_copy_op_pass", lambda *unchanged: unchanged),
+        # Export would write some assigned buffers back itself, after capture/assignments.py has.
+        _replaced(_trace, "register_buffer_assignment_hook", lambda *_: SimpleNamespace(remove=lambda: None)),
         _replaced(fake_impls, "_unique", partial(_fake_unique, fake_impls._unique)),
         _fake_rule(torch.ops.aten.bincount.default, _fake_bincount),
         _quick_composites(),

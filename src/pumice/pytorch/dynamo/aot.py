@@ -10,8 +10,7 @@ from torch.fx import GraphModule, Node
 from pumice.ir import DType, Graph, Order
 from pumice.ir.indexing import row_major
 from pumice.ir.signature import Container, InputLeaf, Signature
-from pumice.pytorch.capture.eager_strides import eager_strides
-from pumice.pytorch.capture.view_writes import exact_view_writes
+from pumice.pytorch.capture.eager_writes import eager_writes
 from pumice.pytorch.compat.aot import TracingContext, aot_autograd, boxed
 from pumice.pytorch.compat.resampling import integer_resampling_whole
 from pumice.pytorch.compat.workarounds import guard_tensors_of_modules, tracing
@@ -92,7 +91,6 @@ def compile_graph(
         return compile_stage
 
     guard_tensors_of_modules()
-    aliases = InputAliases(module)
     backend = aot_autograd(
         inference_compiler=compiler("inference"),
         fw_compiler=compiler("forward"),
@@ -100,8 +98,8 @@ def compile_graph(
         decompositions=training_decompositions(),
         partition_fn=partition,
     )
-    with tracing(), exact_view_writes(module), eager_strides(module), integer_resampling_whole():
-        return aliases.corrected(backend(module, examples))
+    with tracing(), eager_writes(module), integer_resampling_whole():
+        return InputAliases(module).corrected(backend(module, examples))
 
 
 @tracing()  # a backward graph arrives later, at its first use

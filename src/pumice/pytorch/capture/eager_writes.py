@@ -1,0 +1,23 @@
+"""All that makes writes in place mean in a functional graph what they mean in eager PyTorch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch.fx import GraphModule
+
+from pumice.pytorch.capture.eager_strides import eager_strides
+from pumice.pytorch.capture.foreach_writes import foreach_in_order
+from pumice.pytorch.capture.hidden_aliases import hidden_aliases_as_views
+from pumice.pytorch.capture.view_writes import exact_view_writes
+
+
+@contextmanager
+def eager_writes(module: GraphModule) -> Iterator[None]:
+    """For the tracing that makes a graph from export or from Dynamo functional."""
+    with (
+        hidden_aliases_as_views(module),  # first, as it tells the others of more writes
+        foreach_in_order(module),
+        exact_view_writes(module),
+        eager_strides(module),
+    ):
+        yield
