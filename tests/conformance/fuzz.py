@@ -26,8 +26,8 @@ def start_worker():
     torch.set_num_threads(1)
 
 
-def run(route, seed, shrink_seconds):
-    program = random_program(seed, route)
+def run(route, seed, shrink_seconds, uncommon=False):
+    program = random_program(seed, route, uncommon)
     outcome = attempt(program, route)
     if outcome.verdict in FAILURES:
         program, outcome = shrink(program, route, outcome, shrink_seconds)
@@ -41,12 +41,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--routes", nargs="+", choices=ROUTES, default=ROUTES)
     parser.add_argument("--seeds", default="0:40", help="A:B, without B")
+    parser.add_argument("--uncommon", action="store_true", help="also draw on uncommon_lines.py")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--shrink", type=float, default=30, help="seconds to spend on each failure")
     settings = parser.parse_args()
     seeds, tallies = range(*map(int, settings.seeds.split(":"))), {x: Counter() for x in settings.routes}
     with ProcessPoolExecutor(settings.jobs, multiprocessing.get_context("spawn"), start_worker) as pool:
-        runs = [pool.submit(run, route, seed, settings.shrink) for seed in seeds for route in settings.routes]
+        runs = [
+            pool.submit(run, route, seed, settings.shrink, settings.uncommon)
+            for seed in seeds
+            for route in settings.routes
+        ]
         for done in as_completed(runs):
             route, verdict = done.result()
             tallies[route][verdict] += 1

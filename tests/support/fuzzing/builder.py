@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import torch
 
-from support.fuzzing.lines import FAMILIES, write
+from support.fuzzing import lines, uncommon_lines
 from support.fuzzing.programs import DYNAMIC, LAYOUTS, OTHERS, TYPE_NAMES, Leaf, Program, namespace
 
 _SIZES = [1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 16, 17, 31, 32, 33, 64, 65, 130]
 _MOST_ELEMENTS = 40_000
 _MIXES = [(3, 3, 2, 2, 2, 2), (6, 1, 5, 1, 1, 1), (2, 2, 1, 1, 5, 1), (3, 2, 2, 1, 0, 5), (3, 3, 1, 5, 1, 1)]
-"""Weights of the `FAMILIES`. Each program takes one."""
+"""Weights of the families. Each program takes one."""
+_WRITES = lines.write, uncommon_lines.mutation
 
 
 class Subject(NamedTuple):
@@ -27,12 +28,12 @@ class Subject(NamedTuple):
     dtype: str
 
 
-def random_program(seed, route):
-    return Builder(seed, route).build()
+def random_program(seed, route, uncommon=False):
+    return Builder(seed, route, uncommon).build()
 
 
 class Builder:
-    def __init__(self, seed, route):
+    def __init__(self, seed, route, uncommon):
         rng = self.rng = random.Random(seed)
         is_dynamic = route != "vk" and rng.random() < 0.35
         first = rng.choice([10, 11, 13, 14])
@@ -46,7 +47,12 @@ class Builder:
             0,
             [],
         )
-        self._mix = rng.choice(_MIXES)
+        self._families, self._mix = lines.FAMILIES, rng.choice(_MIXES)
+        if uncommon:
+            self._families, self._mix = (
+                [*lines.FAMILIES, *uncommon_lines.FAMILIES],
+                (3, 1, 2, 1, 1, 1, *self._mix),
+            )
         shape = [self.size() for _ in range(rng.choice([1, 2, 2, 3, 3, 3, 4, 4]))]
         while torch.Size(shape).numel() > 1500:
             shape[shape.index(max(shape))] = rng.randint(1, 6)
@@ -75,22 +81,22 @@ class Builder:
 
     def _try_line(self):
         rng, self._new_leaves = self.rng, []
-        (family,) = rng.choices(FAMILIES, self._mix)
+        (family,) = rng.choices(self._families, self._mix)
         source = rng.choice(self._names[-3:] if rng.random() < 0.65 else self._names)
         example, name = self._scopes[0][source], f"v{len(self.program.lines)}"
         dim = rng.randrange(max(example.dim(), 1))
         try:
             text = family(self, Subject(source, example, self.shape(source), dim, TYPE_NAMES[example.dtype]))
-            line = text if family is write else f"{name} = {text}"
+            line = text if family in _WRITES else f"{name} = {text}"
             for scope in self._scopes:
                 exec(line, scope)
-                assert family is write or self._is_tame(scope[name])
-            assert family is write or len({scope[name].dim() for scope in self._scopes}) == 1
+                assert family in _WRITES or self._is_tame(scope[name])
+            assert family in _WRITES or len({scope[name].dim() for scope in self._scopes}) == 1
         except Exception:
             return
         self.program.leaves += self._new_leaves
         self.program.lines.append(line)
-        self._names += [] if family is write else [name]
+        self._names += [] if family in _WRITES else [name]
 
     def _is_tame(self, x):
         fits = x.numel() <= _MOST_ELEMENTS and x.dim() <= 5 and x.dtype in TYPE_NAMES

@@ -6,6 +6,7 @@ and another order of ties make of the same program.
 
 import re
 import tempfile
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -129,6 +130,8 @@ def _saved_twice(module, examples, **options):
 
 
 def _distance(a, b):
+    if a.shape != b.shape:  # a size that depends on the data
+        return torch.tensor(torch.inf)
     a, b = a.double(), b.double()
     return torch.where((a == b) | (a.isnan() & b.isnan()), 0, (a - b).abs().nan_to_num(torch.inf, torch.inf))
 
@@ -139,23 +142,32 @@ def _judge(program, got, wanted):
     errors = {}
     for key, want in wanted.items():
         have = got[key]
-        if (have.shape, have.dtype) != (want.shape, want.dtype):
-            return Outcome(
-                "wrong", f"{key}: {have.dtype}{list(have.shape)}, not {want.dtype}{list(want.shape)}"
-            )
-        if want.numel():
+        if (have.dim(), have.dtype) != (want.dim(), want.dtype):
+            return Outcome("wrong", f"{key}: {_difference(have, want)}")
+        if have.shape != want.shape:
+            errors[key] = torch.inf
+        elif want.numel():
             scale = want.double().nan_to_num(0, 0, 0).abs().max().clamp(min=1)
             allowed = _TOLERANCES[coarsest] * scale if want.is_floating_point() else 0
             if (error := _distance(have, want).max()) > allowed:
                 errors[key] = error
     others = _perturbed_runs(program, _EPSILONS[coarsest]) if errors else []
     for key, error in errors.items():
-        if error > 4 * max(_distance(other[key], wanted[key]).max() for other in others):
-            distances = _distance(got[key], wanted[key]).flatten()
-            have, want = (x[key].flatten()[distances.argmax()] for x in (got, wanted))
-            count = f"{int((distances > error / 10).sum())} of {len(distances)}"
-            return Outcome("wrong", f"{key}: {have}, not {want}; {count}")
+        if error > 4 * max(_largest(_distance(other[key], wanted[key])) for other in others):
+            return Outcome("wrong", f"{key}: {_difference(got[key], wanted[key])}")
     return Outcome("ill-conditioned" if errors else "right")
+
+
+def _largest(distances):
+    return distances.max() if distances.numel() else 0
+
+
+def _difference(have, want):
+    if (have.shape, have.dtype) != (want.shape, want.dtype):
+        return f"{have.dtype}{list(have.shape)}, not {want.dtype}{list(want.shape)}"
+    distances = _distance(have, want).flatten()
+    worst, count = distances.argmax(), int((distances >= distances.max() / 10).sum())
+    return f"{have.flatten()[worst]}, not {want.flatten()[worst]}; {count} of {len(distances)}"
 
 
 def _perturbed_runs(program, epsilon):
@@ -179,7 +191,10 @@ def _perturbed_runs(program, epsilon):
         program, lines=[re.sub(r"\.topk\((\d), (\d)\)\[0]", stable, x) for x in program.lines]
     )
     torch.manual_seed(0)
-    noisy = [_in_eager(program, True, add_noise) for _ in range(_NOISY_RUNS)]
+    noisy = []
+    for _ in range(_NOISY_RUNS):
+        with suppress(RuntimeError, IndexError):  # sizes that depend on the data may no longer fit together
+            noisy.append(_in_eager(program, True, add_noise))
     return [in_float64, _in_eager(by_sorting), _without_residues(program), *noisy]
 
 
@@ -190,7 +205,7 @@ def _without_residues(program):
 
     def drop(_, x):
         coarse = rounded.pop(0)
-        if _owns_memory(x) and x.is_floating_point():
+        if _owns_memory(x) and x.is_floating_point() and x.shape == coarse.shape:
             x.data.masked_fill_((x.abs() < 1e-6 * coarse.abs()) & coarse.isfinite(), 0)
 
     return _in_eager(program, True, drop)

@@ -97,7 +97,7 @@ def pointwise(builder, subject):
     )
 
 
-def _overlaps(x):
+def overlaps(x):
     """Whether some elements share their memory. What a write to those does is not defined."""
     reach = 1
     for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
@@ -110,7 +110,7 @@ def _overlaps(x):
 def write(builder, subject):
     x, example, shape, dim, _ = subject
     same = partial(builder.partner, subject, same_shape=True)
-    assert not _overlaps(example)
+    assert not overlaps(example)
     choose, key = builder.choose, builder.subscript(subject)
 
     def partner():
@@ -266,7 +266,7 @@ def contraction(builder, subject):
 
 def index(builder, subject):
     x, example, shape, dim, _ = subject
-    target = f"{x}.clone()" if _overlaps(example) else x  # these two scatters copy its strides
+    target = f"{x}.clone()" if overlaps(example) else x  # these two scatters copy its strides
     indices = partial(builder.indices, subject)
     same = partial(builder.partner, subject, same_shape=True)
     choose, size = builder.choose, builder.rng.randint(1, 9)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 OTHERS = {
@@ -106,4 +107,11 @@ class Program:
 
 def namespace(float64=False):
     types = {name: torch.float64 if float64 and name in FLOATS else x for name, x in TYPES.items()}
-    return {"torch": torch, "F": F, "inf": float("inf"), "__name__": "fuzzed", **types}
+    return {
+        "torch": torch,
+        "F": F,
+        "checkpoint": checkpoint,
+        "inf": float("inf"),
+        "__name__": "fuzzed",
+        **types,
+    }
