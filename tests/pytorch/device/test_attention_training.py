@@ -147,3 +147,17 @@ def test_a_query_may_be_written_afterwards_where_pytorch_would_not_fuse():
 
     x = torch.randn(1, 2, 3, 4)
     assert_same(gradient(x.to("vk")), gradient(x))
+
+
+@pytest.mark.parametrize("learns", [False, True])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3), (3, 2, 1, 0)])
+def test_the_result_lies_as_on_the_cpu(order, learns):
+    query = torch.randn(2, 3, 5, 4).permute(order).contiguous().permute([order.index(x) for x in range(4)])
+    key = torch.randn(2, 3, 6, 4)
+    with torch.set_grad_enabled(learns):
+        got, want = (
+            F.scaled_dot_product_attention(query.to(device).requires_grad_(learns), *[key.to(device)] * 2)
+            for device in ("vk", "cpu")
+        )
+    assert got.stride() == want.stride()
+    assert_same(got.detach().cpu(), want.detach())

@@ -8,11 +8,16 @@ from torch import Tensor
 
 from pumice.ir.attention_passes import RANDOM_BITS, dropout_threshold
 from pumice.ir.hashing import ROUNDS
+from pumice.ir.indexing import inverse_order, row_major
 from pumice.pytorch.compat import hooks
+from pumice.pytorch.device.layouts import order_of
 from pumice.pytorch.device.operators import Operator
 from pumice.pytorch.translate.operators.attention_training import own
 from pumice.pytorch.translate.registry import aten
+from pumice.pytorch.translate.sizes import hint_of
 
+_SIDE_BY_SIDE = (0, 2, 1, 3)
+"""The order of the fused operator's result, and of most models' queries."""
 _attention = Operator(aten.scaled_dot_product_attention.default)
 
 
@@ -48,11 +53,18 @@ def with_autograd(
             if dropout_p
             else None
         )
+        order = order_of(list(map(hint_of, query.shape)), list(map(hint_of, query.stride())))
         if any(x.stride(3) != 1 for x in (query, key, value)):
             # PyTorch's own would run in parts, which save copies, and so allow a later write to these.
-            query, key, value = query.clone(), key.clone(), value.clone()
+            query, key, value, order = query.clone(), key.clone(), value.clone(), row_major(4)
         scale = int(query.shape[3]) ** -0.5 if scale is None else scale
-        return _Fused.apply(query, key, value, attn_mask, seed, scale, is_causal, dropout_p)  # type: ignore[no-untyped-call]
+        result = _Fused.apply(query, key, value, attn_mask, seed, scale, is_causal, dropout_p)  # type: ignore[no-untyped-call]
+        # PyTorch's result lies as the query does, and a later `view` may count on that.
+        return (
+            result
+            if order == _SIDE_BY_SIDE
+            else result.permute(order).contiguous().permute(inverse_order(order))
+        )
     if attn_mask is not None and attn_mask.dtype is torch.bool:
         attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype)
     in_parts = aten._scaled_dot_product_attention_math

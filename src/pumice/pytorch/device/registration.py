@@ -79,6 +79,9 @@ _ALSO_WHOLE = (
     aten.masked_scatter_backward.default,
     aten.cholesky_solve.default,
     aten.mode.default,
+    aten.kaiser_window.default,
+    aten.kaiser_window.periodic,
+    aten.kaiser_window.beta,
 )
 """PyTorch would build these from several others."""
 _COMPOSITES = (

@@ -170,11 +170,8 @@ def _ordered_as(real: Tensor, result: Result) -> Result:
 
 def _laid_out_as(query: Layout, result: Result) -> Result:
     """As the fused kernels of the CPU and CUDA have it. Merging the heads afterwards then copies nothing."""
-    return (
-        result._replace(order=query.order)
-        if query.order == (0, 2, 1, 3) and len(result.shape) == 4
-        else result
-    )
+    is_fused = len(query.order) == len(result.shape) == 4 and query.order[-1] == 3
+    return result._replace(order=query.order) if is_fused else result
 
 
 def _structure(returned: Any) -> Structure:

@@ -39,6 +39,7 @@ def core_decompositions() -> Table:
     table = dict(torch.export.default_decompositions().materialize())
     table |= {operator: partial(_if_float, table[operator]) for operator in _FIXED_POINT if operator in table}
     table |= {aten.isin.Tensor_Tensor: _isin, aten.histc.default: _histc}
+    table |= dict.fromkeys([aten.eye.default, aten.eye.m], _eye)
     return _worthwhile(table | {aten.grid_sampler_2d.default: _grid_sample_in_float32})
 
 
@@ -67,6 +68,12 @@ def _isin(elements: torch.Tensor, tests: torch.Tensor, **settings: Any) -> Any:
         return decomposition_table[aten.isin.Tensor_Tensor](elements, tests, **settings)
     found = (elements[..., None] == tests.reshape(-1)).any(-1)
     return ~found if settings.get("invert") else found
+
+
+def _eye(n: int, m: int | None = None, *, dtype: Any = None, device: Any = None, **_settings: Any) -> Any:
+    """From 257 rows on, PyTorch 2.13 counts them in uint16, for which even it has no `arange`."""
+    rows, columns = (torch.arange(size, device=device) for size in (n, n if m is None else m))
+    return (rows[:, None] == columns).to(dtype or torch.get_default_dtype())
 
 
 def _grid_sample_in_float32(x: torch.Tensor, grid: torch.Tensor, *settings: Any) -> Any:
