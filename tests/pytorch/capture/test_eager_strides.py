@@ -312,3 +312,40 @@ def test_asking_how_a_lookup_lays_out_its_result_touches_little_memory():
     before = resident_bytes()
     assert real_results("index", look_up, (table, rows)).shape == (2, 1 << 14)
     assert grown[0] < table.nbytes / 4
+
+
+@pytest.mark.parametrize("route", [by_export, by_dynamo])
+def test_a_write_leaves_its_targets_strides_alone(route):
+    def model(x):
+        summed, added, turned = x * 2, x * 3, x.T * 4
+        summed.T.cumsum_(0)
+        torch.add(x.T.contiguous().T, 1, out=added)
+        torch.neg(x.T.contiguous(), out=turned)
+        return summed.view(-1) + added.view(-1), turned.clone().as_strided((2, 2), (1, 2))
+
+    agrees(route, False, model, lambda: torch.arange(24.0).view(4, 6))
+
+
+@pytest.mark.parametrize("route", [by_export, by_dynamo, on_vk])
+@pytest.mark.filterwarnings("ignore:Pumice runs")
+@pytest.mark.slow
+def test_a_write_after_operators_that_opinfo_seldom_gives_odd_strides(route):
+    def model(x):
+        labels = x.long() % 2
+        results = [
+            torch.isin(x, x[0, 0]).float(),
+            F.logsigmoid(x),
+            F.one_hot(labels, 3),
+            F.rrelu(x, training=True),
+            F.max_pool1d(x.mT, 2),
+            F.cross_entropy(torch.stack([x, -x], 1), labels, reduction="none"),
+            F.nll_loss(torch.stack([x, -x], 1), labels, reduction="none"),
+        ]
+        return list(map(written_after, results))
+
+    agrees(
+        route,
+        False,
+        lambda x: torch.cat(model(x)),
+        lambda: laid_out(torch.arange(60.0).view(3, 4, 5), (2, 1, 0)),
+    )

@@ -156,8 +156,9 @@ def statistic(builder, subject):
         f"{x}.renorm(2, {dim}, 1.5)",
         f"F.softmin({x}, {dim})",
         lambda: f"F.cosine_similarity({x}, {builder.partner(subject, same_shape=True)} + 3, {dim})",
-        f"torch.fft.{choose('fft', 'rfft', 'ifft')}({x}, dim={dim}).{choose('real', 'imag')}",
-        f"torch.fft.irfft(torch.fft.rfft({x}, dim={dim}) * 1j, dim={dim})",
+        # The offsets keep results away from zero, which a rounding error would miss.
+        f"torch.fft.{choose('fft', 'rfft', 'ifft')}({x}, dim={dim}).{choose('real', 'imag')} + 0.37",
+        f"torch.fft.irfft(torch.fft.rfft({x}, dim={dim}) * 1j, dim={dim}) + 0.37",
         f"torch.fft.fftshift({x}, {dims})",
     )
 

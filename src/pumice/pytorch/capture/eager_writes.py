@@ -8,6 +8,7 @@ from torch.fx import GraphModule
 from pumice.pytorch.capture.eager_strides import eager_strides
 from pumice.pytorch.capture.foreach_writes import foreach_in_order
 from pumice.pytorch.capture.hidden_aliases import hidden_aliases_as_views
+from pumice.pytorch.capture.strided_writes import writes_keeping_strides
 from pumice.pytorch.capture.view_writes import exact_view_writes
 
 
@@ -17,6 +18,7 @@ def eager_writes(module: GraphModule) -> Iterator[None]:
     with (
         hidden_aliases_as_views(module),  # first, as it tells the others of more writes
         foreach_in_order(module),
+        writes_keeping_strides(module),
         exact_view_writes(module),
         eager_strides(module),
     ):

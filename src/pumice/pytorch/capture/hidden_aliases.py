@@ -34,7 +34,7 @@ def hidden_aliases_as_views(module: GraphModule) -> Iterator[None]:
             increment_version(_examples(node.all_input_nodes))
     writes = any(is_mutating(x.target) for x in nodes)
     targets: dict[Node, Any] = {
-        x: _alias for x in nodes if writes and x.target in _DROPOUTS and not all(x.args[1:3])
+        x: _itself for x in nodes if writes and x.target in _DROPOUTS and not all(x.args[1:3])
     }
     for node in (x for x in nodes if name_of(x) in _UNSAFE_SPLITS):
         # Autograd forbids writing to a part of a safe split, which is what unsafe ones are for.
@@ -49,8 +49,8 @@ def _examples(nodes: Iterable[Node]) -> list[Tensor]:
     return [x for x in tree_leaves(list(map(example_of, nodes))) if isinstance(x, Tensor)]
 
 
-def _alias(x: Tensor, *_settings: Any) -> Any:
-    return aten.alias(x)
+def _itself(x: Tensor, *_settings: Any) -> Tensor:
+    return x
 
 
 def _dropout(_op: Any, stock: Callable[..., Any], input: Tensor, p: float, train: bool) -> Any:

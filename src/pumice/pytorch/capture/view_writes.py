@@ -4,7 +4,7 @@ It maps a changed `unfold` back to its base by zeroing all that the windows leav
 by adding a difference, which loses digits and turns infinities into NaN. Such a write becomes a scatter here.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -30,6 +30,24 @@ def exact_view_writes(module: GraphModule) -> AbstractContextManager[Any]:
     return _ScatteringWrites() if is_needed else nullcontext()
 
 
+def on_clones(
+    targets: Sequence[Tensor],
+    func: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    write_back: Callable[[Tensor, Tensor], None],
+) -> Any:
+    """Calls `func` with clones of the `targets`, and then `write_back` with each target and its clone."""
+    if not targets:
+        return func(*args, **kwargs)
+    clones = WeakIdKeyDictionary({x: x.clone() for x in targets})
+    args, kwargs = tree_map(lambda x: clones.get(x, x) if isinstance(x, Tensor) else x, (args, kwargs))
+    results = func(*args, **kwargs)
+    for target, changed in clones.items():
+        write_back(target, changed)
+    return tree_map(lambda x: next((target for target, y in clones.items() if y is x), x), results)
+
+
 class _ScatteringWrites(TorchDispatchMode):
     supports_higher_order_operators = True
 
@@ -46,17 +64,12 @@ class _ScatteringWrites(TorchDispatchMode):
             return func(*args, **kwargs)
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return self._view(func, args, kwargs)
-        copies = WeakIdKeyDictionary(
-            {x: x.clone() for x in tree_leaves(written_arguments(func, args, kwargs)) if self._is_tracked(x)}
-        )
-        if not copies:
-            return func(*args, **kwargs)
-        args, kwargs = tree_map(lambda x: copies.get(x, x) if isinstance(x, Tensor) else x, (args, kwargs))
-        results = func(*args, **kwargs)
-        for view, changed in copies.items():
-            base, steps = self._origins[view]
-            base.copy_(aten.put(base, _positions(base, steps), changed))
-        return tree_map(lambda x: next((view for view, y in copies.items() if y is x), x), results)
+        tracked = [x for x in tree_leaves(written_arguments(func, args, kwargs)) if self._is_tracked(x)]
+        return on_clones(tracked, func, args, kwargs, self._scatter)
+
+    def _scatter(self, view: Tensor, changed: Tensor) -> None:
+        base, steps = self._origins[view]
+        base.copy_(aten.put(base, _positions(base, steps), changed))
 
     def _is_tracked(self, x: object) -> bool:
         return isinstance(x, FunctionalTensor) and x in self._origins

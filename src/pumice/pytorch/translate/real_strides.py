@@ -16,15 +16,18 @@ from pumice.pytorch.translate.sizes import SYMBOLIC, hint_of
 
 _FFTS = {f"fft_{kind}fft{axes}" for kind in ("", "i", "r", "ir", "h", "ih") for axes in ("", "2", "n")}
 """In PyTorch 2.11 their fake strides are wrong for row-major operands too."""
+_RANDOM = ("normal", "rrelu", "rrelu_with_noise")
 WRONG_FAKE_STRIDES = {
-    *(*_FFTS, "stft"),
+    *(*_FFTS, "stft", *_RANDOM),
     *("batch_norm", "native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"),
     "_native_batch_norm_legit_no_training",
     *("copysign", "div", "divide", "floor_divide", "floordiv", "xlogy", "special_xlog1py"),
     *("interpolate", "upsample_nearest", "upsample_nearest1d", "_upsample_nearest_exact1d"),
     *("pad", "reflection_pad3d", "replication_pad3d", "channel_shuffle", "max_unpool2d"),
     *("index", "_unsafe_index", "getitem"),
-    *("heaviside", "ldexp", "logaddexp", "logical_and", "logical_or", "logical_xor", "normal"),
+    *("heaviside", "ldexp", "logaddexp", "logical_and", "logical_or", "logical_xor", "isin", "one_hot"),
+    *("logsigmoid", "log_sigmoid", "log_sigmoid_forward", "max_pool1d"),
+    *("nll_loss", "nll_loss_nd", "nll_loss2d_forward", "cross_entropy", "cross_entropy_loss"),
     *("binary_cross_entropy", "native_dropout_backward"),
 }
 """Their fake kernels order a result's axes otherwise than their real ones, for some strided operands."""
@@ -40,7 +43,7 @@ def real_results(name: str, function: Callable[..., Any], arguments: Any) -> Any
         return None
     if name not in _FFTS and all(is_row_major(x) for x in leaves if isinstance(x, Tensor)):
         return None
-    if name == "normal":  # asking must not use up the caller's random numbers
+    if name in _RANDOM:  # asking must not use up the caller's random numbers
         function = torch.random.fork_rng(devices=[])(function)
     with ThreadPoolExecutor(1) as untraced:  # modes and dispatch keys belong to a thread
         return untraced.submit(_probe, function, tree_map(_without_symbols, arguments)).result()
