@@ -349,3 +349,27 @@ def test_a_write_after_operators_that_opinfo_seldom_gives_odd_strides(route):
         lambda x: torch.cat(model(x)),
         lambda: laid_out(torch.arange(60.0).view(3, 4, 5), (2, 1, 0)),
     )
+
+
+def from_the_second_row():
+    return torch.arange(36.0).view(9, 4)[1:]
+
+
+@pytest.mark.parametrize("route", [by_export, by_dynamo])
+def test_filling_the_diagonal_of_a_slice(route):
+    def model(x):
+        x.add_(1).fill_diagonal_(-3, wrap=True)
+        y = x * 2
+        y[1:, ::2].fill_diagonal_(-5)
+        y.view(4, 2, 4)[:2, :, 2:].fill_diagonal_(-7)
+        return y
+
+    agrees(route, False, model, from_the_second_row)
+
+
+def test_an_offset_into_a_changed_slice_is_refused():
+    def model(x):
+        return x.add_(1).as_strided((2, 2), (1, 2), 5) * 1
+
+    with pytest.raises(Exception, match="gives as_strided an offset"):
+        by_dynamo(model, None, False)(from_the_second_row())

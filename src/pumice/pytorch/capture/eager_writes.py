@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from torch.fx import GraphModule
 
+from pumice.pytorch.capture.addressed_writes import without_storage_offsets
 from pumice.pytorch.capture.eager_strides import eager_strides
 from pumice.pytorch.capture.foreach_writes import foreach_in_order
 from pumice.pytorch.capture.hidden_aliases import hidden_aliases_as_views
@@ -18,6 +19,7 @@ def eager_writes(module: GraphModule) -> Iterator[None]:
     with (
         hidden_aliases_as_views(module),  # first, as it tells the others of more writes
         foreach_in_order(module),
+        without_storage_offsets(module),
         writes_keeping_strides(module),
         exact_view_writes(module),
         eager_strides(module),

@@ -39,8 +39,7 @@ def hidden_aliases_as_views(module: GraphModule) -> Iterator[None]:
     for node in (x for x in nodes if name_of(x) in _UNSAFE_SPLITS):
         # Autograd forbids writing to a part of a safe split, which is what unsafe ones are for.
         if not any(x.requires_grad for x in _examples([node])):
-            safe = name_of(node).removeprefix("unsafe_")
-            targets[node] = safe if node.op == "call_method" else getattr(aten, safe)
+            targets[node] = getattr(aten, name_of(node).removeprefix("unsafe_"))
     with retargeted(module, targets), wrapped_kernels([aten.dropout.default], _dropout):
         yield
 

@@ -29,7 +29,7 @@ def retargeted(module: GraphModule, targets: Mapping[Node, Any]) -> Iterator[Non
 
     def assign(chosen: Mapping[Node, Any]) -> None:
         for node, target in chosen.items():
-            node.target = target
+            node.op, node.target = "call_method" if isinstance(target, str) else "call_function", target
         recompile(module, chosen)
 
     originals = {node: node.target for node in targets}
