@@ -61,6 +61,13 @@ def test_the_next_call_sees_what_was_assigned(wrap):
     follow(wrap(Stateful(several)))
 
 
+def test_what_the_models_own_hooks_assign():
+    model = Stateful(lambda self, x: x * self.a)
+    model.register_forward_pre_hook(lambda self, _: setattr(self, "a", self.a * 2))
+    model.register_forward_hook(lambda self, *_: setattr(self, "a", self.a + 1))
+    follow(model)
+
+
 def test_assignments_that_no_call_would_see_leave_no_state():
     def step(self, x):
         self.a = self.a.to(torch.half)

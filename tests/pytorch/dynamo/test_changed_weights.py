@@ -226,3 +226,38 @@ def test_changed_weights_that_fit_only_as_constants_are_folded_again(device):
         assert_same(fast(x), layer(x), atol=1e-2)
         layer.weight.neg_()
     assert not backend._uploads[device]
+
+
+def test_what_an_observer_updates_without_a_new_version():
+    model = torch.nn.Module()
+    for name, first in ("low", torch.inf), ("high", -torch.inf), ("scale", [1.0]):
+        model.register_buffer(name, torch.tensor(first))
+    model.register_buffer("zero", torch.zeros(1, dtype=torch.int32))
+
+    def read(x):
+        return x * model.low, x * model.high, x * model.zero
+
+    compiled, on = torch.compile(read, backend="pumice"), torch.ones(1, dtype=torch.int64)
+    for high in 1.0, 5.0, 9.0, 30.0:
+        torch.fused_moving_avg_obs_fake_quant(
+            torch.tensor([1 - 2 * high**2, high]), on, on, *model.buffers(), 0.5, 0, 255, -1
+        )
+        assert_same(compiled(torch.ones(2)), read(torch.ones(2)))
+
+
+def test_weights_are_told_from_inputs_behind_an_effect_token(monkeypatch):
+    """Such a token orders the check that a matrix is not singular."""
+    layer, found, runner = torch.nn.Linear(3, 3), [], backend._Runner
+
+    def noting(options, normalizes, traced):
+        trees = list(traced.signature.parameters.values())
+        found.extend(trees[at].shape for at in sorted(traced.persistent))
+        return runner(options, normalizes, traced)
+
+    def model(x):
+        return layer(torch.linalg.inv(x)[:, :1].expand(2, 3))
+
+    monkeypatch.setattr(backend, "_Runner", noting)
+    x = torch.randn(2, 2) + 4 * torch.eye(2)
+    assert_same(torch.compile(model, backend="pumice")(x), model(x))
+    assert found == [(3, 3), (3,)]

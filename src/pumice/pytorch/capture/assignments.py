@@ -55,7 +55,7 @@ class Assignments:
                 return self._write_back(result)
 
             with (
-                self._module.register_forward_pre_hook(start),
+                self._module.register_forward_pre_hook(start, prepend=True),
                 self._module.register_forward_hook(finish, always_call=True),
             ):
                 yield

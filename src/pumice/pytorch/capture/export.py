@@ -110,7 +110,7 @@ def _while_running(module: torch.nn.Module, *modes: TorchFunctionMode) -> Iterat
                 running.enter_context(mode)
 
         with (
-            module.register_forward_pre_hook(start),
+            module.register_forward_pre_hook(start, prepend=True),
             module.register_forward_hook(lambda *_: running.close(), always_call=True),
         ):
             yield

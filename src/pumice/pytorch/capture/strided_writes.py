@@ -25,7 +25,7 @@ def writes_keeping_strides(module: GraphModule) -> AbstractContextManager[Any]:
     """For the tracing that makes `module` functional. It is slower, so only for a graph that may need it."""
     examples = _tensors(list(map(example_of, all_nodes(module))))
     is_needed = any(map(may_have_been_written, examples)) and not all(map(is_row_major, examples))
-    return _CopyingBack() if is_needed else nullcontext()
+    return _CopyingBack() if is_needed else nullcontext()  # type: ignore[no-untyped-call]
 
 
 class _CopyingBack(TorchDispatchMode):

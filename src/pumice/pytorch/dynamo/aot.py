@@ -11,7 +11,7 @@ from pumice.ir import DType, Graph, Order
 from pumice.ir.indexing import row_major
 from pumice.ir.signature import Container, InputLeaf, Signature
 from pumice.pytorch.capture.eager_writes import eager_writes
-from pumice.pytorch.compat.aot import TracingContext, aot_autograd, boxed
+from pumice.pytorch.compat.aot import TracingContext, aot_autograd, boxed, static_inputs
 from pumice.pytorch.compat.resampling import integer_resampling_whole
 from pumice.pytorch.compat.workarounds import guard_tensors_of_modules, tracing
 from pumice.pytorch.dynamo.input_aliases import InputAliases
@@ -68,7 +68,7 @@ def compile_graph(
                 Traced(
                     graph,
                     signature,
-                    _persistent(stage),
+                    _persistent(stage, static, len(tokens)),
                     stage,
                     any(map(is_on_vk, functional.graph.nodes)),
                     any(is_random(x.target) and not is_on_vk(x) for x in functional.graph.nodes),
@@ -91,6 +91,7 @@ def compile_graph(
         return compile_stage
 
     guard_tensors_of_modules()
+    static = static_inputs(module, examples)
     backend = aot_autograd(
         inference_compiler=compiler("inference"),
         fw_compiler=compiler("forward"),
@@ -136,10 +137,14 @@ def _visible_results(stage: str) -> int:
     return 0 if facts is None else int(facts.num_forward)
 
 
-def _persistent(stage: str) -> frozenset[int]:
-    if (facts := _forward_facts(stage)) is None:
+def _persistent(stage: str, static: Sequence[bool], tokens: int) -> frozenset[int]:
+    """The arguments are the effect tokens, any tensors that the graph itself holds, and then its inputs."""
+    facts = _forward_facts(stage)
+    if facts is None or len(facts.input_info) < len(static):  # written inputs that overlap have been merged
         return frozenset()
-    return frozenset(at for at in facts.static_input_indices if not facts.input_info[at].mutates_data)
+    flags = [True] * (len(facts.input_info) - len(static)) + list(static)
+    given = enumerate(zip(flags, facts.input_info, strict=True), start=tokens)
+    return frozenset(at for at, (is_static, info) in given if is_static and not info.mutates_data)
 
 
 def _stride_order(node: Any) -> Order | None:

@@ -72,10 +72,10 @@ def unexposed(argument: Tensor) -> Tensor:
 
 
 def _may_be_statistics(tensor: Tensor, normalizes: bool) -> bool:
-    """Batch and instance norm update theirs without a new version. They are cheap to compare."""
+    """Norms and quantisation's observers update theirs without a new version. They are cheap to compare."""
     if is_parameter(tensor):
         return normalizes and tensor.dim() == 1
-    return (normalizes or tensor.dim() == 1) and tensor.is_floating_point()
+    return tensor.dim() <= 1 or (normalizes and tensor.is_floating_point())
 
 
 def _are_too_large(doubtful: set[Watched]) -> bool:
