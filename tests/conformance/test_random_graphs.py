@@ -98,6 +98,15 @@ def test_programs_with_strides_dynamic_sizes_and_gradients(route):
     assert sum(x.verdict == "right" for x in outcomes.values()) >= 3
 
 
+@pytest.mark.filterwarnings("ignore:Pumice runs")
+@pytest.mark.parametrize("route", ["compile", "dynamo", "vk"])
+def test_programs_with_uncommon_lines(route):
+    with torch.enable_grad():
+        outcomes = {seed: attempt(random_program(seed, route, uncommon=True), route) for seed in range(3)}
+    assert {seed: x.why for seed, x in outcomes.items() if x.verdict in FAILURES} == {}
+    assert any(x.verdict == "right" for x in outcomes.values())
+
+
 def test_a_result_that_rounds_to_a_threshold_is_ill_conditioned():
     """Eager's bfloat16 matmul gives 0.498, and float64 0.502. Pumice's 0.5 is then compared with 0.5."""
     assert attempt(random_program(950898, "compile"), "compile").verdict in ("right", "ill-conditioned")

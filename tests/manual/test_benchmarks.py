@@ -48,6 +48,7 @@ def test_generating(checkout, line, rows):
         ('make benchmark ARGS="kernels --tune"', 4),
         (".venv/bin/python benchmarks/single_kernels.py", 7),
         (".venv/bin/python benchmarks/convolutions.py", 14),
+        (".venv/bin/python benchmarks/winograd.py", 6),
         (".venv/bin/python benchmarks/operators.py", 20),
         (".venv/bin/python benchmarks/compiling.py", 2),
         (".venv/bin/python benchmarks/restarting.py", 5),

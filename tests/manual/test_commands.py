@@ -108,6 +108,15 @@ def test_the_path_without_matrices_in_small(checkout):
     assert len(re.findall(r"^\| \S+ \| [\d.]+ ms.* MiB \|$", printed, re.MULTILINE)) == 3
 
 
+def test_winograd_in_small(checkout):
+    printed = checkout.run(".venv/bin/python benchmarks/winograd.py", "--tiny")
+    direct, winograd = map(
+        float, re.search(r"\| (\S+e-\d+) \| (\S+e-\d+) \|$", printed, re.MULTILINE).groups()
+    )
+    assert 2 * direct < winograd < 1e-3
+    assert "give 0.0999756 and inf directly, and 0 and nan by Winograd" in printed
+
+
 def test_serving_in_small(checkout):
     (checkout.folder / "FOLDER").symlink_to(llama_cpp.programs())
     printed = checkout.run(".venv/bin/python benchmarks/serving.py --llama-cpp FOLDER", "--tiny")
