@@ -373,3 +373,17 @@ def test_an_offset_into_a_changed_slice_is_refused():
 
     with pytest.raises(Exception, match="gives as_strided an offset"):
         by_dynamo(model, None, False)(from_the_second_row())
+
+
+@pytest.mark.parametrize("route", [by_export, by_dynamo])
+@pytest.mark.parametrize(
+    "write", [lambda y, x: y.masked_scatter_(x > 9, x), lambda y, x: y.xlogy_(x), lambda y, _: y.mvlgamma_(1)]
+)
+@pytest.mark.slow
+def test_a_written_tensor_stays_channels_last(route, write):
+    def model(x):
+        write(y := x.to(memory_format=torch.channels_last), x)
+        y.contiguous().add_(1)
+        return y
+
+    agrees(route, False, model, lambda: torch.arange(36.0).view(2, 3, 1, 6) / 4 + 3)

@@ -1,7 +1,7 @@
 """A write leaves a tensor's strides alone, but functionalization gives it those of the operator's result.
 
-A later `view` then fails, and `as_strided` finds other elements. Only `copy_` and elementwise operators in
-place keep the strides. So any other write that could change them goes to a clone, which is copied back.
+A later `view` then fails, and `as_strided` finds other elements. Only `copy_` and most elementwise operators
+in place keep the strides. So any other write that could change them goes to a clone, which is copied back.
 """
 
 from collections.abc import Mapping, Sequence
@@ -47,7 +47,11 @@ def _at_risk(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[
     ):  # an empty one takes the result's strides
         is_plain = all(map(is_row_major, _tensors((args, kwargs))))
         return [] if is_plain else [x for x in written if hint_of(x.numel())]
-    return [] if torch.Tag.pointwise in func.tags else [x for x in written if not is_row_major(x)]
+    keeps_strides = torch.Tag.pointwise in func.tags and func.overloadpacket not in (
+        aten.mvlgamma_,
+        aten.xlogy_,
+    )
+    return [] if keeps_strides else [x for x in written if not is_row_major(x)]
 
 
 def _copy_back(target: Tensor, changed: Tensor) -> None:
