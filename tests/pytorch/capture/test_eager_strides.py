@@ -387,3 +387,29 @@ def test_a_written_tensor_stays_channels_last(route, write):
         return y
 
     agrees(route, False, model, lambda: torch.arange(36.0).view(2, 3, 1, 6) / 4 + 3)
+
+
+@pytest.mark.parametrize("route", [by_export, by_dynamo, on_vk])
+def test_a_reduction_computes_in_the_type_of_its_out(route):
+    def model(x):
+        wide, whole = (
+            [x.new_zeros(6, dtype=torch.float32) for _ in range(3)],
+            x.new_zeros(6, dtype=torch.int64),
+        )
+        for function, out in zip((torch.sum, torch.prod, torch.var), wide, strict=True):
+            function(x * 999, 0, out=out)  # each overflows in half
+        return torch.stack([*wide, torch.sum(input=x * 0.3, dim=0, out=whole)])
+
+    agrees(route, False, model, lambda: torch.arange(24.0).view(4, 6).half() * 2 + 1)
+
+
+@by_each_route
+def test_sizes_after_a_view_in_place(route, dynamic):
+    def model(x):
+        y = x * 2
+        y.unsqueeze_(1)
+        half = y.narrow(2, 0, y.shape[2] // 2) * y.dim()
+        y.transpose_(2, 3)
+        return half, y * y.size(2)
+
+    agrees(route, dynamic, model, lambda: torch.arange(120.0).view(3, 10, 4))

@@ -87,7 +87,7 @@ def function(builder, subject):
 
 
 def mutation(builder, subject):
-    """Each line names the tensor that it writes before any other."""
+    """Each line names the tensor that it writes first. None resizes its `out=`, which is deprecated."""
     x, example, shape, dim, _ = subject
     assert not overlaps(example)
     choose, indices = builder.choose, partial(builder.indices, subject)
@@ -103,10 +103,10 @@ def mutation(builder, subject):
         return f"{x}.{choose(f'unsqueeze_({dim})', 'squeeze_()', f'transpose_({dim}, -1)', 'detach_()')}"
 
     return choose(
-        lambda: f"torch.{choose('add', 'mul', 'maximum')}(out={x}, input={same()}, other={partner()})",
+        lambda: f"torch.{choose('add', 'mul', 'maximum')}(out={x}, input={same()}, other={same()})",
         lambda: f"torch.{choose('neg', 'abs', 'tanh')}(out={x}, input={choose(x, same)})",
         lambda: f"torch.cumsum(out={x}, input={same()}, dim={dim})",
-        lambda: f"torch.where(out={x}, condition={partner()} > 0, input={x}, other={partner()})",
+        lambda: f"torch.where(out={x}, condition={same()} > 0, input={x}, other={same()})",
         lambda: f"torch.sum(out={x}.select({dim}, 0), input={same()}, dim={dim})",
         lambda: f"torch._foreach_{choose('add_', 'mul_', 'copy_')}([{x}], [{same()}])",
         f"torch._foreach_{choose('add_', 'mul_')}([{x}[:1], {x}[{choose(0, 1)}:]], 2)",

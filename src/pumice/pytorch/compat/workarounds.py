@@ -15,6 +15,7 @@ from torch._C import DispatchKey
 from torch._decomp import decompositions
 from torch._dynamo import config
 from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.variables.tensor import TensorVariable
 from torch._export import utils as export_utils
 from torch._ops import OperatorBase
 from torch._subclasses import fake_impls
@@ -23,7 +24,9 @@ from torch.fx import proxy
 from torch.fx.proxy import TracerBase
 
 from pumice.pytorch.compat.nearest import nearest_indices
+from pumice.pytorch.compat.patching import wrap
 
+_IN_PLACE_VIEWS = ("as_strided_", "squeeze_", "swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_")
 tracing_lock = compile_lock
 """Tracing changes global state, such as `nn.Module.__call__`, so threads take turns, with Dynamo too."""
 
@@ -123,6 +126,24 @@ def guard_tensors_of_modules() -> None:
     Dynamo builds a graph's guards after its back end has returned, so this setting must stay.
     """
     config.skip_tensor_guards_with_matching_dict_tags = False
+
+
+@cache
+def follow_in_place_views() -> None:
+    """After `x.unsqueeze_(0)` and its like, Dynamo would go on answering `x.shape` with the old sizes.
+
+    It traces a frame before it calls a back end, so this must be done first, and stay.
+    """
+
+    def call_method(
+        original: Callable[..., Any], self: Any, tx: Any, name: str, *rest: Any, **named: Any
+    ) -> Any:
+        result = original(self, tx, name, *rest, **named)
+        if name in _IN_PLACE_VIEWS:
+            self.synchronize_attributes(tx)
+        return result
+
+    wrap(TensorVariable, "call_method", call_method)
 
 
 @contextmanager

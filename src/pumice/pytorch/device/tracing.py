@@ -31,6 +31,7 @@ from pumice.pytorch.device.signatures import Fixed, Form, Number, Operand
 from pumice.pytorch.translate.boundary import Boundary
 from pumice.pytorch.translate.decompose import cached_core_decompositions
 from pumice.pytorch.translate.real_strides import real_results
+from pumice.pytorch.translate.reducing_into import REDUCES_IN_TYPE_OF_OUT, in_type_of_out
 from pumice.pytorch.translate.registry import aten
 from pumice.pytorch.translate.sizes import Symbols
 
@@ -126,6 +127,8 @@ def _call(operator: Any, form: Form, inputs: Sequence[Any]) -> tuple[list[Tensor
 
     args, kwargs = filled(form.arguments), {name: filled(x) for name, x in form.keywords}
     function = taking_tensors(operator) if form.takes_numbers else taking_numbers(operator, args)
+    if "out" in kwargs and operator.overloadpacket.__name__ in REDUCES_IN_TYPE_OF_OUT:
+        function = in_type_of_out(function)
     result = (_linear if operator is aten.linear.default else function)(*args, **kwargs)
     returns_arguments = form.written and any(x.alias_info is not None for x in schema_of(operator).returns)
     return [tensors[at] for at in form.written], None if returns_arguments else result

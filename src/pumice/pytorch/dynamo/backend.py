@@ -22,6 +22,7 @@ from pumice.program.options import Options
 from pumice.program.program import Program
 from pumice.program.progress import show_progress
 from pumice.program.tensor import Tensor, tensor
+from pumice.pytorch.compat.workarounds import follow_in_place_views
 from pumice.pytorch.device import interop, memory, seeds
 from pumice.pytorch.dynamo.aot import SEED, Traced, compile_graph
 from pumice.pytorch.dynamo.direct_call import DirectCall
@@ -34,6 +35,7 @@ from pumice.pytorch.weights.changes import Stamp
 from pumice.pytorch.weights.storages import Watched
 from pumice.vulkan import Device
 
+follow_in_place_views()  # `torch.compile` imports this module before it traces anything
 _on_vk: "WeakSet[_Runner]" = WeakSet()
 
 
