@@ -260,3 +260,21 @@ list(torch.utils.data.DataLoader(torch.ones(4), pin_memory=True))
 print(memory.is_open(), "torch._dynamo" in sys.modules)
 """
     assert python_without([], code).stdout == "False False\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order", [1, -1], ids=["imported first", "compiled first"])
+def test_plain_compile_follows_a_view_in_place_in_its_first_trace(order):
+    first, second = ["import pumice.eager", "compiled = torch.compile(model)"][::order]
+    code = f"""
+import torch
+def model(x):
+    y = x * 2
+    y.unsqueeze_(1)
+    return y.narrow(2, 0, y.shape[2] // 2) * y.dim()
+{first}
+{second}
+x = torch.arange(120.0).view(3, 10, 4)
+print(torch.equal(compiled(x.to("vk")).cpu(), model(x)))
+"""
+    assert python_without([], code).stdout == "True\n"

@@ -1,6 +1,7 @@
 """PyTorch's private hooks for a device that is written in Python."""
 
 import inspect
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -259,7 +260,20 @@ def compile_by_default(backend_name: str) -> None:
         backend: Any = torch._dynamo.lookup_backend(backend_name)
         return backend(module, args[0], mode=mode)
 
+    def mend_dynamo() -> None:
+        # Importing Dynamo takes seconds, which a program that never compiles must not pay.
+        from pumice.pytorch.compat.workarounds import follow_in_place_views
+
+        follow_in_place_views()
+
+    def construct(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        mend_dynamo()
+        original(*args, **kwargs)
+
+    wrap(torch._TorchCompileInductorWrapper, "__init__", construct)
     wrap(torch._TorchCompileInductorWrapper, "__call__", choose)
+    if "torch._dynamo" in sys.modules:  # `torch.compile` may have been called already
+        mend_dynamo()
 
 
 def include_generator(get_state: Callable[[], Tensor], set_state: Callable[[Tensor], None]) -> None:

@@ -9,7 +9,6 @@ import torch
 
 from pumice.pytorch.compat import hooks
 from pumice.pytorch.compat.dispatcher import sees_lazy_views
-from pumice.pytorch.compat.workarounds import follow_in_place_views
 from pumice.pytorch.device import (
     accelerator,
     attention,
@@ -140,7 +139,6 @@ def register() -> None:
     hooks.implement_the_rest(lambda operator, *args, **kwargs: _compiled(operator)(*args, **kwargs))
     hooks.mend(memory.new_storage)
     hooks.compile_by_default("pumice")
-    follow_in_place_views()
     accelerator.register()
     autocast.register()
     sparse.register()
