@@ -11,6 +11,7 @@ from torch import nn
 import pumice
 import pumice.eager
 from pumice.runtime.taint import log_of
+from pumice.vulkan import queue, stream
 
 TABLE = torch.arange(10.0).view(5, 2)
 GOOD, BAD, WANT = [1, 4], [1, 5], [[2, 3], [8, 9]]
@@ -111,9 +112,12 @@ def test_state_that_an_unreported_error_has_changed(other, returns):
 
 
 def test_the_log_stays_short_without_a_wait(device):
+    """It holds only unfinished work: at most the submits in flight and the next, however slow the device."""
     table, ids = TABLE.to("vk"), torch.tensor(GOOD, device="vk")
-    for _ in range(1500):
+    most, entries = (queue._MOST_IN_FLIGHT + 1) * stream._ENOUGH_COMMANDS, log_of(device)._entries
+    for _ in range(2 * most):
         table[ids]
-    assert len(log_of(device)._entries) < 700
+        assert len(entries) <= most
+    assert all(ticket > device.queue.finished for ticket, *_ in entries)
     torch.vk.synchronize()
-    assert not log_of(device)._entries
+    assert not entries
