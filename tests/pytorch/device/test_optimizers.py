@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from support.files import python_without
 from support.oracle import assert_same
 from torch import optim
 
@@ -166,3 +167,20 @@ def test_adamw_takes_as_few_dispatches_for_any_number_of_parameters(dispatches, 
         dispatches()
         optimizer.step()
     assert 0 < dispatches() <= most
+
+
+@pytest.mark.slow
+def test_a_second_process_makes_no_new_kernel_for_adam(tmp_path):
+    code = """
+import torch, pumice.eager
+weight = torch.ones(4, device="vk", requires_grad=True)
+weight.grad = torch.ones_like(weight)
+torch.optim.Adam([weight], fused=True).step()
+print(weight.sum().item() < 4)
+"""
+    entries = []
+    for seed in "1", "3":  # they order a set of the two betas' names differently
+        done = python_without([], code, PUMICE_CACHE=str(tmp_path), PYTHONHASHSEED=seed)
+        assert done.stdout == "True\n", done.stderr
+        entries.append({x for x in tmp_path.rglob("*") if x.is_file()})
+    assert entries[0] == entries[1] != set()

@@ -68,7 +68,8 @@ def _fused_step(operator: Any, rule: Rule, *args: list[Tensor], **settings: Any)
         for name, x in settings.items()
         if name not in scalars and type(x) is not bool and x is not None
     }
-    for name in {"beta1", "beta2"} & numbers.keys():  # in float32, 0.999 has lost four digits of these
+    # In float32, 0.999 has lost four digits of these. Their order is part of the kernel.
+    for name in sorted({"beta1", "beta2"} & numbers.keys()):
         numbers |= {
             f"1 - {name}": 1 - numbers[name],
             f"log {name}": math.log(numbers[name]) if numbers[name] else -math.inf,
