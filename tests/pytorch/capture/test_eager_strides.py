@@ -413,3 +413,28 @@ def test_sizes_after_a_view_in_place(route, dynamic):
         return half, y * y.size(2)
 
     agrees(route, dynamic, model, lambda: torch.arange(120.0).view(3, 10, 4))
+
+
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+def test_a_resized_out_is_followed_unless_it_has_an_alias():
+    def model(x, keeps_view=False):
+        out = x.new_ones(5)
+        tail = out[2:]
+        torch.add(x, tail.sum(), out=out)
+        return torch.cat([out, tail if keeps_view else x])
+
+    def with_view(x):
+        return model(x, keeps_view=True)
+
+    agrees(by_export, False, model, lambda: torch.arange(3.0))
+    for route in by_dynamo, on_vk:
+        agrees(route, False, with_view, lambda: torch.arange(3.0))
+    with pytest.raises(pumice.UnsupportedError, match=r"add resizes its out= from \[5\] to \[3\]"):
+        by_export(with_view, torch.arange(3.0), False)
+
+
+@pytest.mark.filterwarnings("ignore:Pumice runs")
+@pytest.mark.parametrize("route", [by_export, by_dynamo, on_vk])
+def test_integers_to_a_negative_power_raise(route):
+    with pytest.raises(RuntimeError, match="Integers to negative integer powers"):
+        route(lambda x: x**-2, torch.arange(3), False)(torch.arange(3))

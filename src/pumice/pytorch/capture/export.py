@@ -19,6 +19,7 @@ from pumice.pytorch.capture.assignments import Assignments
 from pumice.pytorch.capture.data_attribute import DataAsDetached
 from pumice.pytorch.capture.eager_writes import eager_writes
 from pumice.pytorch.capture.layouts import LayoutDependence, LayoutRecorder, has_gaps, layout_dependence
+from pumice.pytorch.capture.resized_outs import refuse_resized_aliases
 from pumice.pytorch.capture.shared_state import separate_unused_names
 from pumice.pytorch.compat.dispatcher import pytree
 from pumice.pytorch.tensors import from_array
@@ -150,6 +151,7 @@ def _laid_out(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
 
 def decompose(exported: ExportedProgram) -> ExportedProgram:
     """Down to a functional graph of core operators, but for those that are translated whole."""
+    refuse_resized_aliases(exported.graph_module)
     try:
         with warnings.catch_warnings(), torch.no_grad(), eager_writes(exported.graph_module):
             warnings.simplefilter("ignore", FutureWarning)  # about PyTorch's own use of its pytrees

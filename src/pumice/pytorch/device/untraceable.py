@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pumice.pytorch.compat.dispatcher import schema_of
+from pumice.pytorch.compat.dispatcher import schema_of, tree_leaves
 from pumice.pytorch.device.calls import may_be_refused
 
 _ARITHMETIC_IN_PLACE = frozenset(
@@ -44,6 +44,8 @@ def why_not_traced(
         return ""
     if name in _ARITHMETIC_IN_PLACE and _loses_fractions(name, args, kwargs):
         return ""
+    if name.removeprefix("_foreach_") in ("pow", "pow_") and _inverts_integers(*args[:2]):
+        return ""
     if name in ("upsample_bilinear2d", "upsample_bicubic2d") and not args[0].is_floating_point():
         return "PyTorch resamples integers in fixed point"
     return None
@@ -55,6 +57,13 @@ def _overflows(number: Any, dtype: torch.dtype) -> bool:
     limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
     least = -limits.max if dtype is torch.uint8 and type(number) is int else limits.min  # those wrap around
     return not least <= number <= limits.max and (math.isfinite(number) or not dtype.is_floating_point)
+
+
+def _inverts_integers(base: Any, exponent: Any) -> bool:
+    has_integers = any(
+        isinstance(x, Tensor) and not (x.is_floating_point() or x.is_complex()) for x in tree_leaves(base)
+    )
+    return has_integers and any(type(x) is int and x < 0 for x in tree_leaves(exponent))
 
 
 def _loses_fractions(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

@@ -3,6 +3,7 @@
 import math
 from functools import partial
 
+from pumice.errors import UnsupportedError
 from pumice.ir import Operand, Scalar, TensorType, Value, as_value, build, elementwise, fill, where
 from pumice.pytorch.translate.registry import aten, translates
 
@@ -119,6 +120,8 @@ def reciprocal(x: Value) -> Value:
 @translates(aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar, aten.pow.Scalar, promote=True)
 def power(base: Operand, exponent: Operand) -> Value:
     if isinstance(base, Value) and isinstance(exponent, int | float):
+        if exponent < 0 and not base.dtype.is_float:
+            raise UnsupportedError("PyTorch refuses integers to a negative power")
         if exponent == 0:
             return fill(1, base.dtype, base.shape)
         if abs(exponent) == 0.5:
