@@ -20,11 +20,13 @@ from support.oracle import check, compute_of
 from pumice import lowering
 from pumice.ir import DType, Graph, Scalar, Value, build, elementwise, fill, ops, where
 from pumice.ir.scalar import accepts, arity
+from pumice.ir.verify import verify
 from pumice.lowering.expand import expand
 from pumice.passes import optimize
 from pumice.passes.fold_constants import fold_constants
 from pumice.passes.fold_scales import fold_scales
 from pumice.passes.merge_projections import merge_projections
+from pumice.passes.narrow_producers import narrow_producers
 from pumice.passes.pad_channels import pad_channels
 from pumice.passes.quantize import GROUP, quantize
 from pumice.passes.simplify import simplify
@@ -176,6 +178,62 @@ def test_merge_projections():
         assert count(after, ops.Matmul) == 1
         for weight, got, want in zip(weights, interpret(after, array), interpret(before, array), strict=True):
             assert_sums_agree(got, want, (magnitudes(array) @ magnitudes(weight)).T + magnitudes(want))
+
+
+def some_part(rng, x):
+    for axis in rng.permutation(x.rank)[: rng.integers(1, 3)].tolist():
+        length, step = int(rng.integers(1, 3)), int(rng.choice([1, 1, 2]))
+        if (room := x.shape[axis] - (length - 1) * step) > 0:
+            x = build.narrow(x, axis, int(rng.integers(room)), length, step)
+    return x
+
+
+def attend(x, y, causal, shared=4):
+    keys = build.narrow(y, 0, 0, shared)
+    return build.attention(x, keys, keys, None, ops.Attention(0.3, causal))
+
+
+NARROWABLE = [
+    lambda x, y, w: build.matmul(x, w),
+    lambda x, y, w: build.matmul(x, y),
+    lambda x, y, w: x - build.mean(y, [2]),
+    lambda x, y, w: elementwise(Scalar.MAX, x, build.reduce(Scalar.MAX, y, [0, 1])),
+    lambda x, y, w: build.flip(build.transpose(x), [0]) * w,
+    lambda x, y, w: build.reshape(build.matmul(build.reshape(x, (24, 6)), w), x.shape),
+    lambda x, y, w: build.scan(Scalar.ADD, x, 1).to(DType.BFLOAT16).to(x.dtype),
+    lambda x, y, w: attend(x, y, causal=True),
+    lambda x, y, w: attend(x, y, causal=False, shared=2),
+]
+
+
+def test_narrow_producers():
+    def work(graph):
+        return sum(x.numel for x in graph.values if isinstance(x.op, ops.Matmul | ops.Attention))
+
+    gains = 0
+    for rng in seeded(300):
+        values, weight = [given(4, 6, 6)], constant(rng.integers(-2, 3, (6, 6)))
+        for step in rng.choice(NARROWABLE, 4):
+            values.append(step(values[-1], values[rng.integers(len(values))], weight))
+        read = [values[-1], *rng.choice(values, rng.integers(2))]
+        before = Graph((values[0],), tuple(some_part(rng, x) for x in read))
+        after, array = narrow_producers(before), with_extremes(rng, (4, 6, 6), 0.01, NOT_FINITE)
+        verify(after)
+        gains += work(after) < work(before)
+        for got, want in zip(interpret(after, array), interpret(before, array), strict=True):
+            assert_within(got, want, 1e-4 * max(magnitudes(want).max(), 1))
+    assert gains > 150
+
+
+def test_only_the_rows_that_are_read_go_through_the_last_layer():
+    first, second, norm = torch.nn.Linear(16, 32), torch.nn.Linear(32, 16), torch.nn.LayerNorm(16)
+
+    def model(x):
+        x = x + torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+        return (x + second(first(norm(x)).relu()))[:, :, -1]
+
+    nodes = compute_of(check(model, torch.randn(2, 3, 40, 16))).execute_nodes
+    assert sum(x.flops for x in nodes if x.label == "matmul") == 2 * (2 * 3) * 2 * 16 * 32
 
 
 def test_pad_channels():

@@ -9,6 +9,7 @@ from pumice.ir.verify import verify
 from pumice.passes.fold_constants import fold_constants
 from pumice.passes.fold_scales import fold_scales
 from pumice.passes.merge_projections import merge_projections
+from pumice.passes.narrow_producers import narrow_producers
 from pumice.passes.pad_channels import pad_channels
 from pumice.passes.precision import store_in_half
 from pumice.passes.simplify import simplify
@@ -19,7 +20,7 @@ from pumice.passes.subgraphs import in_subgraphs
 def optimize(graph: Graph, half: bool, quantizer: Callable[[Graph], Graph] | None = None) -> Graph:
     steps: list[Callable[[Graph], Graph]] = [simplify, fold_constants, simplify]
     steps += [partial(fold_scales, half=half or quantizer is not None), fold_constants]
-    steps += [merge_projections, pad_channels, fold_constants]
+    steps += [merge_projections, narrow_producers, pad_channels, fold_constants]
     verify(graph)
     graph = in_subgraphs(graph, partial(optimize, half=half, quantizer=quantizer))
     for step in steps:

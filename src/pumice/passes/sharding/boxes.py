@@ -51,6 +51,12 @@ def overlap(a: range, b: range | None) -> range:
     return a if b is None else range(max(a.start, b.start), min(a.stop, b.stop))
 
 
+def hull(a: Box, b: Box) -> Box:
+    """The least box around both."""
+    pairs = zip(a, b, strict=True)
+    return tuple(range(min(x.start, y.start), max(x.stop, y.stop)) if x and y else None for x, y in pairs)
+
+
 def broadcast_box(box: Box, shape: Shape) -> Box:
     """What an operand of `shape` gives to `box` of a result that it broadcasts to."""
     aligned = box[len(box) - len(shape) :]
