@@ -7,6 +7,7 @@ Run the same command again to go on from the last checkpoint, or to chat once tr
 
 import argparse
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,8 @@ def main() -> None:
         parser.error(f"{given.model} has no chat template; take an instruction-tuned model")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     model = fine_tuned(given, tokenizer, [example(tokenizer, chat) for chat in chats(given.data)])
+    if int(os.environ.get("RANK", 0)) > 0:
+        return
 
     lm = pumice.CausalLM(model.merge_and_unload().eval(), MAX_LENGTH)
     streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
@@ -99,6 +102,7 @@ def fine_tuned(given: argparse.Namespace, tokenizer: Any, examples: list[Any]) -
     )
     collator = transformers.DataCollatorForSeq2Seq(tokenizer, pad_to_multiple_of=8)
     trainer = transformers.Trainer(model, arguments, collator, examples)
+    given.output.mkdir(parents=True, exist_ok=True)  # under torchrun, Trainer does so only in rank 0
     trainer.train(get_last_checkpoint(given.output))
     trainer.save_model()
     return trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
