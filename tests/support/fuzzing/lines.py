@@ -167,10 +167,11 @@ def reduce(builder, subject):
         f"F.normalize({x} + 3, dim={dim})",
         lambda: f"F.{choose('layer_norm', 'rms_norm')}({x}, {x}.shape[-1:], {per(-1)}, eps=0.01)",
         lambda: f"F.group_norm({x}, {choose(1, 2, 3)}, {per(1)}, {per(1)}, eps=0.01)",
-        # Eager PyTorch's gradient of batch norm is wrong for a weight with gaps.
+        # Eager PyTorch's gradient of batch norm is wrong for a weight or a running mean with gaps.
         lambda: f"F.batch_norm({x}, None, None, {per(1)}.contiguous(), training=True, eps=0.01)",
         lambda: (
-            f"F.batch_norm({x}, {per(1, 'buffer')}, {per(1, 'buffer')}.abs() + 0.5, {per(1)}.contiguous())"
+            f"F.batch_norm({x}, {per(1, 'buffer')}.contiguous(), {per(1, 'buffer')}.abs() + 0.5, "
+            f"{per(1)}.contiguous())"
         ),
         f"{pool('max')}, ceil_mode={keep})",
         f"{pool('avg')}, {keep}, {choose(True, False)})",
