@@ -62,7 +62,7 @@ def measure(
         torch.manual_seed(0)
         model, batch = MODELS[name](given.tiny)
         model, batch = model.train().to(device), {key: x.to(device) for key, x in batch.items()}
-        dtype = getattr(torch, given.dtype) if device == "vk" else torch.bfloat16
+        dtype = getattr(torch, given.dtype)
         optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5, fused=True)
         scaler = torch.amp.GradScaler(device, 1024, enabled=dtype is torch.float16)
         run = torch.compile(model) if compiles else model
@@ -119,7 +119,7 @@ def print_row(name: str, given: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(MODELS), help=", ".join(MODELS))
-    parser.add_argument("--dtype", choices=["float16", "bfloat16"], default="bfloat16", help='on "vk"')
+    parser.add_argument("--dtype", choices=["float16", "bfloat16"], default="bfloat16")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--compiled-peer", action="store_true", help="also time CUDA with torch.compile")
     parser.add_argument("--tiny", action="store_true", help="small sizes, to try the script")
