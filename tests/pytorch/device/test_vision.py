@@ -106,6 +106,16 @@ def test_a_detectors_head_compiles(vision):
     check(model, torch.randn(1, 3, 12, 14), boxes(30), torch.rand(30))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_torch_compile_counts_the_samples_of_regions_on_the_gpu(vision, dynamic):
+    compiled = torch.compile(
+        lambda x, rois: vision.roi_align(x, rois, 0.5, 2, 2, -1, True) * 2, backend="pumice", dynamic=dynamic
+    )
+    for scale in 1, 3:
+        x, rois = torch.randn(1, 3, 12, 14), F.pad(boxes(5) * scale, (1, 0))
+        assert_same(compiled(x, rois), roi_align(x, rois, 0.5, 2, 2, -1, True) * 2)
+
+
 def test_a_reflected_grid_just_short_of_a_pixel_has_the_slope_before_it():
     x = torch.arange(13.0).square().expand(1, 1, 2, 2, 13)
     grid = torch.tensor([-0.76923084, 0, 0]).view(1, 1, 1, 1, 3).to("vk").requires_grad_()

@@ -1,6 +1,8 @@
 """Tracing with fake tensors, decompositions and symbolic shapes."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -27,6 +29,20 @@ def symbolic_int(environment: ShapeEnv, name: str, example: int) -> Any:
     return environment.create_symintnode(
         environment.create_symbol(example, source, DimDynamic.DYNAMIC), hint=example, source=source
     )
+
+
+@contextmanager
+def allowing_sizes_from_data(mode: FakeTensorMode) -> Iterator[None]:
+    """Dynamo forbids them unless it is given `fullgraph=True`, though a decomposition may keep one inside."""
+    if (environment := mode.shape_env) is None:
+        yield
+        return
+    settings = environment.settings
+    environment.settings = replace(settings, allow_dynamic_output_shape_ops=True)
+    try:
+        yield
+    finally:
+        environment.settings = settings
 
 
 def without_new_guards(examples: Any) -> Any:

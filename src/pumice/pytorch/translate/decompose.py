@@ -13,6 +13,7 @@ from pumice.errors import UnsupportedError
 from pumice.pytorch.compat.dispatcher import is_composite, is_mutating
 from pumice.pytorch.compat.fake_tracing import (
     FakeTensorMode,
+    allowing_sizes_from_data,
     decomposition_table,
     detect_fake_mode,
     enable_python_dispatcher,
@@ -116,7 +117,7 @@ def decompose_node(node: Node) -> GraphModule:
         return rule(*args, **kwargs)
 
     mode = detect_fake_mode([*examples, node.meta["val"]]) or FakeTensorMode()
-    with mode, enable_python_dispatcher(), torch.no_grad():
+    with mode, allowing_sizes_from_data(mode), enable_python_dispatcher(), torch.no_grad():
         module: GraphModule = make_fx(call, table)(*examples)
         if any(is_mutating(x.target) for x in module.graph.nodes):
             module = make_fx(torch.func.functionalize(module), table)(*examples)
