@@ -66,3 +66,18 @@ def test_an_elementwise_out_follows_the_operands_if_it_is_resized(function):
     got, want = function(x.to("vk"), x[0].to("vk")), function(x, x[0])
     assert_same(got.cpu(), want)
     assert got.stride() == want.stride()
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    [
+        (lambda x: F.interpolate(x, scale_factor=0.7), torch.float32),  # a size that only the host knows
+        (lambda x: x.float() * 2, torch.uint64),
+        (lambda x: (x * 2).to(torch.uint64), torch.float32),
+    ],
+)
+def test_torch_compile_keeps_the_strides_of_what_only_pytorch_can_hold(function, dtype):
+    x = torch.randint(9, (2, 3, 10, 10)).to(dtype, memory_format=torch.channels_last)
+    with pytest.warns(match=" runs "):
+        got, want = torch.compile(function, backend="pumice", dynamic=True)(x.to("vk")), function(x)
+    assert (got.device.type, got.stride(), got.cpu().tolist()) == ("vk", want.stride(), want.tolist())

@@ -17,6 +17,7 @@ from pumice.pytorch.compat.workarounds import guard_tensors_of_modules, tracing
 from pumice.pytorch.dynamo.input_aliases import InputAliases
 from pumice.pytorch.dynamo.output_views import split_off_views
 from pumice.pytorch.dynamo.partition import partition
+from pumice.pytorch.dynamo.strides import with_strides
 from pumice.pytorch.translate.boundary import Boundary, is_on_vk
 from pumice.pytorch.translate.clones import storage_of
 from pumice.pytorch.translate.decompose import training_decompositions
@@ -83,7 +84,7 @@ def compile_graph(
                     args[at] = torch.empty(0)
                 results = run(args)
                 for at, order in elsewhere:
-                    results[at] = _with_strides(_off_vk(results[at]), order)
+                    results[at] = with_strides(_off_vk(results[at]), order)
                 return take_views(args, results)
 
             return boxed(call)
@@ -160,9 +161,3 @@ def _stride_order(node: Any) -> Order | None:
 
 def _off_vk(result: Any) -> Any:
     return result.cpu() if isinstance(result, torch.Tensor) and result.device.type == "vk" else result
-
-
-def _with_strides(result: Any, order: Order | None) -> Any:
-    if order is None or order == row_major(len(order)):
-        return result
-    return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device).copy_(result)

@@ -14,8 +14,6 @@ from pumice.execution.freeing import freeing_on_failure
 from pumice.execution.host import is_vk_tensor
 from pumice.execution.variant import OnDevice
 from pumice.ir import Value, build, ops
-from pumice.ir.signature import InputLeaf
-from pumice.ir.types import OPAQUE
 from pumice.program.arguments import Arguments, Kind
 from pumice.program.compiler import build_program
 from pumice.program.options import Options
@@ -26,7 +24,7 @@ from pumice.pytorch.compat.workarounds import follow_in_place_views
 from pumice.pytorch.device import interop, memory, seeds
 from pumice.pytorch.dynamo.aot import SEED, Traced, compile_graph
 from pumice.pytorch.dynamo.direct_call import DirectCall
-from pumice.pytorch.dynamo.strides import Permuted
+from pumice.pytorch.dynamo.strides import Permuted, tensor_inputs
 from pumice.pytorch.fallback.host_calls import function_named
 from pumice.pytorch.tensors import to_array
 from pumice.pytorch.translate.registry import is_random
@@ -147,12 +145,7 @@ class _Runner:
         self._permuted = permuted
 
     def _take(self, traced: Traced) -> None:
-        trees = enumerate(traced.signature.parameters.values())
-        tensors = zip(
-            ((at, x) for at, x in trees if isinstance(x, InputLeaf)), traced.graph.inputs, strict=True
-        )
-        self._traced = traced
-        self._inputs = {at: x for (at, leaf), x in tensors if x.type != OPAQUE and not leaf.as_pairs}
+        self._traced, self._inputs = traced, tensor_inputs(traced.graph, traced.signature)
 
     def _open_devices(self) -> None:
         self._devices = self._options.devices()

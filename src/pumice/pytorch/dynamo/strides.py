@@ -12,6 +12,7 @@ import torch
 from pumice.ir import Graph, Order, Value, build
 from pumice.ir.indexing import inverse_order, row_major
 from pumice.ir.signature import Container, InputLeaf, OutputLeaf, Signature
+from pumice.ir.types import OPAQUE
 from pumice.lowering.layout import natural_orders
 from pumice.pytorch.compat import hooks
 from pumice.pytorch.device.memory import dense_order
@@ -28,7 +29,7 @@ class Permuted:
         device: Capabilities,
     ) -> None:
         """Inputs are expected to lie as `args` do. `wanted` has some results' orders, or None for any."""
-        self._inputs = {at: order for at, x in enumerate(args) if (order := _order_of(x))}
+        self._inputs = {at: order for at in tensor_inputs(graph, signature) if (order := _order_of(args[at]))}
         graph, self.signature = _with_permuted_inputs(graph, signature, self._inputs)
         assert isinstance(signature.result, Container)
         leaves = signature.result.children
@@ -38,30 +39,43 @@ class Permuted:
         orders = {
             x: wanted[at] or (() if x in pairs else natural.get(graph.outputs[x], ()))
             for at, x in positions.items()
+            if graph.outputs[x].type != OPAQUE
         }
         orders = {x: order for x, order in orders.items() if order != row_major(len(order))}
         outputs = [_permuted(x, orders[at]) if at in orders else x for at, x in enumerate(graph.outputs)]
         self.graph = Graph(graph.inputs, tuple(outputs))
         self._results = {at: inverse_order(orders[x]) for at, x in positions.items() if x in orders}
+        self._opaque = {at: wanted[at] for at, x in positions.items() if graph.outputs[x].type == OPAQUE}
+        """The results that PyTorch makes. The graph cannot permute them, so they are copied."""
 
     def arguments(self, args: Sequence[Any]) -> list[Any]:
         """One that lies otherwise than expected is still right: the program copies it."""
         return [x.permute(self._inputs[at]) if at in self._inputs else x for at, x in enumerate(args)]
 
     def results(self, results: list[Any]) -> list[Any]:
+        for at, order in self._opaque.items():
+            results[at] = with_strides(results[at], order)
         for at, order in self._results.items():
             results[at] = results[at].permute(order).detach()  # autograd forbids writing to a view
         return results
 
 
+def tensor_inputs(graph: Graph, signature: Signature) -> dict[int, Value]:
+    """The real tensors that the IR holds, by their positions among all the arguments."""
+    leaves = ((at, x) for at, x in enumerate(signature.parameters.values()) if isinstance(x, InputLeaf))
+    pairs = zip(leaves, graph.inputs, strict=True)
+    return {at: x for (at, leaf), x in pairs if x.type != OPAQUE and not leaf.as_pairs}
+
+
+def with_strides(result: Any, order: Order | None) -> Any:
+    if order is None or order == row_major(len(order)):
+        return result
+    return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device).copy_(result)
+
+
 def _order_of(argument: Any) -> Order | None:
     is_strided = isinstance(argument, torch.Tensor) and argument.layout is torch.strided
-    if (
-        not is_strided
-        or argument.device.type != hooks.NAME
-        or argument.is_contiguous()
-        or argument.is_complex()
-    ):
+    if not is_strided or argument.device.type != hooks.NAME or argument.is_contiguous():
         return None
     order = dense_order(argument.shape, argument.stride())
     return None if order is None else tuple(order)
