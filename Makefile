@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= $(shell python3 tools/optimized_python.py)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 VULKAN := $(BIN)/python tools/with_vulkan.py
@@ -70,14 +70,15 @@ benchmark: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --group benchmark
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 
-$(INSTALLED): pyproject.toml
-	$(PYTHON) -m venv .venv
+.venv/pyvenv.cfg $(LOWEST)/pyvenv.cfg:
+	"$(PYTHON)" -m venv $(@D)
+
+$(INSTALLED): pyproject.toml | .venv/pyvenv.cfg
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
 	$(BIN)/python -m pip install --quiet --group dev --editable ".[serve]"
 	touch $@
 
-$(LOWEST)/.installed: pyproject.toml tools/lowest_versions.py
-	$(PYTHON) -m venv $(LOWEST)
+$(LOWEST)/.installed: pyproject.toml tools/lowest_versions.py | $(LOWEST)/pyvenv.cfg
 	$(LOWEST)/bin/python -m pip install --quiet "pip>=25.3" packaging
 	$(LOWEST)/bin/python tools/lowest_versions.py > $(LOWEST)/pins.txt
 	$(LOWEST)/bin/python -m pip install --quiet --group test --editable ".[llm,ray,serve,torch]" \

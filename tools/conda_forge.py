@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,4 +17,4 @@ def create(prefix: Path, packages: Sequence[str]) -> bool:
         return False
     shutil.rmtree(prefix, ignore_errors=True)
     options = ["--yes", "--quiet", "--prefix", str(prefix), "--override-channels", "-c", "conda-forge"]
-    return subprocess.run([conda, "create", *options, *packages]).returncode == 0
+    return subprocess.run([conda, "create", *options, *packages], stdout=sys.stderr).returncode == 0
