@@ -24,7 +24,9 @@ import workloads
 from measuring import Call, finished, median_ms, pipelined_call, relative_error, resident_call
 
 import pumice
+from pumice.lowering import calibrated
 from pumice.pytorch.device.pinned import pin  # `pin_memory()` on "vk", which leaves CUDA its own
+from pumice.vulkan import open_device
 
 TOLERANCES = {"fp16": 1e-2, "fp32": 1e-4}
 PEERS = {"ncnn": "with_ncnn", "ONNX Runtime": "with_onnx_runtime"}
@@ -157,6 +159,7 @@ def main() -> None:
     jobs: list[tuple[str, str, str | None]] = [(name, "fp16", None) for name in names]
     jobs += [(name, "fp32", None) for name in classics if options.float32 and name.endswith("b32")]
     jobs += [(name, "fp16", peer) for name in classics for peer in PEERS if options.peers]
+    calibrated(open_device())  # while the GPU is idle; the workers find the result in the cache
     context = multiprocessing.get_context("spawn")
     rows: dict[tuple[str, str], Row] = {}
     with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context) as pool:

@@ -1,6 +1,7 @@
 """The first use of a device. The software driver stands in for a GPU, with work to suit it."""
 
 import importlib
+import itertools
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ from support.oracle import check, compute_of, whole_numbers
 from pumice import cache
 from pumice.errors import DeviceError, OutOfMemoryError
 from pumice.lowering import calibration, measuring
+from pumice.lowering.bench import least_seconds
 from pumice.lowering.calibration import fitted, measurements_of
 from pumice.lowering.measuring import Measurements
 from pumice.spirv import Capabilities, Matrices, MatrixShape, Slowness
@@ -58,6 +60,17 @@ def test_the_devices_clock_counts_and_not_the_wait_behind_other_processes(device
     monkeypatch.setattr(device.clock, "seconds", lambda *_: 0.25)
     found = measurements_of(device)
     assert (found.dispatch_seconds, found.bandwidth) == (0.25, 2 * measuring._STREAMED_BYTES / 0.25)
+
+
+@pytest.mark.parametrize("undisturbed", [3, 7])
+def test_interrupted_runs_do_not_count(undisturbed):
+    """Only one in so many runs escapes another process's time slice."""
+    turns = itertools.count(1)
+
+    def prepare(count):
+        return lambda: 8e-6 + count * 2e-6 + (0.002 if next(turns) % undisturbed else 0)
+
+    assert least_seconds(prepare, 0.0004) == pytest.approx(2e-6, rel=0.03)
 
 
 def test_no_timing_chooses_a_deterministic_kernel(first_use, monkeypatch):

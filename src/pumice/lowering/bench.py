@@ -17,6 +17,8 @@ from pumice.vulkan import Device, Update
 
 _REPEATS = 9
 _MOST_IN_A_ROW = 512
+_MOST_TURNS, _TURNS_SECONDS = 16, 0.03
+"""The least of so many runs counts, or of as many as take that long."""
 _SHORTEST = 1e-6
 """A coarse clock may not tick at all."""
 
@@ -80,11 +82,18 @@ def least_seconds(
             raise TimeoutError
         return run()
 
-    run = prepare(count := 1)
-    while (taken := min(seconds(run), seconds(run))) < enough and count < _MOST_IN_A_ROW:
-        run = prepare(count := min(int(2 * count * enough / taken), 16 * count, _MOST_IN_A_ROW))
-    # An idle GPU takes some milliseconds to raise its clock.
-    return min(taken, *(seconds(run) for _ in range(4 if taken < 4 * enough else 1))) / count
+    count = 1
+    while True:
+        run, least = prepare(count), math.inf
+        # Another process may interrupt any run, and an idle GPU takes some milliseconds to raise its clock.
+        for turn in range(1, _MOST_TURNS + 1):
+            least = min(least, seconds(run))
+            is_short = least < enough and count < _MOST_IN_A_ROW
+            if turn > 1 and (is_short or (turn > 2 and turn * least >= _TURNS_SECONDS)):
+                break
+        if not is_short:
+            return least / count
+        count = min(int(2 * count * enough / least), 16 * count, _MOST_IN_A_ROW)
 
 
 def random_array(type: TensorType, seed: int = 0) -> Array:

@@ -25,8 +25,10 @@ Verdict: TypeAlias = Literal["faster", "slower", "wrong"]
 
 SECONDS = 2.5
 """After which nothing more is waited for or started."""
-_ENOUGH = 0.002
+_ENOUGH_ON_THE_HOST = 0.002
 """Seconds of work, beside which a submit is short."""
+_ENOUGH_ON_THE_DEVICE = 0.0004
+"""By its own clock. Such a run can fit in one time slice, where processes share a GPU."""
 _STREAMED_BYTES = 128 << 20
 """Read, and as many written: together, more than any cache holds."""
 _GROUPS, _MOST_ITERATIONS = 2048, 4096
@@ -67,6 +69,7 @@ def measure(device: Device) -> Measurements:
 class _Meter:
     def __init__(self, device: Device, pool: ThreadPoolExecutor) -> None:
         self.device, self._pool, self._deadline = device, pool, time.monotonic() + SECONDS
+        self._enough = _ENOUGH_ON_THE_DEVICE if device.clock.bits else _ENOUGH_ON_THE_HOST
 
     def measure(self, found: Measurements) -> None:
         offers = self.device.capabilities
@@ -95,14 +98,14 @@ class _Meter:
 
         def rate(groups: int) -> float:
             iterations = 1
-            while (taken := seconds(groups, iterations)) < _ENOUGH / 4 and iterations < _MOST_ITERATIONS:
-                iterations = min(int(iterations * _ENOUGH / taken), _MOST_ITERATIONS)
+            while (taken := seconds(groups, iterations)) < self._enough / 4 and iterations < _MOST_ITERATIONS:
+                iterations = min(int(iterations * self._enough / taken), _MOST_ITERATIONS)
             return evaluate(node.flops, bench.sizes) / taken
 
         return rate(_GROUPS), rate(1), seconds(1, 0)
 
     def seconds(self, bench: Bench, node: ExecuteNode) -> float:
-        return least_seconds(partial(bench.recorded, node), _ENOUGH, self._deadline)
+        return least_seconds(partial(bench.recorded, node), self._enough, self._deadline)
 
     def matmul(self, transposed: int, offers: Capabilities) -> Callable[[], ExecuteNode]:
         """Of two square matrices in one input, of which one is `transposed`."""
