@@ -434,6 +434,16 @@ def test_a_resized_out_is_followed_unless_it_has_an_alias():
 
 
 @pytest.mark.filterwarnings("ignore:Pumice runs")
+def test_a_list_of_outs_that_are_views():
+    def model(x):
+        out = x.new_zeros(4)
+        torch.split_with_sizes_copy(x, [1, 3], out=[out[:1], out[1:]])
+        return out * 2
+
+    agrees(by_export, False, model, lambda: torch.arange(4.0))
+
+
+@pytest.mark.filterwarnings("ignore:Pumice runs")
 @pytest.mark.parametrize("route", [by_export, by_dynamo, on_vk])
 def test_integers_to_a_negative_power_raise(route):
     with pytest.raises(RuntimeError, match="Integers to negative integer powers"):

@@ -9,16 +9,18 @@ from torch.fx import GraphModule, Node
 
 from pumice.errors import UnsupportedError
 from pumice.pytorch.capture.nodes import all_nodes, example_of, name_of
-from pumice.pytorch.compat.dispatcher import tree_leaves
-from pumice.pytorch.translate.registry import written_arguments
+from pumice.pytorch.compat.dispatcher import OpOverload, schema_of, tree_leaves
 
 
 def refuse_resized_aliases(module: GraphModule) -> None:
     """For a graph from export. Dynamo ends its graph at such a call."""
     for node in all_nodes(module):
-        outs = tree_leaves(written_arguments(node.target, (), node.kwargs))
+        formals = schema_of(node.target).arguments if isinstance(node.target, OpOverload) else []
+        outs = [node.kwargs.get(x.name) for x in formals if x.is_out]
         for out, result in zip(outs, tree_leaves(example_of(node)), strict=False):
-            if isinstance(out, Node) and _shape(example_of(out)) != _shape(result) and _has_alias(out, node):
+            if not (isinstance(out, Node) and isinstance(result, Tensor)):
+                continue
+            if _shape(example_of(out)) != _shape(result) and _has_alias(out, node):
                 raise UnsupportedError(
                     f"{name_of(node)} resizes its out= from {_shape(example_of(out))} to {_shape(result)}, "
                     "which shares memory with another tensor. Give it the result's shape"
