@@ -225,6 +225,14 @@ def test_narrow_producers():
     assert gains > 150
 
 
+def test_a_check_keeps_the_rows_that_nothing_else_reads():
+    x = given(8, 6)
+    product = build.matmul(x, constant(np.eye(6)))
+    checked = where(elementwise(Scalar.REQUIRE, product > 0), product, 0)
+    after = narrow_producers(Graph((x,), (build.narrow(checked, 0, 0, 1),)))
+    assert [y.shape for y in after.values if y.op == ops.Elementwise(Scalar.REQUIRE)] == [(8, 6)]
+
+
 def test_only_the_rows_that_are_read_go_through_the_last_layer():
     first, second, norm = torch.nn.Linear(16, 32), torch.nn.Linear(32, 16), torch.nn.LayerNorm(16)
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from pumice.ir import Graph, Value, ops
+from pumice.ir.scalar import CHECKS
 from pumice.ir.symbolic import hint, product
 from pumice.passes.sharding.boxes import Box, hull, narrowed, shape_of, whole, with_axis
 from pumice.passes.sharding.rules import rule_for
@@ -11,7 +12,6 @@ from pumice.passes.simplify import simplify
 
 _COSTLY = ops.Matmul | ops.Attention
 _NARROWABLE = _COSTLY | ops.Reduce | ops.Elementwise | ops.Cast | ops.View
-"""None of these checks positions, so no error is lost with the elements that are left out."""
 _MOST_ELEMENTS = 1 << 31
 
 
@@ -42,7 +42,7 @@ def _needed(graph: Graph) -> dict[Value, Box]:
     boxes: dict[Value, Box] = {}
     for value in reversed(graph.values):
         parts = [(x, whole(x.shape)) for x in value.operands]
-        if isinstance(value.op, _NARROWABLE) and _is_addressable(value):
+        if _can_narrow(value):
             if any(read[value]) and (box := _worthwhile(value, read[value])) is not None:
                 parts, boxes[value] = rule_for(value).reads(box), box
             elif isinstance(value.op, ops.View) and hint(value.numel) < hint(value.operands[0].numel):
@@ -52,8 +52,11 @@ def _needed(graph: Graph) -> dict[Value, Box]:
     return boxes
 
 
-def _is_addressable(value: Value) -> bool:
-    """Larger ones are left to sharding, which keeps their positions within 32 bits."""
+def _can_narrow(value: Value) -> bool:
+    """Not what may raise for an element that is left out, nor what sharding must keep within 32 bits."""
+    is_check = isinstance(value.op, ops.Elementwise) and value.op.function in CHECKS
+    if is_check or not isinstance(value.op, _NARROWABLE):
+        return False
     return all(hint(x.numel) < _MOST_ELEMENTS for x in (value, *value.operands))
 
 
