@@ -448,3 +448,12 @@ def test_a_list_of_outs_that_are_views():
 def test_integers_to_a_negative_power_raise(route):
     with pytest.raises(RuntimeError, match="Integers to negative integer powers"):
         route(lambda x: x**-2, torch.arange(3), False)(torch.arange(3))
+
+
+@pytest.mark.filterwarnings("error:Pumice runs")
+@pytest.mark.parametrize("route", [by_export, by_dynamo])
+def test_integers_to_the_power_of_a_dynamic_size(route):
+    compiled = route(lambda x: x ** (6 - x.shape[0]), torch.arange(3), True)
+    assert compiled(torch.arange(4)).tolist() == [0, 1, 4, 9]
+    with pytest.raises(RuntimeError, match="assert"):
+        compiled(torch.arange(8))

@@ -4,7 +4,19 @@ import math
 from functools import partial
 
 from pumice.errors import UnsupportedError
-from pumice.ir import Operand, Scalar, TensorType, Value, as_value, build, elementwise, fill, where
+from pumice.ir import (
+    DType,
+    Expr,
+    Operand,
+    Scalar,
+    TensorType,
+    Value,
+    as_value,
+    build,
+    elementwise,
+    fill,
+    where,
+)
 from pumice.pytorch.translate.registry import aten, translates
 
 _DIRECT = {
@@ -129,6 +141,9 @@ def power(base: Operand, exponent: Operand) -> Value:
         if exponent in (-2, -1, 1, 2, 3, 4):
             whole = math.prod([base] * (abs(int(exponent)) - 1), start=base)
             return whole if exponent > 0 else 1 / whole
+    if isinstance(base, Value) and isinstance(exponent, Expr) and not base.dtype.is_float:
+        size = as_value(exponent, DType.INT32)
+        exponent = where(elementwise(Scalar.REQUIRE, size >= 0), size, 0).to(base.dtype)
     return elementwise(Scalar.POW, base, exponent)
 
 
