@@ -457,3 +457,20 @@ def test_integers_to_the_power_of_a_dynamic_size(route):
     assert compiled(torch.arange(4)).tolist() == [0, 1, 4, 9]
     with pytest.raises(RuntimeError, match="assert"):
         compiled(torch.arange(8))
+
+
+@pytest.mark.filterwarnings("error:Pumice runs")
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x.t() ** (x.shape[0] - 3),
+        lambda x: x ** (2 / x.shape[0]),
+        lambda x: (x.shape[0] - 3) ** x.t(),
+        lambda x: x.sum().to(torch.int8) ** (x.shape[0] - 3),
+    ],
+)
+def test_a_power_holds_for_the_sizes_that_make_it_one_two_or_a_half(model):
+    compiled = by_export(model, torch.ones(5, 2), True)
+    for rows in 4, 5, 6:
+        x = torch.arange(2.0 * rows).view(rows, 2) / 16
+        assert_same(compiled(x), model(x))

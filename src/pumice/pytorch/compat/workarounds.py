@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import _meta_registrations
 from torch._C import DispatchKey
-from torch._decomp import decompositions
+from torch._decomp import decomposition_table, decompositions
 from torch._dynamo import config
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.variables.tensor import TensorVariable
@@ -57,7 +57,9 @@ def mended_tracing() -> Iterator[None]:
         # Export would write some assigned buffers back itself, after capture/assignments.py has.
         _replaced(_trace, "register_buffer_assignment_hook", lambda *_: SimpleNamespace(remove=lambda: None)),
         _replaced(fake_impls, "_unique", partial(_fake_unique, fake_impls._unique)),
-        _fake_rule(torch.ops.aten.bincount.default, _fake_bincount),
+        _wrapped_rule(fake_impls.op_implementations_dict, torch.ops.aten.bincount.default, _fake_bincount),
+        _wrapped_rule(decomposition_table, torch.ops.aten.pow.Tensor_Scalar, _unguarded_power),
+        _wrapped_rule(decomposition_table, torch.ops.aten.pow.Scalar, _unguarded_power),
         _quick_composites(),
     ):
         yield
@@ -109,10 +111,19 @@ def _fake_bincount(original: Callable[..., Any], *args: Any, **named: Any) -> to
     return counts.new_empty(counts.shape, dtype=torch.int64 if weights is None else of_sums)  # type: ignore[no-any-return]
 
 
+def _unguarded_power(original: Callable[..., Any], base: Any, exponent: Any) -> Any:
+    """PyTorch 2.11 compares a number with 0.5, 1 and 2, and so rules out the dynamic sizes that give those."""
+    tensor, number = (base, exponent) if isinstance(base, torch.Tensor) else (exponent, base)
+    if not isinstance(number, torch.SymInt | torch.SymFloat):
+        return original(base, exponent)
+    dtype = torch.result_type(tensor, 1 if isinstance(number, torch.SymInt) else 1.0)
+    scalar = torch.scalar_tensor(number, dtype=dtype, device="cpu")  # type: ignore[arg-type]
+    return original(base, scalar) if tensor is base else original(scalar, exponent)
+
+
 @contextmanager
-def _fake_rule(op: Any, around: Callable[..., Any]) -> Iterator[None]:
+def _wrapped_rule(rules: dict[Any, Any], op: Any, around: Callable[..., Any]) -> Iterator[None]:
     """`around` takes the rule that gives the operator's fake results, and then that rule's arguments."""
-    rules = fake_impls.op_implementations_dict
     original, rules[op] = rules[op], partial(around, rules[op])
     try:
         yield
