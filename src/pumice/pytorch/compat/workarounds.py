@@ -112,7 +112,7 @@ def _fake_bincount(original: Callable[..., Any], *args: Any, **named: Any) -> to
 
 
 def _unguarded_power(original: Callable[..., Any], base: Any, exponent: Any) -> Any:
-    """PyTorch 2.11 compares a number with 0.5, 1 and 2, and so rules out the dynamic sizes that give those."""
+    """PyTorch 2.11 compares a number with 0.5, 1 and 2, which rules out dynamic sizes that give them."""
     tensor, number = (base, exponent) if isinstance(base, torch.Tensor) else (exponent, base)
     if not isinstance(number, torch.SymInt | torch.SymFloat):
         return original(base, exponent)
