@@ -474,3 +474,21 @@ def test_a_power_holds_for_the_sizes_that_make_it_one_two_or_a_half(model):
     for rows in 4, 5, 6:
         x = torch.arange(2.0 * rows).view(rows, 2) / 16
         assert_same(compiled(x), model(x))
+
+
+@by_each_route
+@pytest.mark.parametrize(
+    "expanded",
+    [
+        lambda y: torch.broadcast_tensors(y, y[None])[0],
+        lambda y: torch.meshgrid(y[1], indexing="ij")[0],
+        lambda y: torch.meshgrid(y[1, :1], y[:, 2], indexing="xy")[1],
+    ],
+)
+def test_a_write_through_an_operator_that_expands_keeps_its_digits(route, dynamic, expanded):
+    def model(x):
+        y = x * 1e9
+        expanded(y).fill_(0.3)
+        return y
+
+    agrees(route, dynamic, model, lambda: torch.arange(24.0).view(4, 6))

@@ -20,7 +20,9 @@ from pumice.pytorch.compat.fake_tracing import FunctionalTensor
 from pumice.pytorch.translate.registry import aten, written_arguments
 
 _LOSSY = (aten.unfold.default, aten.expand.default)
-_LOSSY_NAMES = ("unfold", "expand", "expand_as", "broadcast_to", "broadcast_tensors")
+_LOSSY_NAMES = ("unfold", "expand", "expand_as", "broadcast_to", "broadcast_tensors", "meshgrid")
+_UNDECLARED_VIEWS = (aten.broadcast_tensors, aten.meshgrid)
+"""They expand their arguments, but their schemas do not say so, and export keeps them whole."""
 
 
 def exact_view_writes(module: GraphModule) -> AbstractContextManager[Any]:
@@ -62,6 +64,9 @@ class _ScatteringWrites(TorchDispatchMode):
         kwargs = kwargs or {}
         if not isinstance(func, OpOverload):
             return func(*args, **kwargs)
+        if func.overloadpacket in _UNDECLARED_VIEWS:
+            with self:
+                return func.decompose(*args, **kwargs)
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return self._view(func, args, kwargs)
         tracked = [x for x in tree_leaves(written_arguments(func, args, kwargs)) if self._is_tracked(x)]
