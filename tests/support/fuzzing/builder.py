@@ -39,7 +39,9 @@ class Builder:
         first = rng.choice([10, 11, 13, 14])
         sizes = (first, rng.choice([2, 3, 5, 8]), rng.choice([16, 19, 37])) if is_dynamic else (first, first)
         grad = route in ("vk", "dynamo") and rng.random() < 0.45
-        self.program = Program(seed, sizes, grad, half=route in ("compile", "saved") and rng.random() < 0.12)
+        self.program = Program(
+            seed, sizes, grad, half=route in ("compile", "saved", "archive") and rng.random() < 0.12
+        )
         self.floats = ["f32"] * 3 + rng.choice([[], [], [], [], ["f16"] * 4, ["bf16"] * 4])
         self._scopes, self._names, self._leaf_count, self._new_leaves = (
             [namespace() for _ in sizes],

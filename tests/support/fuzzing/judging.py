@@ -4,6 +4,7 @@ A difference counts only if it is far larger than what float64, rounding noise p
 and another order of ties make of the same program.
 """
 
+import io
 import re
 import tempfile
 from contextlib import suppress
@@ -16,7 +17,7 @@ import torch
 import pumice
 from support.fuzzing.programs import DYNAMIC
 
-ROUTES = ("compile", "saved", "dynamo", "vk")
+ROUTES = ("compile", "saved", "archive", "dynamo", "vk")
 FAILURES = ("wrong", "crashed")
 _EPSILONS = {torch.float32: 1.2e-7, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 _TOLERANCES = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
@@ -115,7 +116,7 @@ def _through(program, route):
             {at: torch.export.Dim.AUTO for at, size in enumerate(x.shape) if size == DYNAMIC}
             for x in program.input_leaves
         ]
-    make = pumice.compile if route == "compile" else _saved_twice
+    make = {"compile": pumice.compile, "saved": _saved_twice, "archive": _from_archive}[route]
     with make(module, tuple(program.inputs(0)), **options) as compiled:
         return _observe(program, compiled, module)
 
@@ -127,6 +128,17 @@ def _saved_twice(module, examples, **options):
         with pumice.load(exported) as first:
             first.save(saved)
         return pumice.load(saved)
+
+
+def _from_archive(module, examples, dynamic_shapes=None, **options):
+    archive = io.BytesIO()
+    try:
+        torch.export.save(torch.export.export(module, examples, dynamic_shapes=dynamic_shapes), archive)
+        archive.seek(0)
+        loaded = torch.export.load(archive)
+    except Exception as error:
+        raise pumice.UnsupportedError(f"PyTorch makes no archive of it: {error}") from error
+    return pumice.compile(loaded, **options)
 
 
 def _distance(a, b):

@@ -28,7 +28,7 @@ from pumice.pytorch.capture.translation import Settings, tensors_of
 from pumice.pytorch.compat.dispatcher import HigherOrderOperator, OpOverload
 from pumice.pytorch.compat.fake_tracing import FakeTensor
 from pumice.pytorch.compat.tensor_internals import storage_identity
-from pumice.pytorch.compat.tracing_state import global_settings, runs_foreign_code, shape_facts
+from pumice.pytorch.compat.tracing_state import global_settings, guard_texts, runs_foreign_code, shape_facts
 from pumice.pytorch.fallback.host_calls import attribute_of, name_of
 from pumice.pytorch.tensors import extent, to_array
 from pumice.pytorch.translate.origin import origin_of
@@ -73,6 +73,7 @@ class Fingerprint:
             [(x.kind, x.target, x.persistent, self._argument(x.arg)) for x in specs.input_specs],
             [(x.kind, x.target, self._argument(x.arg)) for x in specs.output_specs],
             str(exported.range_constraints),
+            guard_texts(exported),
             _own_tensors(self.tensors, self.by_value),
             sorted(settings.dependence.inputs),
             describe(settings.dependence.sizes),

@@ -1,6 +1,7 @@
 """Captures a model with `torch.export`, and brings it down to the IR."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -9,6 +10,7 @@ from pumice.errors import InputError
 from pumice.garbage import collector_paused
 from pumice.ir import Array, DType, Graph
 from pumice.ir.signature import Signature
+from pumice.pytorch.capture.example_aliases import aliased_examples
 from pumice.pytorch.capture.export import as_module, asked_ranges, decompose, export
 from pumice.pytorch.capture.graph_cache import cached_translation
 from pumice.pytorch.capture.layouts import layout_dependence
@@ -20,7 +22,7 @@ from pumice.pytorch.capture.structure import (
     tree_of,
 )
 from pumice.pytorch.capture.translation import Settings, translate
-from pumice.pytorch.compat.workarounds import tracing
+from pumice.pytorch.compat.workarounds import keeping_guards, tracing
 
 
 @tracing()
@@ -39,21 +41,26 @@ def capture(
     Operators on types other than `dtypes` become host calls. `observe` is shown the functional graph, and
     the result then names its values after that graph's nodes.
     """
-    if isinstance(model, ExportedProgram):
-        if dynamic_shapes is not None:
-            raise InputError("an ExportedProgram has its shapes already: give dynamic_shapes to torch.export")
-        exported, names = model, list(model.module_call_graph[0].signature.forward_arg_names or [])
-        dependence, defaults = layout_dependence(exported.graph_module), {}
-    else:
-        module = as_module(model)
-        exported, dependence = export(module, args, kwargs, dynamic_shapes, as_array)
-        names, defaults = positional_names(module.forward), plain_defaults(module.forward)
-    settings = Settings(dependence, asked_ranges(dynamic_shapes), dtypes)
-    if observe is None:
-        made = cached_translation(exported, settings)
-    else:
-        observe(functional := decompose(exported))
-        made, _ = translate(functional, settings, names_values=True)
+    with ExitStack() as stack:
+        if isinstance(model, ExportedProgram):
+            if dynamic_shapes is not None:
+                raise InputError(
+                    "an ExportedProgram has its shapes already: give dynamic_shapes to torch.export"
+                )
+            exported = keeping_guards(model)
+            names = list(exported.module_call_graph[0].signature.forward_arg_names or [])
+            stack.enter_context(aliased_examples(exported.graph_module))
+            dependence, defaults = layout_dependence(exported.graph_module), {}
+        else:
+            module = as_module(model)
+            exported, dependence = export(module, args, kwargs, dynamic_shapes, as_array)
+            names, defaults = positional_names(module.forward), plain_defaults(module.forward)
+        settings = Settings(dependence, asked_ranges(dynamic_shapes), dtypes)
+        if observe is None:
+            made = cached_translation(exported, settings)
+        else:
+            observe(functional := decompose(exported))
+            made, _ = translate(functional, settings, names_values=True)
     given, returned = call_specs(exported)
     parameters, positional = argument_trees(given, made.arguments, names)
     result = tree_of(returned, iter(made.results))

@@ -23,7 +23,7 @@ from pumice.pytorch.translate.strided import STRIDED
 
 VIEW_OR_COPY = (aten.contiguous, aten.reshape, aten.reshape_as, aten.flatten, aten.ravel)
 _ALWAYS_ROW_MAJOR = (aten.contiguous, aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.embedding)
-_INLINE_REGIONS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
+INLINE_REGIONS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 
 
 class LayoutRecorder(TorchFunctionMode):
@@ -129,7 +129,7 @@ def _flattened(module: GraphModule, given: Sequence[Any] = ()) -> Iterator[tuple
         operands: Sequence[Any] = node.all_input_nodes
         if node.op == "placeholder":
             operands = [next(arguments, None)]
-        elif getattr(node.target, "__name__", "") in _INLINE_REGIONS:
+        elif getattr(node.target, "__name__", "") in INLINE_REGIONS:
             body = attribute_of(module, node.all_input_nodes[0])
             yield from _flattened(body, node.args[node.args.index(node.all_input_nodes[0]) + 1 :])
             results[node], operands = tree_leaves(body.graph.output_node().args[0]), []

@@ -88,6 +88,11 @@ def shape_facts(environment: Any) -> Hashable:
     )
 
 
+def guard_texts(exported: Any) -> list[str]:
+    """All that an archive keeps of its guards. They reach its `ShapeEnv` only as it is decomposed."""
+    return list(exported._guards_code)
+
+
 def runs_foreign_code(operators: Iterable[Any]) -> bool:
     """Whether decomposing a graph of `operators` could run Python that is neither PyTorch's nor Pumice's.
 

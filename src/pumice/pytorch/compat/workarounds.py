@@ -1,5 +1,6 @@
 """Faults in PyTorch's tracing, mended only while Pumice traces."""
 
+import copy
 import logging
 import operator
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ from torch._dynamo.variables.tensor import TensorVariable
 from torch._export import utils as export_utils
 from torch._ops import OperatorBase
 from torch._subclasses import fake_impls
-from torch.export import _trace, exported_program
+from torch.export import ExportedProgram, _trace, _unlift, exported_program
 from torch.fx import proxy
 from torch.fx.proxy import TracerBase
 
@@ -56,6 +57,8 @@ def mended_tracing() -> Iterator[None]:
         _replaced(exported_program, "_remove_unnecessary_copy_op_pass", lambda *unchanged: unchanged),
         # Export would write some assigned buffers back itself, after capture/assignments.py has.
         _replaced(_trace, "register_buffer_assignment_hook", lambda *_: SimpleNamespace(remove=lambda: None)),
+        # Export drops an archive's guards if a caller's path holds the name of certain libraries.
+        _replaced(_unlift, "_ok_to_generate_guards_fn", lambda: True),
         _replaced(fake_impls, "_unique", partial(_fake_unique, fake_impls._unique)),
         _wrapped_rule(fake_impls.op_implementations_dict, torch.ops.aten.bincount.default, _fake_bincount),
         _wrapped_rule(decomposition_table, torch.ops.aten.pow.Tensor_Scalar, _unguarded_power),
@@ -129,6 +132,15 @@ def _wrapped_rule(rules: dict[Any, Any], op: Any, around: Callable[..., Any]) ->
         yield
     finally:
         rules[op] = original
+
+
+def keeping_guards(exported: ExportedProgram) -> ExportedProgram:
+    """Decomposing drops an archive's guards unless it has examples, of which it reads only the structure."""
+    if exported.example_inputs is not None:
+        return exported
+    kept, structure = copy.copy(exported), exported.call_spec.in_spec
+    kept._example_inputs = structure.unflatten([0] * structure.num_leaves)
+    return kept
 
 
 def guard_tensors_of_modules() -> None:
