@@ -492,3 +492,19 @@ def test_a_write_through_an_operator_that_expands_keeps_its_digits(route, dynami
         return y
 
     agrees(route, dynamic, model, lambda: torch.arange(24.0).view(4, 6))
+
+
+@by_each_route
+def test_as_strided_is_refused_only_where_tracing_has_other_strides(route, dynamic):
+    def permuted():
+        return (torch.arange(42) * 3 % 5).view(7, 6).t()
+
+    def model(x, prepare=lambda y: y):
+        return prepare(F.one_hot(x, 5).clone()).as_strided((30,), (2,), 1)
+
+    agrees(route, dynamic, lambda x: model(x), lambda: permuted().contiguous())
+    agrees(route, dynamic, lambda x: model(x, torch.Tensor.contiguous), permuted)
+    agrees(route, dynamic, lambda x: (x / 2).as_strided((20,), (2,), 1), permuted)
+    agrees(route, dynamic, lambda x: (x * 2).as_strided_((3, 4), (4, 1)) + 1, permuted)
+    with pytest.raises(Exception, match="lays out otherwise than eager PyTorch does"):
+        route(lambda x: model(x), permuted(), dynamic)(permuted())
