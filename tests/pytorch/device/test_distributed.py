@@ -1,7 +1,6 @@
 """Several processes, a GPU each. They talk over the loopback address only."""
 
 import os
-import socket
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -12,12 +11,12 @@ import support
 import torch
 import torch.distributed as dist
 from support.drivers import using
+from support.torchrun import LOOPBACK, torchrun
 
 import pumice.eager  # noqa: F401
 from pumice.pytorch.device import indices
 from pumice.vulkan import DeviceInfo
 
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 FOR_CUDA = """
 import os, torch, torch.distributed as dist
 
@@ -64,19 +63,9 @@ def test_collectives_training_and_a_peer_that_dies(tmp_path):
 @pytest.mark.slow
 def test_a_program_for_nccl_under_torchrun(tmp_path):
     (tmp_path / "train.py").write_text(FOR_CUDA)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launch = f"--nproc-per-node 2 --master-addr 127.0.0.1 --local-addr 127.0.0.1 --master-port {port}"
-    command = [sys.executable, *f"-m torch.distributed.run {launch} -m pumice exec train.py".split()]
-    variables = using("lavapipe26", "swiftshader") | LOOPBACK
-    with subprocess.Popen(
-        command, cwd=tmp_path, env=variables, stderr=subprocess.PIPE, text=True
-    ) as launcher:
-        try:
-            log = launcher.communicate(timeout=300)[1]
-        finally:
-            launcher.terminate()  # which it passes on to the ranks
-    assert launcher.returncode == 0, log
+    torchrun(
+        "-m", "pumice", "exec", "train.py", folder=tmp_path, variables=using("lavapipe26", "swiftshader")
+    )
     places, names, results = zip(
         *((tmp_path / f"{x}.txt").read_text().split(" ", 2) for x in (0, 1)), strict=True
     )

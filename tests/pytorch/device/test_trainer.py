@@ -15,6 +15,7 @@ from support import training
 from support.determinism import deterministic
 from support.pages import ROOT
 from support.pipelines import tokenizer
+from support.torchrun import torchrun
 from support.training import losses, trainer
 
 pytestmark = pytest.mark.slow
@@ -112,8 +113,9 @@ def test_an_accelerate_that_knows_no_outside_device_warns(monkeypatch):
         assert accelerate.Accelerator().device.type == "cpu"
 
 
-@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-def test_the_example_learns_its_reply(tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def example(tmp_path):
+    """Its command line, for a tiny model and one chat."""
     words = tokenizer()
     words.chat_template = "{% for x in messages %}{{ x.content }}_{% endfor %}"
     words.save_pretrained(tmp_path)
@@ -123,7 +125,18 @@ def test_the_example_learns_its_reply(tmp_path, monkeypatch, capsys):
     chat = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "yo"}]
     (tmp_path / "chats").write_text(json.dumps({"messages": chat}))
     options = "--data", tmp_path / "chats", "-o", tmp_path / "lora", "--steps", 25, "--learning-rate", 0.03
-    monkeypatch.setattr(sys, "argv", ["finetune_lora.py", *map(str, (tmp_path, *options, "--prompt", "hi"))])
-    runpy.run_path(ROOT / "examples/finetune_lora.py", run_name="__main__")
+    return list(map(str, (ROOT / "examples/finetune_lora.py", tmp_path, *options, "--prompt", "hi")))
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_the_example_learns_its_reply(example, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", example)
+    runpy.run_path(example[0], run_name="__main__")
     assert capsys.readouterr().out.splitlines()[-1] == "y o"  # this tokenizer parts its tokens
+    assert (tmp_path / "lora/adapter_model.safetensors").is_file()
+
+
+def test_the_example_replies_once_under_torchrun(example, tmp_path):
+    printed = torchrun(*example, folder=tmp_path, variables=os.environ | {"PUMICE_DEVICE": "0"})
+    assert printed.splitlines().count("y o") == 1
     assert (tmp_path / "lora/adapter_model.safetensors").is_file()
