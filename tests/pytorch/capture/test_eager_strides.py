@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.oracle import assert_same, through_the_cpu
+from support.routes import agrees, by_dynamo, by_export, on_vk
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal.common_methods_invocations import op_db
@@ -18,20 +19,6 @@ from torch.utils.checkpoint import checkpoint
 
 import pumice
 from pumice.pytorch.translate.real_strides import WRONG_FAKE_STRIDES, real_results
-
-
-def by_dynamo(model, x, dynamic):
-    torch.compiler.reset()
-    return torch.compile(model, backend="pumice", dynamic=dynamic)
-
-
-def by_export(model, x, dynamic):
-    return pumice.compile(model, (x,), dynamic_shapes=[{0: torch.export.Dim.AUTO}] if dynamic else None)
-
-
-def agrees(route, dynamic, model, make):
-    ours, theirs = make(), make()
-    assert_same([route(model, make(), dynamic)(ours), ours], [model(theirs), theirs])
 
 
 def laid_out(x, order):
@@ -80,12 +67,6 @@ def test_a_copy_of_a_written_input_with_gaps(route, dynamic, copy):
 def test_a_write_after_an_operator_whose_fake_strides_are_wrong(route, dynamic, function, shape, order):
     x = torch.randn(shape)
     agrees(route, dynamic, lambda x: written_after(function(x)), lambda: laid_out(x.clone(), order))
-
-
-def on_vk(model, x, dynamic):
-    import pumice.eager  # noqa: F401
-
-    return lambda x: model(x.to("vk")).cpu()
 
 
 @pytest.mark.parametrize("route", [by_export, by_dynamo, on_vk])
@@ -441,39 +422,6 @@ def test_a_list_of_outs_that_are_views():
         return out * 2
 
     agrees(by_export, False, model, lambda: torch.arange(4.0))
-
-
-@pytest.mark.filterwarnings("ignore:Pumice runs")
-@pytest.mark.parametrize("route", [by_export, by_dynamo, on_vk])
-def test_integers_to_a_negative_power_raise(route):
-    with pytest.raises(RuntimeError, match="Integers to negative integer powers"):
-        route(lambda x: x**-2, torch.arange(3), False)(torch.arange(3))
-
-
-@pytest.mark.filterwarnings("error:Pumice runs")
-@pytest.mark.parametrize("route", [by_export, by_dynamo])
-def test_integers_to_the_power_of_a_dynamic_size(route):
-    compiled = route(lambda x: x ** (6 - x.shape[0]), torch.arange(3), True)
-    assert compiled(torch.arange(4)).tolist() == [0, 1, 4, 9]
-    with pytest.raises(RuntimeError, match="assert"):
-        compiled(torch.arange(8))
-
-
-@pytest.mark.filterwarnings("error:Pumice runs")
-@pytest.mark.parametrize(
-    "model",
-    [
-        lambda x: x.t() ** (x.shape[0] - 3),
-        lambda x: x ** (2 / x.shape[0]),
-        lambda x: (x.shape[0] - 3) ** x.t(),
-        lambda x: x.sum().to(torch.int8) ** (x.shape[0] - 3),
-    ],
-)
-def test_a_power_holds_for_the_sizes_that_make_it_one_two_or_a_half(model):
-    compiled = by_export(model, torch.ones(5, 2), True)
-    for rows in 4, 5, 6:
-        x = torch.arange(2.0 * rows).view(rows, 2) / 16
-        assert_same(compiled(x), model(x))
 
 
 @by_each_route

@@ -23,6 +23,7 @@ from pumice.pytorch.translate.clones import drop_clones
 from pumice.pytorch.translate.custom_operators import body_of
 from pumice.pytorch.translate.decompositions import DECOMPOSITIONS, decomposition_of
 from pumice.pytorch.translate.decompositions.histogram import integer_histc
+from pumice.pytorch.translate.operators.matmul import drops_bias
 from pumice.pytorch.translate.registry import COMPLEX_TRANSLATIONS, TRANSLATIONS, aten, is_random
 
 Table = dict[Any, Callable[..., Any]]
@@ -40,6 +41,9 @@ def core_decompositions() -> Table:
     table = dict(torch.export.default_decompositions().materialize())
     table |= {operator: partial(_if_float, table[operator]) for operator in _FIXED_POINT if operator in table}
     table |= {aten.isin.Tensor_Tensor: _isin, aten.histc.default: _histc}
+    table |= {
+        x: partial(_rounding_beta, decomposition_table[x]) for x in (aten.addmv.default, aten.addr.default)
+    }
     table |= dict.fromkeys([aten.eye.default, aten.eye.m], _eye)
     return _worthwhile(table | {aten.grid_sampler_2d.default: _grid_sample_in_float32})
 
@@ -57,6 +61,11 @@ def cached_core_decompositions() -> Table:
 
 def _if_float(rule: Callable[..., Any], x: torch.Tensor, *settings: Any, **named: Any) -> Any:
     return rule(x, *settings, **named) if x.is_floating_point() else NotImplemented
+
+
+def _rounding_beta(rule: Callable[..., Any], *tensors: torch.Tensor, beta: Any = 1, **named: Any) -> Any:
+    is_double = any(x.dtype in (torch.float64, torch.complex128) for x in tensors)
+    return rule(*tensors, beta=0 if drops_bias(beta, is_double) else beta, **named)
 
 
 def _histc(x: torch.Tensor, *settings: Any, **named: Any) -> Any:

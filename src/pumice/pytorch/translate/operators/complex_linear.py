@@ -7,7 +7,7 @@ from typing import Any
 from pumice.errors import UnsupportedError
 from pumice.ir import DType, TensorType, Value, build
 from pumice.pytorch.translate.complex_numbers import Complex, ComplexType
-from pumice.pytorch.translate.operators.matmul import matmul
+from pumice.pytorch.translate.operators.matmul import drops_bias, matmul
 from pumice.pytorch.translate.operators.prims import prims
 from pumice.pytorch.translate.registry import TRANSLATIONS, aten, translates, translates_complex
 
@@ -91,7 +91,9 @@ def product(a: Complex, b: Complex, *, out: TensorType) -> Complex:
 def added_product(x: Complex, a: Complex, b: Complex, *, beta: complex = 1, alpha: complex = 1) -> Complex:
     found = a.times(b, build.matmul)
     found = found if alpha == 1 else found * Complex.of(alpha, a.dtype)
-    return found if beta == 0 else found + (x if beta == 1 else x * Complex.of(beta, a.dtype))
+    if drops_bias(beta, a.dtype is DType.FLOAT64):
+        return found
+    return found + (x if beta == 1 else x * Complex.of(beta, a.dtype))
 
 
 @translates_complex(aten.linear.default)

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 
 from pumice.errors import UnsupportedError
-from pumice.ir import Operand, Scalar, Size, TensorType, Value, as_value, build, elementwise, ops
+from pumice.ir import DType, Operand, Scalar, Size, TensorType, Value, as_value, build, elementwise, ops
 from pumice.ir.dilation import dilated
 from pumice.ir.symbolic import hint
 from pumice.pytorch.translate.operators.views import flip
 from pumice.pytorch.translate.registry import aten, translates
+
+_ROUNDS_TO_ZERO = 2.0**-150
+"""Half of the smallest float32."""
 
 
 @translates(aten.matmul.default, aten.mm.default, aten.bmm.default)
@@ -26,7 +29,16 @@ def linear(x: Value, weight: Value, bias: Value | None = None, *, out: TensorTyp
 @translates(aten.addmm.default, aten.baddbmm.default)
 def add_product(bias: Value, a: Value, b: Value, *, beta: Operand = 1, alpha: Operand = 1) -> Value:
     product = build.matmul(a, b) * alpha
-    return product if beta == 0 else product + bias.to(product.dtype) * beta
+    if drops_bias(beta, product.dtype is DType.FLOAT64):
+        return product
+    return product + bias.to(product.dtype) * beta
+
+
+def drops_bias(beta: object, is_double: bool) -> bool:
+    """Even one that is not finite. PyTorch rounds `beta` before it compares it with zero."""
+    if isinstance(beta, float | complex) and not is_double:
+        return abs(beta.real) <= _ROUNDS_TO_ZERO and abs(beta.imag) <= _ROUNDS_TO_ZERO
+    return bool(beta == 0)
 
 
 @translates(aten.addbmm.default)
