@@ -184,3 +184,42 @@ def test_a_buffer_that_a_call_gave_a_history_still_passes_gradients_on():
         x = torch.ones(3, requires_grad=True)
         (gradient,) = torch.autograd.grad(compiled(x, True).sum(), x)
         assert gradient.tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda y, views, others: torch._foreach_mul_(views, others),
+        lambda y, views, others: torch._foreach_addcmul_(views, others, others, [2.0, 3.0]),
+        lambda y, views, others: torch._foreach_lerp_(views, others, 0.3),
+        lambda y, views, others: torch._foreach_lerp_(views, others, 0.7),
+        lambda y, views, others: torch._foreach_mul_([y], 2),
+    ],
+)
+def test_a_foreach_write_reaches_the_gradients_of_bases_and_views(write):
+    def model(x):
+        y = x / 4
+        write(y, views := [y[:2], y[2:]], [x[:2].sin(), x[2:].cos()])
+        return y + 3 * torch.cat(views)
+
+    def results(function):
+        with torch.enable_grad():
+            y = function(x := torch.arange(1.0, 5).requires_grad_())
+            return y.detach(), *torch.autograd.grad(y.sum(), x)
+
+    torch.compiler.reset()
+    torch.testing.assert_close(results(torch.compile(model, backend="pumice")), results(model))
+
+
+def test_the_gradient_of_a_foreach_write_to_views_that_overlap():
+    """Eager PyTorch's own is wrong for some of these."""
+
+    def model(x):
+        y = x * 1
+        torch._foreach_mul_([y[:2], y[1:]], 2)
+        return y
+
+    torch.compiler.reset()
+    with torch.enable_grad():
+        torch.compile(model, backend="pumice")(x := torch.ones(4, requires_grad=True)).sum().backward()
+    assert x.grad.tolist() == [2, 4, 2, 2]

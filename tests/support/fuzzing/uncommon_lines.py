@@ -91,6 +91,7 @@ def mutation(builder, subject):
     x, example, shape, dim, _ = subject
     assert not overlaps(example)
     choose, indices = builder.choose, partial(builder.indices, subject)
+    first_start = int(builder.program.grad)  # eager's `_foreach_` gradient can be wrong where views overlap
 
     def same():
         return f"{builder.partner(subject, same_shape=True)}.clone()"
@@ -109,7 +110,7 @@ def mutation(builder, subject):
         lambda: f"torch.where(out={x}, condition={same()} > 0, input={x}, other={same()})",
         lambda: f"torch.sum(out={x}.select({dim}, 0), input={same()}, dim={dim})",
         lambda: f"torch._foreach_{choose('add_', 'mul_', 'copy_')}([{x}], [{same()}])",
-        f"torch._foreach_{choose('add_', 'mul_')}([{x}[:1], {x}[{choose(0, 1)}:]], 2)",
+        f"torch._foreach_{choose('add_', 'mul_')}([{x}[:1], {x}[{choose(first_start, 1)}:]], 2)",
         f"F.{choose(*_IN_PLACE_ACTIVATIONS)}({x}, inplace=True)",
         f"{x}.{choose('data', 'detach()')}.{choose('add_(1)', 'mul_(2)', 'zero_()')}",
         f"{x}.{choose('sigmoid_', 'square_', 'sign_', 'floor_', 'logical_not_', 'triu_', 'bitwise_not_')}()",
@@ -144,7 +145,8 @@ def statistic(builder, subject):
         f"torch.aminmax({x}, dim={dim}, keepdim={keep})[{choose(0, 1)}]",
         f"torch.linalg.vector_norm({x}, {choose(0, 1, 2, 3, 'inf', '-inf')}, {dims}, {keep})",
         f"({x} / ({x} > 0) * ({x} > 0)).{choose('nansum', 'nanmean')}({dims}, {keep})",
-        f"{x}.{choose('median', 'nanmedian', 'mode', 'cummin')}({dim})[0]",
+        # Eager PyTorch's median along an expanded axis is wrong on the CPU.
+        f"{x}.clone().{choose('median', 'nanmedian', 'mode', 'cummin')}({dim})[0]",
         f"{x}.kthvalue({choose(1, 2)}, {dim}, {keep})[0]",
         f"{x}.quantile({choose(0.5, 0.3)}, {dim}, {keep})",
         f"{x}.count_nonzero({dims})",

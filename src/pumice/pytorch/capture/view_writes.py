@@ -37,7 +37,7 @@ def on_clones(
     func: Any,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    write_back: Callable[[Tensor, Tensor], None],
+    write_back: Callable[[Tensor, Tensor], object],
 ) -> Any:
     """Calls `func` with clones of the `targets`, and then `write_back` with each target and its clone."""
     if not targets:
