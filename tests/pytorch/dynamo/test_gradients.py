@@ -223,3 +223,19 @@ def test_the_gradient_of_a_foreach_write_to_views_that_overlap():
     with torch.enable_grad():
         torch.compile(model, backend="pumice")(x := torch.ones(4, requires_grad=True)).sum().backward()
     assert x.grad.tolist() == [2, 4, 2, 2]
+
+
+@pytest.mark.parametrize(
+    "view", [lambda y: y.unfold(1, 3, 1), lambda y: y.as_strided((3, 4), (2, 1)), lambda y: y[:, ::2].t()]
+)
+def test_the_gradient_of_a_result_whose_elements_overlap_or_have_gaps(view):
+    def model(x):
+        return view(x * 2)
+
+    def gradient(function):
+        with torch.enable_grad():
+            y = function(x := torch.ones(4, 6, requires_grad=True))
+            return torch.autograd.grad(y, x, torch.arange(1.0 * y.numel()).view(y.shape))
+
+    torch.compiler.reset()
+    torch.testing.assert_close(gradient(torch.compile(model, backend="pumice")), gradient(model))

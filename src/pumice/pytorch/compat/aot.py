@@ -1,13 +1,19 @@
 """AOTAutograd, as a back end of `torch.compile` uses it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch._dynamo.backends.common import aot_autograd as aot_autograd
 from torch._functorch import partitioners
+from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._guards import TracingContext as TracingContext
 from torch.fx import GraphModule
 from torch.nn import Parameter
+
+from pumice.pytorch.compat.patching import replaced
 
 min_cut_rematerialization_partition = partitioners.min_cut_rematerialization_partition
 
@@ -16,6 +22,21 @@ def boxed(call: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     """Marks a function that takes its arguments as one list."""
     call._boxed_call = True  # type: ignore[attr-defined]
     return call
+
+
+@contextmanager
+def dense_tangents() -> Iterator[None]:
+    """PyTorch 2.13 copies a gradient into its result's strides, even if they overlap as `unfold`'s do."""
+    stock = MemoryFormatMeta.from_tensor
+
+    def from_tensor(result: Tensor, *args: Any, **kwargs: Any) -> Any:
+        found = stock(result, *args, **kwargs)
+        if found is None or found.stride is None or torch.ops.aten.is_non_overlapping_and_dense(result):
+            return found
+        return MemoryFormatMeta(memory_format=torch.contiguous_format)
+
+    with replaced(MemoryFormatMeta, "from_tensor", staticmethod(from_tensor)):
+        yield
 
 
 def static_inputs(module: GraphModule, examples: Sequence[Any]) -> list[bool]:

@@ -1,6 +1,7 @@
 """Replacing other packages' functions and classes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any
 
@@ -37,6 +38,20 @@ def divert(owner: Any, name: str, make: Callable[..., Any]) -> None:
 
     stand_in = Diverting(name, (original,), {"__module__": owner.__name__, "__doc__": original.__doc__})
     _replace(owner, name, stand_in)
+
+
+@contextmanager
+def replaced(owner: object, name: str, replacement: object) -> Iterator[None]:
+    """Sets an attribute for the block. It need not exist: some do only in some versions of PyTorch."""
+    had_one, original = name in vars(owner), vars(owner).get(name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        if had_one:
+            setattr(owner, name, original)
+        else:
+            delattr(owner, name)
 
 
 def _replace(owner: Any, name: str, replacement: Any) -> None:

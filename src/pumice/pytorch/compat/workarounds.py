@@ -25,7 +25,7 @@ from torch.fx import proxy
 from torch.fx.proxy import TracerBase
 
 from pumice.pytorch.compat.nearest import nearest_indices
-from pumice.pytorch.compat.patching import wrap
+from pumice.pytorch.compat.patching import replaced, wrap
 
 _IN_PLACE_VIEWS = ("as_strided_", "squeeze_", "swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_")
 tracing_lock = compile_lock
@@ -49,17 +49,17 @@ def mended_tracing() -> Iterator[None]:
         return output, tuple(part.reshape(part.shape[-2:]) for part in state)
 
     with (
-        _replaced(decompositions, "one_layer_lstm", lstm_layer_with_flat_state),
+        replaced(decompositions, "one_layer_lstm", lstm_layer_with_flat_state),
         # PyTorch 2.11 branches on a remainder in pooling, and so ties dynamic sizes to the example's parity.
-        _replaced(_meta_registrations, "div_rtn", operator.floordiv),
-        _replaced(decompositions, "_compute_upsample_nearest_indices", nearest_indices),
+        replaced(_meta_registrations, "div_rtn", operator.floordiv),
+        replaced(decompositions, "_compute_upsample_nearest_indices", nearest_indices),
         # Export replaces the last copy into a buffer by its source, unconverted and not broadcast.
-        _replaced(exported_program, "_remove_unnecessary_copy_op_pass", lambda *unchanged: unchanged),
+        replaced(exported_program, "_remove_unnecessary_copy_op_pass", lambda *unchanged: unchanged),
         # Export would write some assigned buffers back itself, after capture/assignments.py has.
-        _replaced(_trace, "register_buffer_assignment_hook", lambda *_: SimpleNamespace(remove=lambda: None)),
+        replaced(_trace, "register_buffer_assignment_hook", lambda *_: SimpleNamespace(remove=lambda: None)),
         # Export drops an archive's guards if a caller's path holds the name of certain libraries.
-        _replaced(_unlift, "_ok_to_generate_guards_fn", lambda: True),
-        _replaced(fake_impls, "_unique", partial(_fake_unique, fake_impls._unique)),
+        replaced(_unlift, "_ok_to_generate_guards_fn", lambda: True),
+        replaced(fake_impls, "_unique", partial(_fake_unique, fake_impls._unique)),
         _wrapped_rule(fake_impls.op_implementations_dict, torch.ops.aten.bincount.default, _fake_bincount),
         _wrapped_rule(decomposition_table, torch.ops.aten.pow.Tensor_Scalar, _unguarded_power),
         _wrapped_rule(decomposition_table, torch.ops.aten.pow.Scalar, _unguarded_power),
@@ -86,8 +86,8 @@ def _quick_composites() -> Iterator[None]:
         return register if is_plain else py_impl(op, key)
 
     with (
-        _replaced(export_utils, "_materialize_cpp_cia_ops", cache(export_utils._materialize_cpp_cia_ops)),
-        _replaced(OperatorBase, "py_impl", quick_py_impl),
+        replaced(export_utils, "_materialize_cpp_cia_ops", cache(export_utils._materialize_cpp_cia_ops)),
+        replaced(OperatorBase, "py_impl", quick_py_impl),
     ):
         yield
 
@@ -172,7 +172,7 @@ def follow_in_place_views() -> None:
 @contextmanager
 def without_failure_logs() -> Iterator[None]:
     """Fake tensors log a traceback before they raise. An eager call then raises the CPU's own error."""
-    with _replaced(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True):
+    with replaced(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True):
         yield
 
 
@@ -181,24 +181,10 @@ def recording_frames(find: Callable[[], StackSummary]) -> Iterator[None]:
     """Chooses the frames that tracing records for each node, and saves it from looking up all the others."""
     captured = SimpleNamespace(summary=find)
     with (
-        _replaced(proxy, "CapturedTraceback", SimpleNamespace(extract=lambda: captured)),
-        _replaced(TracerBase, "_filter_traceback_frames", lambda _tracer, _stack: find()),
+        replaced(proxy, "CapturedTraceback", SimpleNamespace(extract=lambda: captured)),
+        replaced(TracerBase, "_filter_traceback_frames", lambda _tracer, _stack: find()),
     ):
         yield
-
-
-@contextmanager
-def _replaced(owner: object, name: str, replacement: object) -> Iterator[None]:
-    """Sets an attribute for the block. It need not exist: some do only in some versions of PyTorch."""
-    had_one, original = name in vars(owner), vars(owner).get(name)
-    setattr(owner, name, replacement)
-    try:
-        yield
-    finally:
-        if had_one:
-            setattr(owner, name, original)
-        else:
-            delattr(owner, name)
 
 
 def bounds_a_masked_select(condition: Any) -> bool:
