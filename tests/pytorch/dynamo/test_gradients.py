@@ -239,3 +239,19 @@ def test_the_gradient_of_a_result_whose_elements_overlap_or_have_gaps(view):
 
     torch.compiler.reset()
     torch.testing.assert_close(gradient(torch.compile(model, backend="pumice")), gradient(model))
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+@pytest.mark.filterwarnings("ignore:Pumice runs")
+def test_a_view_of_an_input_is_returned_behind_an_effect_token(needs_gradient):
+    """Such a token orders the check that a matrix is not singular."""
+
+    def model(x, matrix):
+        return torch.linalg.inv(matrix), x[:, x.shape[1] // 2 :]
+
+    torch.compiler.reset()
+    compiled, matrix = torch.compile(model, backend="pumice", dynamic=True), torch.eye(3) * 2
+    for columns in 11, 6:
+        with torch.enable_grad():
+            arguments = torch.randn(4, columns), matrix.requires_grad_(needs_gradient)
+            torch.testing.assert_close(compiled(*arguments), model(*arguments), check_stride=True)

@@ -54,7 +54,8 @@ def compile_graph(
 ) -> Callable[..., Any]:
     def compiler(stage: str) -> Callable[[GraphModule, Any], Callable[[list[Any]], list[Any]]]:
         def compile_stage(functional: GraphModule, _examples: Any) -> Callable[[list[Any]], list[Any]]:
-            visible = _visible_results(stage)
+            tokens = _effect_tokens(functional)
+            visible = _visible_results(stage, len(tokens))
             seen = {storage_of(x) for x in _returned(functional)[:visible] if isinstance(x, Node)}
             take_views, returned = split_off_views(functional, visible), _returned(functional)
             on_vk = [isinstance(x, Node) and is_on_vk(x) for x in returned]
@@ -63,7 +64,6 @@ def compile_graph(
                 for at, x in enumerate(returned)
                 if (order := _stride_order(x)) is not None
             }
-            tokens = _effect_tokens(functional)
             graph, signature = _translate(functional, dtypes)
             run = make_runner(
                 Traced(
@@ -133,9 +133,10 @@ def _forward_facts(stage: str) -> Any:
     return None if stage == "backward" or context is None else context.fw_metadata
 
 
-def _visible_results(stage: str) -> int:
+def _visible_results(stage: str, tokens: int) -> int:
+    """Effect tokens come first among the results too, and AOTAutograd's count leaves them out."""
     facts = _forward_facts(stage)
-    return 0 if facts is None else int(facts.num_forward)
+    return 0 if facts is None else tokens + int(facts.num_forward)
 
 
 def _persistent(stage: str, static: Sequence[bool], tokens: int) -> frozenset[int]:
