@@ -1,5 +1,7 @@
 """The ways to run a function of one tensor through Pumice."""
 
+import io
+
 import torch
 
 import pumice
@@ -24,3 +26,10 @@ def on_vk(model, x, dynamic):
     import pumice.eager  # noqa: F401
 
     return lambda x: model(x.to("vk")).cpu()
+
+
+def through_an_archive(exported):
+    archive = io.BytesIO()
+    torch.export.save(exported, archive)
+    archive.seek(0)
+    return torch.export.load(archive)

@@ -1,10 +1,9 @@
 """A program from `torch.export.load` has lost what shares memory with what, and has its guards as text."""
 
-import io
-
 import pytest
 import torch
 from support.oracle import assert_same
+from support.routes import through_an_archive
 
 import pumice
 from pumice.pytorch.capture.export import as_module
@@ -13,12 +12,10 @@ DYNAMIC = [{0: torch.export.Dim.AUTO}]
 
 
 def loaded(model, x, has_examples=True, **options):
-    exported, archive = torch.export.export(as_module(model), (x,), **options), io.BytesIO()
+    exported = torch.export.export(as_module(model), (x,), **options)
     if not has_examples:
         exported.example_inputs = None
-    torch.export.save(exported, archive)
-    archive.seek(0)
-    return torch.export.load(archive)
+    return through_an_archive(exported)
 
 
 def through_windows(x):

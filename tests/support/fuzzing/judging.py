@@ -4,7 +4,6 @@ A difference counts only if it is far larger than what float64, rounding noise p
 and another order of ties make of the same program.
 """
 
-import io
 import re
 import tempfile
 from contextlib import suppress
@@ -16,6 +15,7 @@ import torch
 
 import pumice
 from support.fuzzing.programs import DYNAMIC
+from support.routes import through_an_archive
 
 ROUTES = ("compile", "saved", "archive", "dynamo", "vk")
 FAILURES = ("wrong", "crashed")
@@ -131,11 +131,8 @@ def _saved_twice(module, examples, **options):
 
 
 def _from_archive(module, examples, dynamic_shapes=None, **options):
-    archive = io.BytesIO()
     try:
-        torch.export.save(torch.export.export(module, examples, dynamic_shapes=dynamic_shapes), archive)
-        archive.seek(0)
-        loaded = torch.export.load(archive)
+        loaded = through_an_archive(torch.export.export(module, examples, dynamic_shapes=dynamic_shapes))
     except Exception as error:
         raise pumice.UnsupportedError(f"PyTorch makes no archive of it: {error}") from error
     return pumice.compile(loaded, **options)

@@ -15,7 +15,14 @@ from torch.fx import GraphModule, Node
 
 from pumice.errors import UnsupportedError
 from pumice.pytorch.capture.layouts import VIEW_OR_COPY, has_gaps, storages
-from pumice.pytorch.capture.nodes import all_nodes, example_of, may_have_been_written, name_of, recompile
+from pumice.pytorch.capture.nodes import (
+    all_nodes,
+    example_of,
+    example_tensors,
+    may_have_been_written,
+    name_of,
+    recompile,
+)
 from pumice.pytorch.compat.dispatcher import tree_leaves
 from pumice.pytorch.translate.real_strides import WRONG_FAKE_STRIDES, has_example, is_row_major, real_results
 from pumice.pytorch.translate.sizes import hint_of
@@ -28,7 +35,7 @@ _AS_STRIDED = ("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatt
 def eager_strides(module: GraphModule) -> Iterator[None]:
     """Within the block, `module` has nodes that correct them. Only writes and `as_strided` need any."""
     nodes, added, corrected = all_nodes(module), list[Node](), set[Node]()
-    examples = [x for node in nodes for x in tree_leaves(example_of(node)) if isinstance(x, Tensor)]
+    examples = example_tensors(nodes)
     inputs = [x for node in nodes if node.op == "placeholder" and isinstance(x := example_of(node), Tensor)]
     # Once it is written, functionalization takes such an input for a dense one.
     gapped = storages([x for x in inputs if may_have_been_written(x) and has_gaps(x)])

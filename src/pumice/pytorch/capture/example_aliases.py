@@ -16,8 +16,8 @@ from torch.fx.node import map_arg
 
 from pumice.errors import UnsupportedError
 from pumice.pytorch.capture.layouts import INLINE_REGIONS, storages
-from pumice.pytorch.capture.nodes import all_nodes, example_of, name_of
-from pumice.pytorch.compat.dispatcher import OpOverload, is_mutating, tree_leaves, tree_map
+from pumice.pytorch.capture.nodes import all_nodes, example_of, example_tensors, name_of
+from pumice.pytorch.compat.dispatcher import OpOverload, is_mutating, pytree, tree_leaves, tree_map
 from pumice.pytorch.compat.fake_tracing import detect_fake_mode, enable_python_dispatcher
 from pumice.pytorch.fallback.host_calls import attribute_of
 
@@ -26,9 +26,8 @@ from pumice.pytorch.fallback.host_calls import attribute_of
 def aliased_examples(module: GraphModule) -> Iterator[None]:
     """Within the block, the examples are as export left them. Without a write, nothing asks."""
     nodes, found = all_nodes(module), dict[Node, Any]()
-    stored = {x: example_of(x) for x in nodes if "val" in x.meta}
     if any(is_mutating(x.target) for x in nodes):
-        tensors = [x for x in tree_leaves(list(stored.values())) if isinstance(x, Tensor)]
+        tensors = example_tensors(nodes)
         mode: Any = detect_fake_mode(tensors)
         try:
             with (
@@ -41,8 +40,9 @@ def aliased_examples(module: GraphModule) -> Iterator[None]:
                 _run(module, found)
         except Exception as error:
             raise UnsupportedError(f"the exported program's writes could not be followed: {error}") from error
+    stored = {x: example_of(x) for x in found if "val" in x.meta}
     try:
-        for node in found.keys() & stored.keys():
+        for node in stored:
             node.meta["val"] = found[node]
         yield
     finally:
@@ -79,7 +79,7 @@ def _run(module: GraphModule, found: dict[Node, Any], *given: Any) -> Any:
 
 
 def _detached(tree: Any) -> Any:
-    return tree_map(lambda x: x.detach() if isinstance(x, Tensor) else x, tree)
+    return pytree.tree_map_only(Tensor, Tensor.detach, tree)
 
 
 def _sized_as(stored: Any, views: Any) -> Any:

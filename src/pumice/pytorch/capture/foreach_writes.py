@@ -15,7 +15,7 @@ from torch.fx.node import map_arg
 from pumice.pytorch.capture.layouts import storages
 from pumice.pytorch.capture.nodes import all_nodes, example_of, name_of, retargeted
 from pumice.pytorch.capture.view_writes import on_clones
-from pumice.pytorch.compat.dispatcher import tree_leaves, tree_map
+from pumice.pytorch.compat.dispatcher import pytree, tree_leaves
 
 
 def foreach_in_order(module: GraphModule) -> AbstractContextManager[None]:
@@ -59,7 +59,7 @@ def _one_at_a_time(function: Any, reads_own_writes: bool) -> Callable[..., Any]:
 def _reading_clones(function: Any) -> Callable[..., Any]:
     def of_clones(*args: Any, **kwargs: Any) -> Any:
         if _has_gradient(args):
-            args = tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, args)
+            args = pytree.tree_map_only(Tensor, Tensor.clone, args)
         return function(*args, **kwargs)
 
     return of_clones

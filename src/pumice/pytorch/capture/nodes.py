@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from pumice.pytorch.compat.dispatcher import tree_leaves
 from pumice.pytorch.compat.tensor_internals import version
 
 
@@ -51,6 +52,10 @@ def name_of(node: Node) -> str:
 
 def example_of(node: Node) -> Any:
     return node.meta.get("val", node.meta.get("example_value"))
+
+
+def example_tensors(nodes: Iterable[Node]) -> list[Tensor]:
+    return [x for x in tree_leaves(list(map(example_of, nodes))) if isinstance(x, Tensor)]
 
 
 def may_have_been_written(example: Tensor) -> bool:
