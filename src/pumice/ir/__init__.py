@@ -5,7 +5,7 @@ from pumice.ir.indexing import Index, Order, Shape
 from pumice.ir.scalar import Scalar
 from pumice.ir.symbolic import Expr, Size
 from pumice.ir.types import Array, DType, Number, TensorType
-from pumice.ir.value import Operand, Origin, Value, as_value, elementwise, fill, where
+from pumice.ir.value import Operand, Origin, Value, as_count, as_value, elementwise, fill, where
 
 __all__ = [
     "Array",
@@ -22,6 +22,7 @@ __all__ = [
     "Size",
     "TensorType",
     "Value",
+    "as_count",
     "as_value",
     "elementwise",
     "fill",

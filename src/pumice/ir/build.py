@@ -8,7 +8,7 @@ from pumice.ir.indexing import Index, axes, broadcast_index, flatten, unflatten
 from pumice.ir.scalar import Scalar, identity
 from pumice.ir.symbolic import Size, product
 from pumice.ir.types import Array, DType, Number
-from pumice.ir.value import Operand, Value, as_value, broadcast_shapes, elementwise, fill, where
+from pumice.ir.value import Operand, Value, as_count, as_value, broadcast_shapes, elementwise, fill, where
 
 
 def constant(name: str, array: Array) -> Value:
@@ -154,7 +154,7 @@ def reduce(kind: Scalar, x: Value, over: Iterable[int]) -> Value:
 
 
 def mean(x: Value, over: Sequence[int]) -> Value:
-    return reduce(Scalar.ADD, x, over) / product(x.shape[axis] for axis in over)
+    return reduce(Scalar.ADD, x, over) / as_count(product(x.shape[axis] for axis in over), x.dtype.arithmetic)
 
 
 def matmul(a: Value, b: Value) -> Value:

@@ -214,6 +214,15 @@ def bounds(size: Size) -> Bounds:
     return size.bounds if isinstance(size, Expr) else (size, size)
 
 
+def fits_int32(size: Size) -> bool:
+    """For all values of its symbols, which themselves fit."""
+    symbols = (x for x in leaves(size) if isinstance(x, Symbol))
+    low, high = bounds(
+        substitute(size, {x.name: symbol(x.name, x.low, min(x.high, 2**31 - 1)) for x in symbols})
+    )
+    return low >= -(2**31) and high < 2**31
+
+
 def leaves(size: Size) -> frozenset[Symbol | IndexVariable]:
     return size.leaves if isinstance(size, Expr) else frozenset()
 

@@ -10,10 +10,11 @@ from typing import TypeAlias
 from pumice.ir import ops
 from pumice.ir.indexing import Shape
 from pumice.ir.scalar import COMPARISONS, Scalar
-from pumice.ir.symbolic import Expr, Size
+from pumice.ir.symbolic import Expr, Size, fits_int32
 from pumice.ir.types import DType, Number, TensorType
 
 _serials = itertools.count()
+_WORD = 2**32
 
 
 @dataclass(frozen=True)
@@ -128,9 +129,20 @@ def fill(number: Number, dtype: DType, shape: Sequence[Size] = ()) -> Value:
 
 def as_value(operand: Operand, dtype: DType) -> Value:
     """A tensor, a number or a symbolic size as a tensor of `dtype`."""
-    if isinstance(operand, Expr):
-        operand = Value(ops.Iota(operand), [], DType.INT32, ())
-    return operand.to(dtype) if isinstance(operand, Value) else fill(operand, dtype)
+    if not isinstance(operand, Expr):
+        return operand.to(dtype) if isinstance(operand, Value) else fill(operand, dtype)
+    if fits_int32(operand) or (dtype.is_integer and dtype.itemsize <= 4):
+        return as_count(operand, dtype)
+    # The host computes a size exactly, but passes it in signed words. A small one has a high word of zero.
+    high, wide = (operand + _WORD // 2) // _WORD, dtype.arithmetic if dtype.is_float else DType.INT64
+    return (as_value(high, wide) * _WORD + as_count(operand - high * _WORD, wide)).to(dtype)
+
+
+def as_count(size: Size, dtype: DType) -> Value:
+    """For a size that is known to fit in 32 bits, as the length of any loop does."""
+    return (
+        fill(size, dtype) if isinstance(size, int) else Value(ops.Iota(size), [], DType.INT32, ()).to(dtype)
+    )
 
 
 def elementwise(function: Scalar, *operands: Operand) -> Value:

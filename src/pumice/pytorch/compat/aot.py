@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch._dynamo.backends.common import aot_autograd as aot_autograd
 from torch._functorch import partitioners
+from torch._functorch._aot_autograd import graph_compile
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 from torch._guards import TracingContext as TracingContext
 from torch.fx import GraphModule
+from torch.fx.node import map_arg
 from torch.nn import Parameter
 
 from pumice.pytorch.compat.patching import replaced
@@ -36,6 +38,30 @@ def dense_tangents() -> Iterator[None]:
         return MemoryFormatMeta(memory_format=torch.contiguous_format)
 
     with replaced(MemoryFormatMeta, "from_tensor", staticmethod(from_tensor)):
+        yield
+
+
+@contextmanager
+def exact_integers() -> Iterator[None]:
+    """PyTorch does arithmetic on Python's floats in float64 tensors, but rounds integers to float32."""
+    stock = graph_compile.tensorify_python_scalars  # type: ignore[attr-defined]
+
+    def tensorify(module: GraphModule, environment: Any, mode: Any) -> None:
+        before, widened = set(module.graph.nodes), set[Any]()
+        stock(module, environment, mode)
+        for node in (x for x in module.graph.nodes if x not in before):
+            args, kwargs = map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))
+            if node.target is torch.ops.aten.scalar_tensor.default and isinstance(args[0], torch.SymInt):
+                node.kwargs = kwargs = {"dtype": torch.float64}
+            elif widened.isdisjoint(node.all_input_nodes):
+                continue
+            with mode:
+                old, node.meta["val"] = node.meta["val"], node.target(*args, **kwargs)
+            if node.meta["val"].dtype is not old.dtype:
+                widened.add(node)
+        module.recompile()
+
+    with replaced(graph_compile, "tensorify_python_scalars", tensorify):
         yield
 
 

@@ -11,7 +11,14 @@ from pumice.ir import DType, Graph, Order
 from pumice.ir.indexing import row_major
 from pumice.ir.signature import Container, InputLeaf, Signature
 from pumice.pytorch.capture.eager_writes import eager_writes
-from pumice.pytorch.compat.aot import TracingContext, aot_autograd, boxed, dense_tangents, static_inputs
+from pumice.pytorch.compat.aot import (
+    TracingContext,
+    aot_autograd,
+    boxed,
+    dense_tangents,
+    exact_integers,
+    static_inputs,
+)
 from pumice.pytorch.compat.resampling import integer_resampling_whole
 from pumice.pytorch.compat.workarounds import guard_tensors_of_modules, tracing
 from pumice.pytorch.dynamo.input_aliases import InputAliases
@@ -100,7 +107,7 @@ def compile_graph(
         decompositions=training_decompositions(),
         partition_fn=partition,
     )
-    with tracing(), eager_writes(module), integer_resampling_whole(), dense_tangents():
+    with tracing(), eager_writes(module), integer_resampling_whole(), dense_tangents(), exact_integers():
         return InputAliases(module).corrected(backend(module, examples))
 
 

@@ -73,7 +73,8 @@ class Conforming:
         return result if (found.real, found.imag) == (result.real, result.imag) else found
 
     def _require(self, condition: Value) -> None:
-        self._add(elementwise(Scalar.REQUIRE, condition))
+        if not build.number_in(condition):
+            self._add(elementwise(Scalar.REQUIRE, condition))
 
     def _add(self, effect: Value) -> None:
         attribute(effect, Origin("size"))

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from pumice.ir import TensorType, Value, ops
+from pumice.ir import DType, TensorType, Value, ops
 from pumice.ir.graph import attribute
 from pumice.ir.types import OPAQUE
 from pumice.pytorch.compat.dispatcher import OperatorBase, without_dispatch_modes
@@ -58,6 +58,8 @@ class HostSide:
         """Dynamo passes one as a float64 tensor, which stays on the host if the device has no such type."""
         varying = [x for x in node.all_input_nodes if x not in self.fixed]
         result, *given = (x.meta.get("val") for x in (node, *varying))
+        if node.target is aten.scalar_tensor.default:
+            given = [result]
         if not (given and all(isinstance(x, torch.Tensor) and x.ndim == 0 for x in (result, *given))):
             return False
 
@@ -105,6 +107,13 @@ class HostSide:
         resolved = _glue(node, "aten.resolve_conj.default", self._known[node], OPAQUE)
         pairs = _glue(node, "aten.view_as_real.default", resolved, TensorType(type.dtype, (*type.shape, 2)))
         return Complex.from_pairs(pairs)
+
+    def as_float32(self, node: Node) -> Value:
+        """For the GPU, a float that the host works out."""
+        named = {"dict": {"dtype": {"torch": "float32"}, "device": {"device": "cpu"}}}
+        call = ops.HostCall("aten.scalar_tensor.default", [{"operand": 0}], named)
+        attribute(value := Value(call, [self._argument(node)], DType.FLOAT32, ()), origin_of(node))
+        return value
 
     def result(self, node: Node) -> Any:
         """What the graph returns for `node`. A constant is copied on each call."""

@@ -11,7 +11,7 @@ import sympy
 import torch
 
 from pumice.errors import UnsupportedError
-from pumice.ir import DType, Scalar, Shape, Size, TensorType, Value, as_value, elementwise
+from pumice.ir import DType, Scalar, Shape, Size, TensorType, Value, as_value, build, elementwise
 from pumice.ir.control import READ_PREFIX
 from pumice.ir.signature import Guard
 from pumice.ir.symbolic import at_most, ceil_div, maximum, minimum, product, symbol
@@ -19,6 +19,8 @@ from pumice.pytorch.tensors import part_of
 from pumice.pytorch.translate.complex_numbers import ComplexType
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_LARGEST_TAME_POWER = 4
+"""A power multiplies its base's relative error by the exponent."""
 _TYPICAL_READ = 256
 """What kernels are tuned for, where no example shows a size."""
 
@@ -26,6 +28,25 @@ _TYPICAL_READ = 256
 def hint_of(number: Any) -> Any:
     """Its value for the example, which adds no guard. None if it depends on the data."""
     return number.node.hint if isinstance(number, SYMBOLIC) else number
+
+
+def magnifies_rounding(number: torch.SymFloat) -> bool:
+    """Whether it needs Python's float64 on the way, as `1 - 0.9999**step` does."""
+
+    def magnifies(part: Any) -> bool:
+        kind = type(part).__name__
+        if kind in ("Pow", "FloatPow"):
+            return not (part.args[1].is_Number and abs(part.args[1]) <= _LARGEST_TAME_POWER)
+        return kind == "Add" and not part.is_integer and not all(map(_is_surely_positive, part.args))
+
+    return any(map(magnifies, sympy.preorder_traversal(number.node.expr)))
+
+
+def _is_surely_positive(expression: Any) -> bool:
+    """Or zero. SymPy cannot tell the sign of PyTorch's own functions."""
+    if type(expression).__name__ in (*_ON_REALS, "ToFloat") and not expression.is_nonnegative:
+        return all(map(_is_surely_positive, expression.args))
+    return bool(expression.is_nonnegative)
 
 
 class Symbols:
@@ -80,7 +101,8 @@ class Symbols:
         return not number.node.expr.free_symbols.isdisjoint(self.from_data)
 
     def truth(self, condition: torch.SymBool) -> Value:
-        return as_value(self._slack(condition.node.expr), DType.INT32) >= 0
+        # The slack itself may not fit in 32 bits.
+        return as_value(minimum(maximum(self._slack(condition.node.expr) + 1, 0), 1), DType.BOOL)
 
     def exact_guards(self) -> list[Size]:
         """All that tracing assumed of the defined symbols, as expressions that must not be negative."""
@@ -127,7 +149,10 @@ class Symbols:
         )
 
     def scalar(self, number: torch.SymFloat, dtype: DType = DType.FLOAT32) -> Value:
-        return self._real(number.node.expr, dtype)
+        if not magnifies_rounding(number):
+            return self._real(number.node.expr, dtype)
+        # Stored, so that one thread does the slow arithmetic and not every reader.
+        return build.copy(self._real(number.node.expr, DType.FLOAT64).to(dtype))
 
     def type_of(self, tensor: torch.Tensor) -> TensorType:
         if tensor.layout != torch.strided:
@@ -146,7 +171,7 @@ class Symbols:
             return self._known[expression]
         if kind in ("TruncToInt", "FloorToInt", "CeilToInt", "floor", "ceiling"):
             above, below = self._fraction(args[0])
-            return ceil_div(above, below) if kind.lower().startswith("ceil") else above // below
+            return _rounded(kind, above, below)
         if kind in ("Pow", "PowByNatural") and args[1].is_Integer and args[1] >= 0:
             return product([self._integer(args[0])] * int(args[1]))
         if kind not in _ON_INTEGERS:
@@ -198,7 +223,8 @@ class Symbols:
         if kind == "Not":
             return -1 - self._slack(condition.args[0])
         (a, b), (c, d) = map(self._fraction, condition.args)
-        return _SLACKS[kind](a * d - c * b)
+        # Multiplying out by a negative denominator would turn the comparison round.
+        return _SLACKS[kind]((a * d - c * b) * (1 if at_most(0, b * d) else b * d))
 
     def _symbol(self, name: Any, is_size: bool) -> Size:
         environment = self._environment
@@ -217,14 +243,30 @@ def _only_excludes_one(condition: Any) -> bool:
     return False
 
 
+def _quotient(dividend: Size, divisor: Size) -> Size:
+    """The IR's rules for division hold only for a positive divisor, which an integer argument need not be."""
+    return dividend // divisor if at_most(0, divisor) else dividend * divisor // (divisor * divisor)
+
+
+def _ceiling(dividend: Size, divisor: Size) -> Size:
+    return ceil_div(dividend, divisor) if at_most(0, divisor) else -_quotient(-dividend, divisor)
+
+
+def _rounded(kind: str, above: Size, below: Size) -> Size:
+    floor, ceiling = _quotient(above, below), _ceiling(above, below)
+    if kind == "TruncToInt" and not (at_most(0, above) and at_most(0, below)):
+        return maximum(floor, 0) + minimum(ceiling, 0)
+    return ceiling if kind.lower().startswith("ceil") else floor
+
+
 _ON_INTEGERS: dict[str, Any] = {
     "Add": lambda *parts: sum(parts),
     "Mul": lambda *parts: product(parts),
-    "FloorDiv": lambda a, b: a // b,
-    "CleanDiv": lambda a, b: a // b,
-    "CeilDiv": ceil_div,
+    "FloorDiv": _quotient,
+    "CleanDiv": _quotient,
+    "CeilDiv": _ceiling,
     "Mod": lambda a, b: a % b,
-    "PythonMod": lambda a, b: a % b,
+    "PythonMod": lambda a, b: a % b if at_most(0, b) else a - b * _quotient(a, b),
     "Min": lambda *parts: reduce(minimum, parts),
     "Max": lambda *parts: reduce(maximum, parts),
     "Abs": lambda x: maximum(x, -x),

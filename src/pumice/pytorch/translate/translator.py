@@ -34,7 +34,7 @@ from pumice.pytorch.translate.host_side import ON_HOST_ONLY, HostSide
 from pumice.pytorch.translate.operators.random import DRAWS, Draw
 from pumice.pytorch.translate.origin import origin_of
 from pumice.pytorch.translate.registry import COMPLEX_TRANSLATIONS, TRANSLATIONS, aten, is_random
-from pumice.pytorch.translate.sizes import SYMBOLIC, Symbols, hint_of
+from pumice.pytorch.translate.sizes import SYMBOLIC, Symbols, hint_of, magnifies_rounding
 from pumice.pytorch.translate.strided import STRIDED, StridesLostError, translate_strided
 from pumice.pytorch.weights.changes import unexposed
 
@@ -171,7 +171,9 @@ class Translator:
         with suppress(UnsupportedError):
             if isinstance(number, torch.SymInt):
                 return self._symbols.size(number)
-            if isinstance(number, torch.SymFloat):
+            if isinstance(number, torch.SymFloat) and (
+                DType.FLOAT64 in self._dtypes or not magnifies_rounding(number)
+            ):
                 return self._symbols.scalar(number)
         return ON_HOST_ONLY
 
@@ -179,6 +181,8 @@ class Translator:
         given, example = self.known[source], source.meta.get("val")
         if takes_functions and isinstance(example, torch.SymBool) and self._symbols.is_known(example):
             return self._symbols.truth(example)
+        if given is ON_HOST_ONLY and isinstance(example, torch.SymFloat) and not self._depth:
+            return self._host.as_float32(source)
         if given is ON_HOST_ONLY or (isinstance(given, Value) and given.type == OPAQUE):
             if isinstance(example, torch.Tensor) and isinstance(type := self.type_of(example), ComplexType):
                 return self._host.as_complex(source, type)
@@ -216,7 +220,7 @@ class Translator:
         return results if several else results[0]
 
     def _in_float64(self, node: Node, operands: dict[Node, Any]) -> dict[Node, Value]:
-        """Floats that follow from sizes are worked out in float32, unless they meet a wider tensor."""
+        """Floats that follow from sizes are rounded to float32, unless they meet a wider tensor."""
         floats = [x for x in operands if isinstance(x.meta.get("val"), torch.SymFloat)]
         if not (floats and any(x.dtype in (torch.float64, torch.complex128) for x in _tensors_of(node))):
             return {}

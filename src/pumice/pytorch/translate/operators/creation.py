@@ -13,7 +13,7 @@ from pumice.ir import (
     fill,
     where,
 )
-from pumice.ir.symbolic import maximum
+from pumice.ir.symbolic import Expr, fits_int32, maximum
 from pumice.pytorch.translate.registry import aten, translates
 
 
@@ -36,10 +36,13 @@ def empty(*_layout: object, out: TensorType) -> Value:
 
 @translates(aten.arange.start_step)
 def arange(start: Operand, _end: Operand, step: Operand = 1, *, out: TensorType) -> Value:
-    whole = not any(isinstance(x, float) for x in (start, step))
-    dtype = (
-        DType.INT64 if whole and out.dtype is DType.INT64 else DType.INT32 if whole else out.dtype.arithmetic
-    )
+    if isinstance(start, int | Expr) and isinstance(step, int | Expr):
+        is_small = out.dtype is not DType.INT64 and all(
+            map(fits_int32, (start, start + step * (out.shape[0] - 1)))
+        )
+        dtype = DType.INT32 if is_small else DType.INT64
+    else:
+        dtype = out.dtype.arithmetic
     return build.iota(out.shape, 0, dtype) * as_value(step, dtype) + as_value(start, dtype)
 
 

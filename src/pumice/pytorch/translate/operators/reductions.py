@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from pumice.ir import DType, Scalar, Shape, Size, TensorType, Value, as_value, build, elementwise, ops, where
+from pumice.ir import DType, Scalar, Shape, Size, TensorType, Value, as_count, build, elementwise, ops, where
 from pumice.ir.indexing import axes, flatten
 from pumice.ir.symbolic import minimum, product
 from pumice.pytorch.translate.operators.arithmetic import sqrt
@@ -67,7 +67,7 @@ def moments(x: Value, over: Sequence[int], correction: float = 0) -> tuple[Value
 
     One pass cancels badly. Without the correction, a norm would magnify the rounding of equal elements' mean.
     """
-    count = as_value(product(x.shape[axis] for axis in over), x.dtype)
+    count = as_count(product(x.shape[axis] for axis in over), x.dtype)
     estimate = build.mean(x, over)
     deviations = x - estimate
     residue, squares = (build.reduce(Scalar.ADD, y, over) for y in (deviations, deviations * deviations))
