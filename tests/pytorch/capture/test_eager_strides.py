@@ -55,6 +55,8 @@ def test_a_copy_of_a_written_input_with_gaps(route, dynamic, copy):
         (lambda x: F.batch_norm(x, None, None, training=True), (5, 4, 3), (2, 1, 0)),
         (lambda x: F.batch_norm(x, x.new_zeros(4), x.new_ones(4)).copysign(x), (5, 4, 3), (0, 2, 1)),
         (lambda x: x // x[0], (5, 4), (1, 0)),
+        (lambda x: 0.5**x, (5, 4), (1, 0)),
+        (lambda x: x.repeat(2, 1)[::2].T.index_fill(0, torch.zeros(1).long(), 2), (5, 4), (0, 1)),
         (lambda x: x.contiguous().logaddexp(x) + x.contiguous().ldexp(x), (5, 4), (1, 0)),
         (lambda x: x.contiguous().logical_xor(x > 0).float(), (5, 4), (1, 0)),
         (lambda x: x.div(x[0], rounding_mode="floor"), (5, 4), (1, 0)),
@@ -188,6 +190,11 @@ def test_sizes_that_depend_on_the_data_are_left_alone():
         return x[x[:, 0] > 0].T.div(2).abs_().sum(-1)
 
     agrees(by_export, False, model, lambda: torch.arange(20.0).view(5, 4) - 6)
+
+
+@pytest.mark.parametrize("unique", [torch.unique, torch.unique_consecutive])
+def test_a_write_after_finding_unique_columns(unique):
+    agrees(by_export, False, lambda x: written_after(unique(x, dim=1)), lambda: torch.arange(12.0).view(3, 4))
 
 
 def reversed_axes(x):

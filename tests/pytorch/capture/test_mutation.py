@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.oracle import assert_same, compute_of, through_the_cpu
+from support.routes import agrees, by_dynamo, by_export
 from torch import nn
 
 import pumice
@@ -139,3 +140,13 @@ def test_a_copy_into_a_buffer_converts_and_broadcasts():
 def test_an_input_may_not_change_its_shape():
     with pytest.raises(pumice.UnsupportedError, match="changes the shape of its input x in place"):
         pumice.compile(lambda x: x.t_().add_(1)[0], (torch.ones(2, 3),))
+
+
+@pytest.mark.parametrize("route", [by_export, by_dynamo])
+def test_a_rank_reaches_its_out(route):
+    def model(x):
+        ranks = torch.zeros(3, dtype=torch.int64)
+        torch.linalg.matrix_rank(x, out=ranks[1:])
+        return ranks
+
+    agrees(route, False, model, lambda: torch.eye(4).repeat(2, 1, 1))

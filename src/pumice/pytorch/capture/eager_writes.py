@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
+import torch
+from torch import Tensor
 from torch.fx import GraphModule
 
 from pumice.pytorch.capture.addressed_writes import without_storage_offsets
@@ -18,14 +21,22 @@ from pumice.pytorch.translate.reducing_into import REDUCES_IN_TYPE_OF_OUT, in_ty
 @contextmanager
 def eager_writes(module: GraphModule) -> Iterator[None]:
     """For the tracing that makes a graph from export or from Dynamo functional."""
-    reducing = [x for x in all_nodes(module) if name_of(x) in REDUCES_IN_TYPE_OF_OUT and x.kwargs.get("out")]
+    into_out = [x for x in all_nodes(module) if x.kwargs.get("out")]
+    mended = {x: in_type_of_out(x.target) for x in into_out if name_of(x) in REDUCES_IN_TYPE_OF_OUT}
+    mended |= {x: _matrix_rank_into for x in into_out if name_of(x) == "linalg_matrix_rank"}
     with (
         hidden_aliases_as_views(module),  # first, as it tells the others of more writes
         foreach_in_order(module),
-        retargeted(module, {x: in_type_of_out(x.target) for x in reducing}),
+        retargeted(module, mended),
         without_storage_offsets(module),
         writes_keeping_strides(module),
         exact_view_writes(module),
         eager_strides(module),
     ):
         yield
+
+
+def _matrix_rank_into(*args: Any, out: Tensor, **kwargs: Any) -> Tensor:
+    """Under tracing, PyTorch's own returns a new tensor and leaves `out` as it was."""
+    rank = torch.linalg.matrix_rank(*args, **kwargs)
+    return (out if out.shape == rank.shape else out.resize_(rank.shape)).copy_(rank)

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,8 +25,11 @@ from torch.export import ExportedProgram, _trace, _unlift, exported_program
 from torch.fx import proxy
 from torch.fx.proxy import TracerBase
 
+from pumice.pytorch.compat.interpolation import interpolate_linearly
+from pumice.pytorch.compat.margin_losses import MARGIN_LOSSES
 from pumice.pytorch.compat.nearest import nearest_indices
 from pumice.pytorch.compat.patching import replaced, wrap
+from pumice.pytorch.compat.python_kernels import wrapped_kernels
 
 _IN_PLACE_VIEWS = ("as_strided_", "squeeze_", "swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_")
 tracing_lock = compile_lock
@@ -53,6 +57,8 @@ def mended_tracing() -> Iterator[None]:
         # PyTorch 2.11 branches on a remainder in pooling, and so ties dynamic sizes to the example's parity.
         replaced(_meta_registrations, "div_rtn", operator.floordiv),
         replaced(decompositions, "_compute_upsample_nearest_indices", nearest_indices),
+        replaced(decompositions, "_upsample_linear", interpolate_linearly),
+        wrapped_kernels(MARGIN_LOSSES, lambda op, _stock, *args, **named: MARGIN_LOSSES[op](*args, **named)),
         # Export replaces the last copy into a buffer by its source, unconverted and not broadcast.
         replaced(exported_program, "_remove_unnecessary_copy_op_pass", lambda *unchanged: unchanged),
         # Export would write some assigned buffers back itself, after capture/assignments.py has.
@@ -101,9 +107,16 @@ def _fake_unique(
     *rest: Any,
     **named: Any,
 ) -> tuple[torch.Tensor, ...]:
-    """PyTorch gives a wrong shape for the axis -1, and 2.11 gives indices and counts the elements' type."""
+    """PyTorch's has a wrong shape for the axis -1, and wrong strides for any axis but the first.
+
+    2.11 also gives indices and counts the elements' type.
+    """
     dim = dim + x.dim() if dim is not None and -x.dim() <= dim < 0 else dim
     found, *others = original(mode, op, x, dim, *rest, **named)
+    if dim:
+        shape = [size for axis, size in enumerate(found.shape) if axis != dim]
+        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        found = found.new_empty_strided(found.shape, [*strides[:dim], math.prod(shape), *strides[dim:]])
     return found, *(y.new_empty(y.shape, dtype=torch.int64) for y in others)
 
 

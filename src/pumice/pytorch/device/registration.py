@@ -79,6 +79,7 @@ _ALSO_WHOLE = (
     aten.masked_scatter_backward.default,
     aten.cholesky_solve.default,
     aten.mode.default,
+    aten.ldexp.Tensor,
     aten.kaiser_window.default,
     aten.kaiser_window.periodic,
     aten.kaiser_window.beta,
@@ -92,6 +93,16 @@ _COMPOSITES = (
     aten.rms_norm.default,
 )
 """Whole too, unless autograd needs their parts."""
+_INTO_OUTS = (
+    aten.native_batch_norm.out,
+    aten._native_batch_norm_legit.out,
+    aten._native_batch_norm_legit.no_stats_out,
+    aten._linalg_det.result,
+    aten._linalg_slogdet.sign,
+    aten.mode.values,
+    aten.ldexp.out,
+    aten.nonzero.out,
+)
 _INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
 _SERIALIZATION_PRIORITY = 5
 
@@ -116,8 +127,8 @@ def register() -> None:
         # Else TransformerEncoder would make nested tensors.
         aten._nested_tensor_from_mask_left_aligned.default: lambda *_: False,
         aten.histc.default: special.histc,
-        aten.multilabel_margin_loss_forward.default: special.multilabel_margin_loss,
     }
+    own |= {operator: special.into_outs(operator.overloadpacket) for operator in _INTO_OUTS}
     own |= {operator: selecting.taking_masks(operator) for operator in _INDEXING}
     own[aten._index_put_impl_.default] = lambda *args: own[aten.index_put_.default](*args[:4])
     own[getattr(aten.random_, "from")] = own[aten.random_.default] = seeds.taking_generators(special.random_)

@@ -141,7 +141,8 @@ def descriptions(
         )
 
     memory_format = kwargs.get("memory_format")
-    row_major = memory_format is torch.contiguous_format
+    # PyTorch lays a number's powers out by rows, whatever the exponents' layout.
+    row_major = memory_format is torch.contiguous_format or operator is torch.ops.aten.pow.Scalar
     if is_elementwise and (row_major or memory_format in (None, torch.preserve_format)):
         iteration = iteration_over(call.tensors, targets, row_major)
         if iteration is not None:

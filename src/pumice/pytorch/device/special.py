@@ -1,6 +1,6 @@
 """Operators that need more than compiling: factories, storages and batch norm."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pumice.pytorch.compat import hooks
-from pumice.pytorch.compat.dispatcher import is_deterministic, suggest_memory_format
+from pumice.pytorch.compat.dispatcher import is_deterministic, suggest_memory_format, tree_leaves
 from pumice.pytorch.device import indices, memory, transfers
 from pumice.pytorch.device.on_cpu import run_on_cpu
 from pumice.pytorch.device.operators import Operator
@@ -21,7 +21,6 @@ _SIGNED_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int6
 _set = hooks.on_metadata(aten.set_.source_Storage_storage_offset)
 _histc = Operator(aten.histc.default)
 _randperm = Operator(aten.randperm.default)
-_multilabel_margin_loss = Operator(aten.multilabel_margin_loss_forward.default)
 _batch_norm = Operator(aten._native_batch_norm_legit_no_training.default)
 
 
@@ -95,10 +94,22 @@ def randperm(count: int, *, generator: Any = None, out: Tensor) -> Any:
     return out.resize_(count).copy_(_randperm(count, dtype=out.dtype, device=out.device))
 
 
-def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> Any:
-    """Tracing keeps an axis on the loss of a single sample, which the real kernels drop."""
-    loss, is_target = _multilabel_margin_loss(x, target, reduction)
-    return loss if x.dim() > 1 else loss.reshape(()), is_target
+def into_outs(operator: Any) -> Callable[..., Any]:
+    """The `out=` overload of an operator that is more than its traced form."""
+
+    def call(*args: Any, **named: Any) -> Any:
+        outs = [named.pop(name) for name in [*named] if isinstance(named[name], Tensor)]
+        results = tree_leaves(operator(*args, **named))
+        for out, result in zip(outs, results, strict=True):
+            if out.device != result.device or not torch.can_cast(result.dtype, out.dtype):
+                raise RuntimeError(
+                    f"{operator} gives {result.dtype} on {result.device}, "
+                    f"but `out` is {out.dtype} on {out.device}"
+                )
+            out.resize_(result.shape).copy_(result)
+        return outs[0] if len(outs) == 1 else tuple(outs)
+
+    return call
 
 
 def histc(x: Tensor, *settings: Any) -> Any:

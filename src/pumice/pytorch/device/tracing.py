@@ -1,8 +1,9 @@
 """One form of call to one operator as a graph, with a symbol for each of its variables."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,6 +37,10 @@ from pumice.pytorch.translate.registry import aten
 from pumice.pytorch.translate.sizes import Symbols
 
 LARGEST_SIZE = 2**31 - 1
+_NORMS = (
+    *("native_layer_norm", "native_group_norm", "_batch_norm_with_update"),
+    *("_native_batch_norm_legit", "_native_batch_norm_legit_no_training"),
+)
 _tracer = ThreadPoolExecutor(1, "pumice-trace")
 """It must last: in a CUDA build without a GPU, fake mode keeps a pointer into the thread that enters it."""
 
@@ -129,9 +134,20 @@ def _call(operator: Any, form: Form, inputs: Sequence[Any]) -> tuple[list[Tensor
     function = taking_tensors(operator) if form.takes_numbers else taking_numbers(operator, args)
     if "out" in kwargs and operator.overloadpacket.__name__ in REDUCES_IN_TYPE_OF_OUT:
         function = in_type_of_out(function)
+    if operator.overloadpacket.__name__ in _NORMS:
+        function = partial(_with_wide_statistics, function)
     result = (_linear if operator is aten.linear.default else function)(*args, **kwargs)
     returns_arguments = form.written and any(x.alias_info is not None for x in schema_of(operator).returns)
     return [tensors[at] for at in form.written], None if returns_arguments else result
+
+
+def _with_wide_statistics(norm: Callable[..., Any], x: Tensor, *rest: Any, **named: Any) -> Any:
+    """Beside parameters in float32, the real kernels keep a half's statistics in that. Fake ones do not."""
+    is_mixed = x.itemsize == 2 and any(isinstance(y, Tensor) and y.dtype is torch.float32 for y in rest)
+    if not is_mixed or named:
+        return norm(x, *rest, **named)
+    result, *statistics = norm(x.float(), *rest)
+    return result.to(x.dtype), *statistics
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:

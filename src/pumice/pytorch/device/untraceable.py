@@ -1,7 +1,7 @@
 """Calls that tracing would accept, but give another meaning than PyTorch's real kernels do."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,12 @@ _ARITHMETIC_IN_PLACE = frozenset(
         "clamp_max_",
     ]
 )
+_ACCEPTS: dict[str, Callable[..., bool]] = {
+    "bucketize": lambda _x, boundaries: boundaries.dim() == 1,
+    "complex": lambda real, imaginary: real.dtype is imaginary.dtype,
+    "multinomial": lambda _weights, count, *_: count > 0,
+}
+"""What the real kernels check of their positional arguments, and the fake ones do not."""
 
 
 def why_not_traced(
@@ -45,6 +51,8 @@ def why_not_traced(
     if name in _ARITHMETIC_IN_PLACE and _loses_fractions(name, args, kwargs):
         return ""
     if name.removeprefix("_foreach_") in ("pow", "pow_") and _inverts_integers(*args[:2]):
+        return ""
+    if name in _ACCEPTS and not _ACCEPTS[name](*args):
         return ""
     if name in ("upsample_bilinear2d", "upsample_bicubic2d") and not args[0].is_floating_point():
         return "PyTorch resamples integers in fixed point"

@@ -19,6 +19,7 @@ from pumice.pytorch.compat.fake_tracing import (
     enable_python_dispatcher,
     make_fx,
 )
+from pumice.pytorch.compat.margin_losses import MARGIN_LOSSES
 from pumice.pytorch.translate.clones import drop_clones
 from pumice.pytorch.translate.custom_operators import body_of
 from pumice.pytorch.translate.decompositions import DECOMPOSITIONS, decomposition_of
@@ -45,7 +46,7 @@ def core_decompositions() -> Table:
         x: partial(_rounding_beta, decomposition_table[x]) for x in (aten.addmv.default, aten.addr.default)
     }
     table |= dict.fromkeys([aten.eye.default, aten.eye.m], _eye)
-    return _worthwhile(table | {aten.grid_sampler_2d.default: _grid_sample_in_float32})
+    return _worthwhile(table | MARGIN_LOSSES)
 
 
 def training_decompositions() -> Table:
@@ -84,12 +85,6 @@ def _eye(n: int, m: int | None = None, *, dtype: Any = None, device: Any = None,
     """From 257 rows on, PyTorch 2.13 counts them in uint16, for which even it has no `arange`."""
     rows, columns = (torch.arange(size, device=device) for size in (n, n if m is None else m))
     return (rows[:, None] == columns).to(dtype or torch.get_default_dtype())
-
-
-def _grid_sample_in_float32(x: torch.Tensor, grid: torch.Tensor, *settings: Any) -> Any:
-    """PyTorch's own decomposition works out the coordinates in half, which misses by much of a pixel."""
-    wide = torch.promote_types(x.dtype, torch.float32)
-    return decomposition_table[aten.grid_sampler_2d.default](x.to(wide), grid.to(wide), *settings).to(x.dtype)
 
 
 def can_decompose(node: Node) -> bool:

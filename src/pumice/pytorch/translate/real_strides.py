@@ -15,6 +15,7 @@ from pumice.pytorch.tensors import extent
 from pumice.pytorch.translate.sizes import SYMBOLIC, hint_of
 
 _FFTS = {f"fft_{kind}fft{axes}" for kind in ("", "i", "r", "ir", "h", "ih") for axes in ("", "2", "n")}
+_FFTS |= {"_fft_r2c", "_fft_c2c", "_fft_c2r"}
 """In PyTorch 2.11 their fake strides are wrong for row-major operands too."""
 _RANDOM = ("normal", "rrelu", "rrelu_with_noise")
 WRONG_FAKE_STRIDES = {
@@ -22,9 +23,11 @@ WRONG_FAKE_STRIDES = {
     *("batch_norm", "native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"),
     "_native_batch_norm_legit_no_training",
     *("copysign", "div", "divide", "floor_divide", "floordiv", "xlogy", "special_xlog1py"),
+    *("pow", "__rpow__", "float_power"),
     *("interpolate", "upsample_nearest", "upsample_nearest1d", "_upsample_nearest_exact1d"),
-    *("pad", "reflection_pad3d", "replication_pad3d", "channel_shuffle", "max_unpool2d"),
-    *("index", "_unsafe_index", "getitem"),
+    *("upsample_nearest3d", "_upsample_nearest_exact3d", "channel_shuffle", "max_unpool2d"),
+    *("pad", "reflection_pad2d", "reflection_pad3d", "replication_pad2d", "replication_pad3d"),
+    *("index", "_unsafe_index", "getitem", "index_fill"),
     *("heaviside", "ldexp", "logaddexp", "logical_and", "logical_or", "logical_xor", "isin", "one_hot"),
     *("logsigmoid", "log_sigmoid", "log_sigmoid_forward", "max_pool1d"),
     *("nll_loss", "nll_loss_nd", "nll_loss2d_forward", "cross_entropy", "cross_entropy_loss"),

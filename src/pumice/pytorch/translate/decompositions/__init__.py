@@ -2,6 +2,7 @@
 
 from pumice.pytorch.translate.decompositions import (
     ctc,
+    exponents,
     foreach,
     histogram,
     linalg,
@@ -15,6 +16,7 @@ __all__ = [
     "DECOMPOSITIONS",
     "ctc",
     "decomposition_of",
+    "exponents",
     "foreach",
     "histogram",
     "linalg",

@@ -46,6 +46,8 @@ def least_squares(a: Tensor, b: Tensor, rcond: float | None = None, *, driver: s
         raise RuntimeError(
             "torch.linalg.lstsq: parameter `driver` should be one of (gels, gelsy, gelsd, gelss)"
         )
+    if a.dim() < 2:
+        raise RuntimeError("torch.linalg.lstsq: input must have at least 2 dimensions.")
     (height, width), is_vector = a.shape[-2:], b.dim() == 1 or b.shape == a.shape[:-1]
     b, nothing = b[..., None] if is_vector else b, a.new_empty(0)
     a = a.expand(*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), height, width)
@@ -60,6 +62,7 @@ def least_squares(a: Tensor, b: Tensor, rcond: float | None = None, *, driver: s
         x, rank = vh.mT @ (torch.where(counts, 1 / values, 0)[..., None] * (u.mT @ b)), counts.sum(-1)
     has_residuals = height > width and driver != "gelsy" and bool((rank == width).all())
     residuals = (a @ x - b).square().sum(-2) if has_residuals else nothing.clone()
+    x = x.mT.contiguous().mT  # by columns, as LAPACK leaves it
     return x[..., 0] if is_vector else x, residuals, rank, nothing.clone() if driver == "gelsy" else values
 
 

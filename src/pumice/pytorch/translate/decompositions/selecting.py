@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pumice.pytorch.compat.dispatcher import is_traced
-from pumice.pytorch.translate.decompositions.registry import decomposes, read_size, require
+from pumice.pytorch.translate.decompositions.registry import decomposes, fused, read_size, require
 from pumice.pytorch.translate.registry import aten
 
 MASKS = (torch.bool, torch.uint8)
@@ -20,11 +20,19 @@ def _is_zero(size: Any) -> bool:
 
 @decomposes("aten.nonzero.default", eager=True)
 def nonzero(x: Tensor) -> Tensor:
+    """Laid out by columns, as on the CPU and CUDA."""
     chosen = x.bool()
     count = 0 if _is_zero(x.numel()) else read_size(chosen.sum())
     if _is_zero(count) or not x.dim():
         return x.new_empty((count, x.dim()), dtype=torch.int64)
-    return aten.nonzero_static(chosen, size=count)  # type: ignore[no-any-return]
+    if is_traced(x):  # a graph has no layouts
+        return aten.nonzero_static(chosen, size=count)  # type: ignore[no-any-return]
+    return _coordinates(chosen, count).T  # type: ignore[no-any-return]
+
+
+@fused
+def _coordinates(chosen: Tensor, count: int) -> Tensor:
+    return aten.nonzero_static(chosen, size=count).T.contiguous()  # type: ignore[no-any-return]
 
 
 @decomposes("aten.masked_select.default", eager=True)

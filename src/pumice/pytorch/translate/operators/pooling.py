@@ -101,8 +101,10 @@ def _greatest(
     windows, inside = _windows(x, shape, positions, bounds)
     flat = _numbers(flatten(tuple(positions), x.shape[-len(positions) :]), shape)
     visible, places = where(inside, windows, x.dtype.limits[0]), where(inside, flat, DType.INT32.limits[1])
-    results = extreme_and_place(Scalar.MAX, visible, range(x.rank, len(shape)), places)
-    return [build.reshape(result, shape[: x.rank]) for result in results]
+    # Pooling points at the last NaN, unlike `max`. Negated, that place is the least.
+    places = where(visible.ne(visible), -places, places) if x.dtype.is_float else places
+    best, place = extreme_and_place(Scalar.MAX, visible, range(x.rank, len(shape)), places)
+    return [build.reshape(result, shape[: x.rank]) for result in (best, abs(place))]
 
 
 def _windows(

@@ -2,26 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from itertools import product
-from operator import and_, mul
-from typing import NamedTuple
+from operator import and_
 
 from pumice.ir import DType, Operand, Scalar, Size, Value, as_value, build, fill, where
 from pumice.ir.symbolic import ceil_div
 from pumice.pytorch.translate.operators.arithmetic import clamp, rounded
 from pumice.pytorch.translate.operators.resampling import (
-    NEAREST,
-    ZEROS,
+    SHARPNESS,
     Taps,
     antialiased_taps,
     cubic,
-    padded,
     triangle,
-    unnormalized,
 )
 from pumice.pytorch.translate.registry import aten, translates
-
-_BICUBIC, _SHARPNESS = 2, -0.75
 
 
 def _spread(gradient: Value, lengths: Sequence[Size], taps_along: Callable[[int, Size, Size], Taps]) -> Value:
@@ -84,7 +77,7 @@ def _interpolated(
             position = where(reduce(and_, stay), at, position)
         below = clamp(rounded(Scalar.FLOOR, position), None, length - 1)
         distance = abs(clamp(position - below, 0, 1) - offsets)
-        weights = triangle(distance) if count == 2 else cubic(distance, _SHARPNESS)
+        weights = triangle(distance) if count == 2 else cubic(distance, SHARPNESS)
         return _clamped(below + offsets, weights, length, dtype)
 
     return _spread(gradient, shape[2:], taps)
@@ -135,52 +128,3 @@ _registered(aten._upsample_bilinear2d_aa_backward.default)(partial(_antialiased,
 _registered(aten._upsample_bicubic2d_aa_backward.default)(partial(_antialiased, 2))
 _registered(aten._adaptive_avg_pool2d_backward.default)(partial(_adaptively_pooled, 2))
 _registered(aten._adaptive_avg_pool3d_backward.default)(partial(_adaptively_pooled, 3))
-
-
-class _GridTap(NamedTuple):
-    position: Value
-    weight: Value
-    slope: Value
-    """The weight's derivative by the grid's coordinate."""
-
-
-def _grid_taps(coordinate: Value, size: Value, mode: int, padding: int, aligned: bool) -> list[_GridTap]:
-    position, slope = unnormalized(coordinate, size, aligned)
-    if mode == _BICUBIC:
-        below, taps = rounded(Scalar.FLOOR, position), []
-        for offset in range(-1, 3):
-            d, a = abs(position - below - offset), _SHARPNESS
-            steepness = (
-                (d * (3 * a + 6) - (2 * a + 6)) * d if offset in (0, 1) else ((d * 3 - 10) * d + 8) * a
-            )
-            place, _ = padded(below + offset, size, padding, aligned)
-            taps.append(_GridTap(place, cubic(d, a), steepness * (slope if offset <= 0 else -slope)))
-        return taps
-    position, direction = padded(position, size, padding, aligned)
-    if mode == NEAREST:
-        return [_GridTap(rounded(Scalar.ROUND, position), fill(1, size.dtype), fill(0, size.dtype))]
-    below, slope = rounded(Scalar.FLOOR, position), slope if padding == ZEROS else slope * direction
-    return [_GridTap(below, below + 1 - position, -slope), _GridTap(below + 1, position - below, slope)]
-
-
-@translates(aten.grid_sampler_2d_backward.default, aten.grid_sampler_3d_backward.default, promote=True)
-def grid_sample_backward(
-    gradient: Value, x: Value, grid: Value, mode: int, padding: int, aligned: bool, _wanted: object
-) -> list[Value]:
-    rank = x.rank - 2
-    coordinates = [build.unsqueeze(build.select(grid, rank + 1, rank - 1 - at), 1) for at in range(rank)]
-    sizes = [as_value(size, x.dtype) for size in x.shape[2:]]
-    choices = [_grid_taps(*pair, mode, padding, aligned) for pair in zip(coordinates, sizes, strict=True)]
-    to_input, to_grid = fill(0, x.dtype, x.shape), [fill(0, x.dtype, gradient.shape)] * rank
-    for corner in product(*choices):
-        positions, weights, slopes = zip(*corner, strict=True)
-        inside = reduce(and_, ((at >= 0) & (at < size) for at, size in zip(positions, sizes, strict=True)))
-        sources: list[int | Value] = [0, 1, *(where(inside, at, 0).to(DType.INT32) for at in positions)]
-        shares = gradient * reduce(mul, weights)
-        to_input = build.scatter(to_input, sources, shares, Scalar.ADD, enabled=inside)
-        if mode != NEAREST:
-            both = build.gather(x, sources, gradient.shape) * gradient
-            for at, slope in enumerate(slopes):
-                to_grid[at] += where(inside, reduce(mul, weights[:at] + weights[at + 1 :], both * slope), 0)
-    totals = [build.reshape(build.reduce(Scalar.ADD, part, [1]), (*grid.shape[:-1], 1)) for part in to_grid]
-    return [to_input, build.concat(totals[::-1], rank + 1)]

@@ -52,7 +52,8 @@ def log_gamma(x: Value) -> Value:
         small, log(math.prod((mirrored + n for n in range(1, _SHIFT)), start=mirrored)), 0
     )
     sine = abs(elementwise(Scalar.SIN, (x - rounded(Scalar.ROUND, x)) * math.pi))
-    return where(abs(x).eq(math.inf), math.inf, where(x < 0, math.log(math.pi) - log(sine) - direct, direct))
+    is_pole = abs(x).eq(math.inf) | ((x < 0) & sine.eq(0))
+    return where(is_pole, math.inf, where(x < 0, math.log(math.pi) - log(sine) - direct, direct))
 
 
 @translates(aten.digamma.default, promote=True)
