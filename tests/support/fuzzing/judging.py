@@ -95,7 +95,11 @@ def _gradients(results, tensors):
 
 def _in_eager(program, float64=False, watch=None):
     module = program.module(float64, watch=watch)
-    return _observe(program, module, module, float64)
+    torch.set_default_dtype(torch.float64 if float64 else torch.float32)  # which functions of integers give
+    try:
+        return _observe(program, module, module, float64)
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def _through(program, route):

@@ -38,7 +38,8 @@ class Leaf:
         generator = torch.Generator().manual_seed(seed * 1009 + salt)
         shape, dtype = [size if x == DYNAMIC else x for x in self.shape], TYPES[self.dtype]
         if dtype.is_floating_point:
-            x = torch.randn(shape, generator=generator).to(dtype).to(torch.float64 if float64 else dtype)
+            x = torch.randn(shape, generator=generator, dtype=torch.float32).to(dtype)
+            x = x.double() if float64 else x
         else:
             low, high = self.span or {"b8": (0, 2), "u8": (0, 20)}.get(self.dtype, (-9, 10))
             x = torch.randint(low, high, shape, generator=generator).to(dtype)

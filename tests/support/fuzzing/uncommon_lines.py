@@ -40,10 +40,12 @@ def alias(builder, subject):
         f"{x}.tile({choose((1,), (2,), (1, 2))})",
         f"{x}.narrow_copy({dim}, 0, 1)",
         f"{x}.clone().as_strided({choose('(2, 2), (1, 2)', '(3,), (2,), 1', '(2, 3), (0, 1)')})",
-        f"{x}.long().view({choose(*OTHERS)})",
+        f"{x}.long().view({choose(*(name for name in OTHERS if name != 'b8'))})",  # a bool is 0 or 1
+        f"({x} > 0).to(u8).view(b8)",
         f"torch.view_as_real(torch.view_as_complex({x}.unflatten(-1, (-1, 2))))",
         f"{x}.diag_embed({rng.randint(-1, 1)})",
         f"F.interpolate({x}, scale_factor=1.0)",
+        f"F.interpolate({x}, scale_factor=1.125, mode={choose('linear', 'bilinear', 'bicubic')!r})",
         f"F.channel_shuffle({x}, 2)",
     )
 
@@ -82,6 +84,8 @@ def function(builder, subject):
         f"{x} + torch.linspace(0, 1, {x}.shape[-1], device={x}.device)",
         f"{x} * torch.eye({x}.shape[-2], {x}.shape[-1], device={x}.device)",
         f"{x} + {x}.new_tensor({choose(2, [1.5], [[3]])})",
+        f"{x} * ({x}.shape[{dim}] * {x}.shape[0] * {choose(2654435761, -(10**12))} / 1e13)",
+        f"{x} + int((12 - {x}.shape[{dim}]) / {choose(4, -2)})",
         f"{x} * {x}.{choose('numel()', 'dim()', 'shape[0] ** -0.5', 'shape[-1] // 2')}",
     )
 
