@@ -8,6 +8,7 @@ import sys
 import textwrap
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from copy import copy
 from dataclasses import asdict
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from support import opinfo
+from support.opinfo_variants import VARIANTS
 
 import pumice
 
@@ -40,15 +42,15 @@ float64's as eager's own is.
 """
 
 
-def run(route, dtype, name, most):
+def run(route, dtype, name, most, variant):
     torch.set_num_threads(1)
     logging.disable(logging.CRITICAL)
-    outcome = ROUTES[route](name, getattr(torch, dtype), most)
+    outcome = ROUTES[route](name, getattr(torch, dtype), most, VARIANTS.get(variant, copy))
     if outcome.verdict in FAILED:
         print(f"{name} on {dtype}, {route}, is {outcome.verdict}: {outcome.detail[:400]}", flush=True)
     device = pumice.devices()[0]
     system = f"PyTorch {torch.__version__}, {device.name} ({device.driver})"
-    return {"job": [route, dtype, name, most], "system": system, "outcome": asdict(outcome)}
+    return {"job": [route, dtype, name, most, variant], "system": system, "outcome": asdict(outcome)}
 
 
 def results(jobs, journal):
@@ -129,16 +131,18 @@ def main():
     parser.add_argument("--samples", type=int, help="a seeded choice of at most this many for each entry")
     parser.add_argument("--output", type=Path, default=Path(__file__).parents[2] / "docs" / "operators.md")
     parser.add_argument("--journal", type=Path, help="keep each outcome here, and go on from those it has")
+    parser.add_argument("--variant", choices=VARIANTS, help="change the calls so, and print the page instead")
     options = parser.parse_args()
     if unknown := set(options.entries) - opinfo.ENTRIES.keys():
         parser.error(f"PyTorch has no entry {', '.join(sorted(unknown))}")
     names = options.entries or opinfo.ENTRIES
-    jobs = [(x, dtype, name, options.samples) for x in ROUTES for dtype in options.dtypes for name in names]
+    settings = options.samples, options.variant
+    jobs = [(x, dtype, name, *settings) for x in ROUTES for dtype in options.dtypes for name in names]
     found, outcomes = results(jobs, options.journal), {}
-    for (route, dtype, name, _), result in zip(jobs, found, strict=True):
+    for (route, dtype, name, *_), result in zip(jobs, found, strict=True):
         outcomes.setdefault((route, dtype), {})[name] = opinfo.Outcome(**result["outcome"])
     text = page(outcomes, {x["system"] for x in found}, options)
-    (print if options.entries else options.output.write_text)(text)
+    (print if options.entries or options.variant else options.output.write_text)(text)
     return any(x["outcome"]["verdict"] in FAILED for x in found)
 
 

@@ -13,7 +13,8 @@ def test_only_what_failed_or_is_missing_runs_again(tmp_path):
     def noted(route, name, verdict):
         outcome = {"verdict": verdict, "samples": 77}
         return (
-            json.dumps({"job": [route, "float32", name, 1], "system": "Earlier", "outcome": outcome}) + "\n"
+            json.dumps({"job": [route, "float32", name, 1, None], "system": "Earlier", "outcome": outcome})
+            + "\n"
         )
 
     journal = tmp_path / "journal"

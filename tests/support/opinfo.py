@@ -5,6 +5,7 @@ import random
 import re
 import warnings
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -106,9 +107,9 @@ def _is_size(value):
     return isinstance(value, torch.Size)
 
 
-def run_entry(name, dtype, most=None):
-    """With `most`, a seeded choice of that many samples."""
-    entry = ENTRIES[name]
+def run_entry(name, dtype, most=None, variant=copy):
+    """With `most`, a seeded choice of that many samples. `variant` is one of `opinfo_variants.VARIANTS`."""
+    entry = variant(ENTRIES[name])
     if dtype not in entry.supported_dtypes("cpu"):
         return Outcome("other types only")
     if UNDEFINED.match(entry.name):
@@ -248,12 +249,12 @@ def _assert_close(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
 
 
-def run_on_vk(name, dtype, most=None):
+def run_on_vk(name, dtype, most=None, variant=copy):
     """Like `run_entry`, on the "vk" device. In float32 and complex64 it also compares the gradients."""
     import pumice.eager  # noqa: F401
     from pumice.pytorch.device import on_cpu, seeds, tracing  # noqa: F401 (or it would import the patch)
 
-    entry, trips, run_on_cpu = ENTRIES[name], {}, on_cpu.taking_numbers
+    entry, trips, run_on_cpu = variant(ENTRIES[name]), {}, on_cpu.taking_numbers
     if dtype not in entry.supported_dtypes("cpu"):
         return Outcome("other types only")
     if UNDEFINED.match(entry.name):

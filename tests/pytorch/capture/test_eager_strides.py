@@ -192,9 +192,15 @@ def test_sizes_that_depend_on_the_data_are_left_alone():
     agrees(by_export, False, model, lambda: torch.arange(20.0).view(5, 4) - 6)
 
 
-@pytest.mark.parametrize("unique", [torch.unique, torch.unique_consecutive])
-def test_a_write_after_finding_unique_columns(unique):
-    agrees(by_export, False, lambda x: written_after(unique(x, dim=1)), lambda: torch.arange(12.0).view(3, 4))
+@pytest.mark.parametrize(
+    "select", [torch.nonzero, lambda x: x.unique(dim=1), lambda x: x.unique_consecutive(dim=1)]
+)
+def test_writes_to_a_result_that_lies_by_columns_and_has_a_size_from_the_data(select):
+    def model(x):
+        return written_after(select(x).fill_(1))
+
+    with pytest.warns(match="copies where PyTorch would give a view"):
+        agrees(by_export, False, model, lambda: torch.arange(12.0).view(3, 4))
 
 
 def reversed_axes(x):

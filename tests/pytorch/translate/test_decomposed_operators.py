@@ -125,3 +125,18 @@ def test_ldexp_by_more_than_the_type_holds(route, dtype):
 
 def test_the_logarithm_of_gamma_at_poles_far_from_zero():
     agree_on(by_export, torch.lgamma, torch.tensor([-3, -1e20, torch.finfo().min]))
+
+
+@by_each_route
+@pytest.mark.parametrize(
+    ("function", "bad"),
+    [
+        (lambda ids: F.embedding_bag(ids[None], torch.ones(4, 2, device=ids.device)), -1),
+        *((lambda at: F.max_unpool1d(at.float().view(1, 2, 1), at.view(1, 2, 1), 2), bad) for bad in (-1, 2)),
+    ],
+)
+def test_an_index_just_out_of_range_raises(route, function, bad):
+    compiled, good = route(function, torch.tensor([0, 0]), False), torch.tensor([1, 0])
+    assert_same(compiled(good), function(good))
+    with pytest.raises(IndexError):
+        compiled(torch.tensor([bad, 0]))

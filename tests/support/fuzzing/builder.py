@@ -37,7 +37,8 @@ class Builder:
         rng = self.rng = random.Random(seed)
         is_dynamic = route != "vk" and rng.random() < 0.35
         first = rng.choice([10, 11, 13, 14])
-        sizes = (first, rng.choice([2, 3, 5, 8]), rng.choice([16, 19, 37])) if is_dynamic else (first, first)
+        small = [1, 1, 2, 5] if uncommon else [2, 3, 5, 8]
+        sizes = (first, rng.choice(small), rng.choice([16, 19, 37])) if is_dynamic else (first, first)
         grad = route in ("vk", "dynamo") and rng.random() < 0.45
         self.program = Program(
             seed, sizes, grad, half=route in ("compile", "saved", "archive") and rng.random() < 0.12

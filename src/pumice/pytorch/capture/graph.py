@@ -14,6 +14,7 @@ from pumice.pytorch.capture.example_aliases import aliased_examples
 from pumice.pytorch.capture.export import as_module, asked_ranges, decompose, export
 from pumice.pytorch.capture.graph_cache import cached_translation
 from pumice.pytorch.capture.layouts import layout_dependence
+from pumice.pytorch.capture.size_one import recording_branches, warn_of_branches, warn_of_sizes_from_data
 from pumice.pytorch.capture.structure import (
     argument_trees,
     call_specs,
@@ -53,8 +54,11 @@ def capture(
             dependence, defaults = layout_dependence(exported.graph_module), {}
         else:
             module = as_module(model)
-            exported, dependence = export(module, args, kwargs, dynamic_shapes, as_array)
+            with recording_branches() as branches:
+                exported, dependence = export(module, args, kwargs, dynamic_shapes, as_array)
+            warn_of_branches(branches, exported.range_constraints, asked_ranges(dynamic_shapes))
             names, defaults = positional_names(module.forward), plain_defaults(module.forward)
+        warn_of_sizes_from_data(dependence.sizes)
         settings = Settings(dependence, asked_ranges(dynamic_shapes), dtypes)
         if observe is None:
             made = cached_translation(exported, settings)

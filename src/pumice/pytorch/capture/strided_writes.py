@@ -15,7 +15,7 @@ from torch.fx import GraphModule
 from pumice.pytorch.capture.nodes import all_nodes, example_of, may_have_been_written
 from pumice.pytorch.capture.view_writes import on_clones
 from pumice.pytorch.compat.dispatcher import OpOverload, TorchDispatchMode, schema_of, tree_leaves
-from pumice.pytorch.compat.fake_tracing import FunctionalTensor
+from pumice.pytorch.compat.fake_tracing import FunctionalTensor, is_contiguous_or_false
 from pumice.pytorch.translate.real_strides import has_example, is_row_major
 from pumice.pytorch.translate.registry import aten, written_arguments
 from pumice.pytorch.translate.sizes import hint_of
@@ -24,7 +24,7 @@ from pumice.pytorch.translate.sizes import hint_of
 def writes_keeping_strides(module: GraphModule) -> AbstractContextManager[Any]:
     """For the tracing that makes `module` functional. It is slower, so only for a graph that may need it."""
     examples = _tensors(list(map(example_of, all_nodes(module))))
-    is_needed = any(map(may_have_been_written, examples)) and not all(map(is_row_major, examples))
+    is_needed = any(map(may_have_been_written, examples)) and not all(map(_is_row_major, examples))
     return _CopyingBack() if is_needed else nullcontext()  # type: ignore[no-untyped-call]
 
 
@@ -45,13 +45,18 @@ def _at_risk(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[
     if written and any(
         x.is_out for x in schema_of(func).arguments
     ):  # an empty one takes the result's strides
-        is_plain = all(map(is_row_major, _tensors((args, kwargs))))
+        is_plain = all(map(_is_row_major, _tensors((args, kwargs))))
         return [] if is_plain else [x for x in written if hint_of(x.numel())]
     keeps_strides = torch.Tag.pointwise in func.tags and func.overloadpacket not in (
         aten.mvlgamma_,
         aten.xlogy_,
     )
-    return [] if keeps_strides else [x for x in written if not is_row_major(x)]
+    return [] if keeps_strides else [x for x in written if not _is_row_major(x)]
+
+
+def _is_row_major(x: Tensor) -> bool:
+    """Where a size depends on the data, only if that can be proved."""
+    return is_row_major(x) if has_example(x) else bool(is_contiguous_or_false(x))
 
 
 def _copy_back(target: Tensor, changed: Tensor) -> None:
@@ -59,4 +64,4 @@ def _copy_back(target: Tensor, changed: Tensor) -> None:
 
 
 def _tensors(tree: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(tree) if isinstance(x, Tensor) and has_example(x)]
+    return [x for x in tree_leaves(tree) if isinstance(x, Tensor) and x.layout is torch.strided]

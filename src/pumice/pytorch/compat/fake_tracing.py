@@ -10,6 +10,7 @@ from torch._decomp import decomposition_table as decomposition_table
 from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._guards import detect_fake_mode as detect_fake_mode
+from torch._prims_common import is_contiguous_or_false as is_contiguous_or_false
 from torch._subclasses import FakeTensor as FakeTensor
 from torch._subclasses import FakeTensorMode as FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor as FunctionalTensor

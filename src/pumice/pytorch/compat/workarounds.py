@@ -58,6 +58,7 @@ def mended_tracing() -> Iterator[None]:
         replaced(_meta_registrations, "div_rtn", operator.floordiv),
         replaced(decompositions, "_compute_upsample_nearest_indices", nearest_indices),
         replaced(decompositions, "_upsample_linear", interpolate_linearly),
+        replaced(decompositions, "_max_unpoolnd", partial(_checked_unpooling, decompositions._max_unpoolnd)),
         wrapped_kernels(MARGIN_LOSSES, lambda op, _stock, *args, **named: MARGIN_LOSSES[op](*args, **named)),
         # Export replaces the last copy into a buffer by its source, unconverted and not broadcast.
         replaced(exported_program, "_remove_unnecessary_copy_op_pass", lambda *unchanged: unchanged),
@@ -96,6 +97,13 @@ def _quick_composites() -> Iterator[None]:
         replaced(OperatorBase, "py_impl", quick_py_impl),
     ):
         yield
+
+
+def _checked_unpooling(
+    original: Callable[..., Any], x: torch.Tensor, places: torch.Tensor, sizes: list[int], rank: int
+) -> Any:
+    """PyTorch's lets a place outside one channel land in another. Beyond them all, it raises."""
+    return original(x, places.masked_fill((places < 0) | (places >= math.prod(sizes)), 2**62), sizes, rank)
 
 
 def _fake_unique(

@@ -30,6 +30,16 @@ def hint_of(number: Any) -> Any:
     return number.node.hint if isinstance(number, SYMBOLIC) else number
 
 
+def least_size(allowed: Any, asked: Collection[tuple[float, float]]) -> int:
+    """Of a symbol's range. Export keeps clear of 1 by itself, so a least size of 2 counts only if `asked`."""
+    low = int(allowed.lower) if isinstance(allowed.lower, sympy.Integer) else -(2**31)
+    return 1 if low == 2 and (low, _greatest_size(allowed)) not in asked else low
+
+
+def _greatest_size(allowed: Any) -> float:
+    return int(allowed.upper) if isinstance(allowed.upper, sympy.Integer) else math.inf
+
+
 def magnifies_rounding(number: torch.SymFloat) -> bool:
     """Whether it needs Python's float64 on the way, as `1 - 0.9999**step` does."""
 
@@ -77,7 +87,7 @@ class Symbols:
         """A symbol for `ReadSize`, which stands for the `number` from now on, unless that is known."""
         allowed = number.node.shape_env.bound_sympy(number.node.expr)
         low = max(int(allowed.lower), -(2**31)) if isinstance(allowed.lower, sympy.Integer) else -(2**31)
-        high = int(allowed.upper) if isinstance(allowed.upper, sympy.Integer) else math.inf
+        high = _greatest_size(allowed)
         typical = int(max(low, min(_TYPICAL_READ, high)))
         self.learn(number, size := symbol(f"{READ_PREFIX}{next(self._reads)}", low, high, typical))
         return size
@@ -229,10 +239,7 @@ class Symbols:
     def _symbol(self, name: Any, is_size: bool) -> Size:
         environment = self._environment
         allowed = self._ranges.get(name) or environment.var_to_range[name]
-        high = int(allowed.upper) if isinstance(allowed.upper, sympy.Integer) else math.inf
-        low = int(allowed.lower) if isinstance(allowed.lower, sympy.Integer) else -(2**31)
-        if low == 2 and (low, high) not in self._asked:
-            low = 1  # export keeps clear of size 1 by itself, even where it works
+        low, high = least_size(allowed, self._asked), _greatest_size(allowed)
         examples = getattr(environment, "backed_var_to_val", None) or environment.var_to_val
         return symbol(str(name), max(low, 0) if is_size else low, high, int(examples.get(name, max(low, 2))))
 

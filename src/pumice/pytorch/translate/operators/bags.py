@@ -49,7 +49,9 @@ class _Bags:
 
     def __init__(self, ids: Value, offsets: Value, count: Size, padding: int) -> None:
         self.numbers, self._count = search_sorted(offsets, build.iota(ids.shape, 0), right=True) - 1, count
-        self._counts = build.unsqueeze(ids.ne(padding) & (self.numbers < count), 1)
+        counts = self.numbers < count
+        # A padding of -1 means none. An id of -1 must still be looked up, and so refused.
+        self._counts = build.unsqueeze(counts if padding < 0 else counts & ids.ne(padding), 1)
         self._sources: list[int | Value] = [where(self._counts, build.unsqueeze(self.numbers, 1), 0), 1]
         self.sizes = self.reduced(Scalar.ADD, fill(1, DType.INT32, (ids.numel, 1)), 0)
 

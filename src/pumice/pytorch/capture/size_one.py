@@ -1,0 +1,102 @@
+"""Export takes a dynamic size to be above 1, and notes no guard for that. Calls may bring 1 all the same."""
+
+import sys
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import SymBool, SymInt
+from torch.fx import GraphModule, Node
+
+from pumice.pytorch.capture.nodes import all_nodes, example_of, name_of
+from pumice.pytorch.compat.patching import replaced
+from pumice.pytorch.translate.registry import axis_of
+from pumice.pytorch.translate.sizes import hint_of, least_size
+
+_AGREE_AT_ONE = ("torch", "transformers", "diffusers", "pumice")
+"""Packages whose branches on a size of 1 only take a shorter way to the same result."""
+_KEEP_THE_SHAPE = ("to", "alias", "detach", "contiguous", "clone", "broadcast_tensors", "getitem")
+
+
+class Branch(NamedTuple):
+    """One that the model's Python would take the other way if `size` were 1."""
+
+    size: Any
+    filename: str
+    lineno: int
+
+
+@contextmanager
+def recording_branches() -> Iterator[list[Branch]]:
+    """Hold `tracing_lock`."""
+    branches, decide = list[Branch](), SymBool.__bool__
+
+    def recording(condition: SymBool) -> bool:
+        taken, caller = decide(condition), sys._getframe(1)
+        if str(caller.f_globals.get("__name__")).partition(".")[0] not in _AGREE_AT_ONE:
+            expression = condition.node.expr
+            flipping = (x for x in expression.free_symbols if expression.subs(x, 1) == sympy.S(not taken))
+            branches.extend(Branch(x, caller.f_code.co_filename, caller.f_lineno) for x in flipping)
+        return taken
+
+    with replaced(SymBool, "__bool__", recording):
+        yield branches
+
+
+def warn_of_branches(
+    branches: Collection[Branch], ranges: Any, asked: Collection[tuple[float, float]]
+) -> None:
+    """Most such branches are harmless, as a causal mask is for one token, so a size of 1 is not refused."""
+    for size, filename, lineno in dict.fromkeys(branches):
+        if size in ranges and least_size(ranges[size], asked) <= 1:
+            message = (
+                "this line asks whether a dynamic size is 1. The program runs the branch for larger sizes, "
+                "even where it is 1. A Dim with min=2 refuses that size"
+            )
+            warnings.warn_explicit(message, UserWarning, filename, lineno)
+
+
+def warn_of_sizes_from_data(sizes: Collection[SymInt]) -> None:
+    """Of the `sizes` that must not be 1, no check before a call can see those that depend on the data."""
+    if any(hint_of(size) is None for size in sizes):
+        warnings.warn(
+            "the model squeezes or reshapes an axis whose size depends on the data. Where that is 1, "
+            "the program still keeps the axis, or copies where PyTorch would give a view",
+            stacklevel=2,
+        )
+
+
+def squeezed_sizes(module: GraphModule) -> list[SymInt]:
+    """The dynamic sizes whose axis `squeeze` would drop at 1, where a result could show that."""
+    found: list[Any] = []
+    for node in all_nodes(module):
+        if name_of(node) in ("squeeze", "squeeze_", "squeeze_copy") and node.op == "call_function":
+            shape = example_of(node.all_input_nodes[0]).shape
+            dims: Any = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", range(len(shape)))
+            axes = [axis_of(len(shape), dim) for dim in ([dims] if isinstance(dims, int) else dims)]
+            sizes = [shape[axis] for axis in axes if shape and isinstance(shape[axis], SymInt)]
+            found += sizes if sizes and _shows_its_axes(node) else []
+    return found
+
+
+def _shows_its_axes(start: Node) -> bool:
+    reached = [start]
+    for node in reached:
+        for user in node.users:
+            if name_of(user) in _KEEP_THE_SHAPE or torch.Tag.pointwise in getattr(user.target, "tags", ()):
+                reached += [] if user in reached else [user]
+            elif user.op == "output" or not (_sets_the_shape(user, node) or _has_no_axes(example_of(user))):
+                return True
+    return False
+
+
+def _sets_the_shape(user: Node, operand: Node) -> bool:
+    is_index = name_of(user) == "index_select" and user.args[0] is not operand
+    return is_index or name_of(user) in ("view", "reshape")
+
+
+def _has_no_axes(example: Any) -> bool:
+    return not isinstance(example, tuple | list) and not getattr(example, "ndim", 0)
