@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 from pumice.ir import ops
-from pumice.ir.constraints import ShapeConstraint, as_guards, stays_inside
-from pumice.ir.control import READ_PREFIX, Control, ReadSize, every_value
+from pumice.ir.constraints import ShapeConstraint, as_guards, slides, stays_inside
+from pumice.ir.control import READ_PREFIX, Control, ReadSize, every_value, is_read
 from pumice.ir.graph import Graph
 from pumice.ir.rules import rules
-from pumice.ir.symbolic import Size, Sizes, Symbol, hint, leaves
+from pumice.ir.symbolic import Size, Sizes, Symbol, at_most, hint, leaves, maximum, substitute, symbol
 from pumice.ir.value import Value
 
 
@@ -26,8 +26,8 @@ class ShapeConstraints:
         for found, value, rule in _constraints(every_value(graph)):
             if found not in self._constraints:
                 names = {symbol.name for symbol in _symbols(found.arguments)}
-                is_read = any(name.startswith(READ_PREFIX) for name in names)
-                if not is_trusted or (is_read and _is_exact(found, value)):
+                names_a_read = any(name.startswith(READ_PREFIX) for name in names)
+                if not is_trusted or (names_a_read and _is_exact(found, value)):
                     self._constraints[found] = value, rule, names
         self._checked: deque[Sizes] = deque(maxlen=64)
 
@@ -106,3 +106,15 @@ def guards_of(graph: Graph) -> Iterator[Size]:
     """What `verify_values` checks at the example's sizes, as expressions that no sizes may make negative."""
     for found in dict.fromkeys(found for found, _, _ in _constraints(graph.values)):
         yield from (guard for guard in as_guards(found) if hint(guard) >= 0)
+
+
+def guards_against_one(graph: Graph) -> Iterator[tuple[Size, Value]]:
+    """Those that would go without saying if no symbol could be 0 or 1, each with a value that needs it."""
+    for found, value in {found: value for found, value, _ in _constraints(every_value(graph))}.items():
+        above_one = {
+            x.name: symbol(x.name, 2, max(x.high, 2)) for x in _symbols(found.arguments) if x.low in (0, 1)
+        }
+        for guard in as_guards(found) if above_one else ():
+            if not (at_most(0, guard) or is_read(guard)) and at_most(0, substitute(guard, above_one)):
+                is_moot_if_empty = found.test in (stays_inside, slides)
+                yield maximum(guard, -value.numel) if is_moot_if_empty else guard, value

@@ -43,15 +43,43 @@ def test_a_call_is_refused_where_squeeze_would_drop_the_axis(route, model):
         compiled(ONE)
 
 
+def doubled_end(x):
+    y = x.clone()
+    y[-2:] *= 2
+    return y
+
+
 @pytest.mark.parametrize(
     "model",
     [
+        lambda x: x[:2] * 2,
+        lambda x: x[1] * 2,
+        lambda x: x[-2] * 2,
+        lambda x: x.topk(2, 0).values,
+        lambda x: x.narrow(0, 1, 1) + x[:1],
+        lambda x: (x > 4).sum_to_size(1, 3),
+        doubled_end,
+    ],
+)
+def test_a_call_is_refused_where_the_graph_counts_on_a_second_element(model):
+    compiled = by_export(model, MANY, True)
+    assert_same(compiled(MANY[:3]), model(MANY[:3]))
+    with pytest.raises(pumice.InputError, match="axis 0"):
+        compiled(ONE)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x[:1] + x[-1:],
+        lambda x: torch.cat([x, x]).roll(1, 0),
+        lambda x: x.sum_to_size(1, 3),
         lambda x: x[:, :1].squeeze(1),
         lambda x: x.squeeze().exp().reshape(-1),
         lambda x: F.mse_loss(x[:, :1].squeeze(), x[:, 1:2].squeeze()),
     ],
 )
-def test_a_squeeze_that_no_result_shows(model):
+def test_what_holds_at_one_too(model):
     assert_same(by_export(model, MANY, True)(ONE), model(ONE))
 
 
@@ -81,3 +109,18 @@ def test_squeezing_a_size_from_the_data_warns_if_a_result_could_show_it():
     with pytest.warns(match="keeps the axis"):
         by_export(positions, MANY, False)
     assert_same(by_export(lambda x: x.index_select(0, positions(x)), MANY, False)(MANY), MANY[3:])
+
+
+def test_a_size_that_may_be_zero():
+    def compiled(model):
+        return pumice.compile(model, (MANY,), dynamic_shapes=[{0: Dim("rows")}])
+
+    squeezed = compiled(lambda x: x.squeeze() * 2)
+    assert squeezed(MANY[:0]).shape == (0, 3)
+    for program, x in (
+        (squeezed, ONE),
+        (compiled(lambda x: x[:2] * 2), ONE),
+        (compiled(lambda x: x[0] * 2), ONE[:0]),
+    ):
+        with pytest.raises(pumice.InputError, match="axis 0"):
+            program(x)

@@ -16,7 +16,7 @@ from torch.fx import GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
-from pumice.pytorch.capture.size_one import squeezed_sizes
+from pumice.pytorch.capture.size_one import skipped_sums, squeezed_sizes
 from pumice.pytorch.compat.dispatcher import tree_leaves
 from pumice.pytorch.fallback.host_calls import attribute_of
 from pumice.pytorch.translate.registry import aten, written_arguments
@@ -60,7 +60,7 @@ def layout_dependence(module: GraphModule, asked: Set[StorageWeakRef] = frozense
     """For a graph that still has its in-place operators. `asked` is a `LayoutRecorder`'s."""
     operands = dict(_flattened(module))
     deciding = [given[0] for node, given in operands.items() if node.target in STRIDED]
-    sizes: list[Any] = squeezed_sizes(module)
+    sizes: list[Any] = squeezed_sizes(module) + skipped_sums(module)
     aliases = _Aliases(operands)
     for root, writes in aliases.writes.items():
         for fork in filter(_is_view_or_copy, aliases.of[root]):

@@ -1,17 +1,20 @@
-"""Export takes a dynamic size to be above 1, and notes no guard for that. Calls may bring 1 all the same."""
+"""Export takes a dynamic size to be above 1, and notes no guard for that. Calls may bring 1, or 0."""
 
 import sys
 import warnings
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-import sympy
 import torch
 from torch import SymBool, SymInt
 from torch.fx import GraphModule, Node
 
-from pumice.pytorch.capture.nodes import all_nodes, example_of, name_of
+from pumice.ir import Graph
+from pumice.ir.signature import Guard
+from pumice.ir.symbolic import at_most
+from pumice.ir.verify import guards_against_one
+from pumice.pytorch.capture.nodes import all_nodes, example_of, may_have_been_written, name_of
 from pumice.pytorch.compat.patching import replaced
 from pumice.pytorch.translate.registry import axis_of
 from pumice.pytorch.translate.sizes import hint_of, least_size
@@ -32,18 +35,24 @@ class Branch(NamedTuple):
 @contextmanager
 def recording_branches() -> Iterator[list[Branch]]:
     """Hold `tracing_lock`."""
-    branches, decide = list[Branch](), SymBool.__bool__
+    branches = list[Branch]()
+    decide: Callable[[SymBool], bool] = SymBool.__bool__
 
     def recording(condition: SymBool) -> bool:
         taken, caller = decide(condition), sys._getframe(1)
         if str(caller.f_globals.get("__name__")).partition(".")[0] not in _AGREE_AT_ONE:
             expression = condition.node.expr
-            flipping = (x for x in expression.free_symbols if expression.subs(x, 1) == sympy.S(not taken))
+            flipping = (x for x in expression.free_symbols if _at_one(expression, x) == (not taken))
             branches.extend(Branch(x, caller.f_code.co_filename, caller.f_lineno) for x in flipping)
         return taken
 
     with replaced(SymBool, "__bool__", recording):
         yield branches
+
+
+def _at_one(condition: Any, size: Any) -> Any:
+    with suppress(ArithmeticError, TypeError):  # it may divide by one less
+        return condition.subs(size, 1)
 
 
 def warn_of_branches(
@@ -53,8 +62,8 @@ def warn_of_branches(
     for size, filename, lineno in dict.fromkeys(branches):
         if size in ranges and least_size(ranges[size], asked) <= 1:
             message = (
-                "this line asks whether a dynamic size is 1. The program runs the branch for larger sizes, "
-                "even where it is 1. A Dim with min=2 refuses that size"
+                "this line asks whether a dynamic size is 1. The program runs the branch for larger "
+                "sizes, even where it is 1. A Dim with min=2 refuses that size"
             )
             warnings.warn_explicit(message, UserWarning, filename, lineno)
 
@@ -67,6 +76,25 @@ def warn_of_sizes_from_data(sizes: Collection[SymInt]) -> None:
             "the program still keeps the axis, or copies where PyTorch would give a view",
             stacklevel=2,
         )
+
+
+def guards_for_size_one(graph: Graph) -> list[Guard]:
+    """As for `x[:2]`, whose length export takes to be 2 whatever the size."""
+    needing = {slack: value for slack, value in guards_against_one(graph) if not at_most(0, slack)}
+    return [
+        Guard(slack, f"{value.origin.operator if value.origin else value.op} meets a size above 1")
+        for slack, value in needing.items()
+    ]
+
+
+def skipped_sums(module: GraphModule) -> list[SymInt]:
+    """The dynamic sizes at whose 1 `sum_to_size` would return its operand, where a result could show that."""
+    found: list[Any] = []
+    for node in (x for x in all_nodes(module) if x.op == "call_function" and name_of(x) == "sum_to_size"):
+        x, total = example_of(node.all_input_nodes[0]), example_of(node)
+        if x.dtype is not total.dtype or may_have_been_written(x) or may_have_been_written(total):
+            found += [size for size in x.shape if isinstance(size, SymInt)]
+    return found
 
 
 def squeezed_sizes(module: GraphModule) -> list[SymInt]:

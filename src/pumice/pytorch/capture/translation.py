@@ -14,8 +14,10 @@ from pumice.errors import UnsupportedError
 from pumice.ir import Array, DType, Graph, Value, ops
 from pumice.ir.attention_passes import without_passes
 from pumice.ir.signature import Guard, OutputLeaf, Tree
+from pumice.ir.symbolic import at_most
 from pumice.ir.weight import LazyWeight, Weight, pieces_of
 from pumice.pytorch.capture.layouts import LayoutDependence
+from pumice.pytorch.capture.size_one import guards_for_size_one
 from pumice.pytorch.tensors import to_array
 from pumice.pytorch.translate.boundary import Boundary
 from pumice.pytorch.translate.sizes import Symbols
@@ -69,7 +71,7 @@ def translate(
     translator = boundary.translator
     arguments, states = _declare_inputs(exported, boundary, settings.dependence.inputs)
     for size in filter(symbols.is_known, settings.dependence.sizes):
-        symbols.assume(size > 1)
+        symbols.assume(size > 1 if at_most(1, symbols.size(size)) else (size - 1) * (size - 1) > 0)
     given = [x.op for x in translator.known.values() if isinstance(x, Value)]
     held = {op.weight for op in given if isinstance(op, ops.Constant | ops.State)}
     with _noting_reads(held) as read:
@@ -79,9 +81,8 @@ def translate(
     read |= {str(spec.target) for node, spec in specs if node in translator.read}
     known = translator.known.items() if names_values else ()
     graph = replace(boundary.graph(), names={node.name: x for node, x in known if isinstance(x, Value)})
-    return Translation(without_passes(graph), arguments, results, written, symbols.guards()), TensorUses(
-        held, read
-    )
+    guards = (*symbols.guards(), *(guards_for_size_one(graph) if exported.range_constraints else ()))
+    return Translation(without_passes(graph), arguments, results, written, guards), TensorUses(held, read)
 
 
 @contextmanager
