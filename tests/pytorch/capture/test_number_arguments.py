@@ -55,3 +55,12 @@ def test_a_beta_that_rounds_to_zero_drops_a_bias_that_is_not_finite(route, dtype
         return torch.stack(list(map(torch.cat, products)))
 
     agrees(route, False, model, lambda: torch.ones(3, 3, dtype=dtype))
+
+
+@pytest.mark.parametrize("route", [by_export, by_dynamo, on_vk])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_number_is_rounded_to_half_for_a_remainder_or_as_a_base(route, dtype):
+    def model(x):
+        return torch.stack([x % 0.1, x.fmod(6.283), 1001.7 % x, 1e5**x, 1.003**x])
+
+    agrees(route, False, model, lambda: torch.tensor([3, 0.1, -2, 44, 100, 1000], dtype=dtype))

@@ -32,7 +32,6 @@ _DIRECT = {
     aten.tanh: Scalar.TANH,
     aten.erf: Scalar.ERF,
     aten.mul: Scalar.MUL,
-    aten.fmod: Scalar.FMOD,
     aten.minimum: Scalar.MIN,
     aten.maximum: Scalar.MAX,
     aten.bitwise_and: Scalar.AND,
@@ -113,10 +112,19 @@ def divide(a: Operand, b: Operand, *, rounding_mode: str | None = None, out: Ten
     return where(b.eq(0), a / b, where(floored.eq(0), where(is_negative, fill(-0.0, a.dtype), 0), floored))
 
 
-@translates(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor, promote=True)
+def _rounded_to(out: TensorType, x: Operand) -> Value:
+    """For a product, PyTorch keeps a number beside halves in float32. For a remainder it does not."""
+    return as_value(x, out.dtype).to(out.dtype.arithmetic)
+
+
+@translates(aten.fmod)
+def fmod(a: Operand, b: Operand, *, out: TensorType) -> Value:
+    return elementwise(Scalar.FMOD, _rounded_to(out, a), _rounded_to(out, b))
+
+
+@translates(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
 def remainder(a: Operand, b: Operand, *, out: TensorType) -> Value:
-    divisor = as_value(b, out.dtype.arithmetic)
-    rest = elementwise(Scalar.FMOD, a, divisor)
+    rest, divisor = fmod(a, b, out=out), _rounded_to(out, b)
     return where(_signs_differ(rest, divisor), rest + divisor, rest)
 
 
@@ -129,7 +137,7 @@ def reciprocal(x: Value) -> Value:
     return 1 / x
 
 
-@translates(aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar, aten.pow.Scalar, promote=True)
+@translates(aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar, promote=True)
 def power(base: Operand, exponent: Operand) -> Value:
     if isinstance(base, Value) and isinstance(exponent, int | float):
         if exponent < 0 and not base.dtype.is_float:
@@ -145,6 +153,11 @@ def power(base: Operand, exponent: Operand) -> Value:
         size = as_value(exponent, DType.INT32)
         exponent = where(elementwise(Scalar.REQUIRE, size >= 0), size, 0).to(base.dtype)
     return elementwise(Scalar.POW, base, exponent)
+
+
+@translates(aten.pow.Scalar, promote=True)
+def power_of_a_number(base: Operand, exponent: Value, *, out: TensorType) -> Value:
+    return elementwise(Scalar.POW, _rounded_to(out, base), exponent)
 
 
 @translates(aten.sign, aten.sgn.default, promote=True)
