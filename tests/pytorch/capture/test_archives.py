@@ -121,3 +121,11 @@ def test_each_archive_is_held_to_its_own_guards(has_examples, caller, tmp_path, 
         with pytest.raises(pumice.InputError, match=rf"Ne\(s\d+, {special}\)"):
             program(torch.ones(special))
         assert (exported.example_inputs is not None) == has_examples
+
+
+def test_a_write_to_an_input_warns_of_the_contiguous_that_export_dropped():
+    archive = loaded(lambda x: x.contiguous().abs_(), -torch.ones(3, 2))
+    with pytest.warns(match="drops a contiguous"):
+        program = pumice.compile(archive)
+    ours, theirs = -torch.ones(2, 3).T, -torch.ones(2, 3).T
+    assert_same([program(ours), ours], [archive.module()(theirs), theirs])

@@ -1,5 +1,6 @@
 """Captures a model with `torch.export`, and brings it down to the IR."""
 
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -65,6 +66,13 @@ def capture(
         else:
             observe(functional := decompose(exported))
             made, _ = translate(functional, settings, names_values=True)
+    if isinstance(model, ExportedProgram) and made.written:
+        warnings.warn(
+            "this ExportedProgram writes to an input, and torch.export drops a contiguous() that copies "
+            "nothing for the example. If the model has one, give that input the example's strides in every "
+            "call, or compile the model itself",
+            stacklevel=2,
+        )
     given, returned = call_specs(exported)
     parameters, positional = argument_trees(given, made.arguments, names)
     result = tree_of(returned, iter(made.results))
