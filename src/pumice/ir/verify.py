@@ -116,5 +116,5 @@ def guards_against_one(graph: Graph) -> Iterator[tuple[Size, Value]]:
         }
         for guard in as_guards(found) if above_one else ():
             if not (at_most(0, guard) or is_read(guard)) and at_most(0, substitute(guard, above_one)):
-                is_moot_if_empty = found.test in (stays_inside, slides)
+                is_moot_if_empty = found.test in (stays_inside, slides) and not is_read(value.numel)
                 yield maximum(guard, -value.numel) if is_moot_if_empty else guard, value

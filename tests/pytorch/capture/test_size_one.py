@@ -54,6 +54,7 @@ def doubled_end(x):
     [
         lambda x: x[:2] * 2,
         lambda x: x[1] * 2,
+        lambda x: x[:, x[0] >= 0][:2] * 2,
         lambda x: x[-2] * 2,
         lambda x: x.topk(2, 0).values,
         lambda x: x.narrow(0, 1, 1) + x[:1],
