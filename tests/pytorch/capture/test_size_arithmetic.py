@@ -70,6 +70,23 @@ def test_floats_that_need_float64_on_the_way(route, has_float64, restrict):
         assert_same(compiled(torch.ones(length)), cancelling(torch.ones(length)), rtol=1e-5, atol=0)
 
 
+def floats_as_integers(x):
+    n = x.shape[0]
+    numbers = n * 1000.5, torch.sym_float(n) // 0.7 * 1001, round(n / 7, 2) * 1e5
+    return [torch.full((2,), number, dtype=torch.int64) for number in numbers]
+
+
+@pytest.mark.parametrize("route", [by_export, by_dynamo])
+@pytest.mark.parametrize("has_float64", [True, False])
+def test_a_float_that_becomes_an_integer_keeps_its_digits(route, has_float64, restrict):
+    if not has_float64:
+        restrict(float64=False)
+    with pytest.warns(match="aten.full"):  # the GPU has no form of `round` or of `//` for floats
+        compiled = route(floats_as_integers, torch.ones(200), True)
+        for length in 200, 100_003:
+            assert_same(compiled(torch.ones(length)), floats_as_integers(torch.ones(length)))
+
+
 def test_an_integer_argument_keeps_its_digits_among_floats():
     def model(x, n):
         return x * math.cos(n * 0.37), x * (math.sqrt(n + 1) - math.sqrt(n))

@@ -220,9 +220,9 @@ class Translator:
         return results if several else results[0]
 
     def _in_float64(self, node: Node, operands: dict[Node, Any]) -> dict[Node, Value]:
-        """Floats that follow from sizes are rounded to float32, unless they meet a wider tensor."""
+        """Floats that follow from sizes are rounded to float32, unless the node needs more digits."""
         floats = [x for x in operands if isinstance(x.meta.get("val"), torch.SymFloat)]
-        if not (floats and any(x.dtype in (torch.float64, torch.complex128) for x in _tensors_of(node))):
+        if not (floats and _outgrows_float32(node)):
             return {}
         known = (x for x in floats if self._symbols.is_known(x.meta["val"]))
         return {x: self._symbols.scalar(x.meta["val"], DType.FLOAT64) for x in known}
@@ -305,6 +305,12 @@ def _tensors_of(node: Node) -> list[torch.Tensor]:
     """The examples of its operands and results."""
     examples = tree_leaves([x.meta.get("val") for x in (node, *node.all_input_nodes)])
     return [x for x in examples if isinstance(x, torch.Tensor)]
+
+
+def _outgrows_float32(node: Node) -> bool:
+    """Whether it meets a wider tensor, or gives integers that float32 cannot all hold."""
+    gives_integers = getattr(node.meta.get("val"), "dtype", None) in (torch.int32, torch.int64)
+    return gives_integers or any(x.dtype in (torch.float64, torch.complex128) for x in _tensors_of(node))
 
 
 def _table_for(node: Node) -> Any:
