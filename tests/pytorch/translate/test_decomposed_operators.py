@@ -13,8 +13,8 @@ pytestmark = pytest.mark.filterwarnings("error:Pumice runs", 'error:"vk" runs')
 by_each_route = pytest.mark.parametrize("route", [by_export, by_dynamo, on_vk])
 
 
-def agree_on(route, model, x, dynamic=False):
-    agrees(route, dynamic, model, x.clone)
+def agree_on(route, model, x):
+    agrees(route, False, model, x.clone)
 
 
 def flat(results):

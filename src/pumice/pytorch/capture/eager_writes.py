@@ -13,7 +13,7 @@ from pumice.pytorch.capture.eager_strides import eager_strides
 from pumice.pytorch.capture.foreach_writes import foreach_in_order
 from pumice.pytorch.capture.hidden_aliases import hidden_aliases_as_views
 from pumice.pytorch.capture.nodes import all_nodes, name_of, retargeted
-from pumice.pytorch.capture.strided_writes import writes_keeping_strides
+from pumice.pytorch.capture.strided_writes import copy_back, writes_keeping_strides
 from pumice.pytorch.capture.view_writes import exact_view_writes
 from pumice.pytorch.translate.reducing_into import REDUCES_IN_TYPE_OF_OUT, in_type_of_out
 
@@ -38,5 +38,4 @@ def eager_writes(module: GraphModule) -> Iterator[None]:
 
 def _matrix_rank_into(*args: Any, out: Tensor, **kwargs: Any) -> Tensor:
     """Under tracing, PyTorch's own returns a new tensor and leaves `out` as it was."""
-    rank = torch.linalg.matrix_rank(*args, **kwargs)
-    return (out if out.shape == rank.shape else out.resize_(rank.shape)).copy_(rank)
+    return copy_back(out, torch.linalg.matrix_rank(*args, **kwargs))

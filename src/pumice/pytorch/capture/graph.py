@@ -43,6 +43,7 @@ def capture(
     Operators on types other than `dtypes` become host calls. `observe` is shown the functional graph, and
     the result then names its values after that graph's nodes.
     """
+    asked = asked_ranges(dynamic_shapes)
     with ExitStack() as stack:
         if isinstance(model, ExportedProgram):
             if dynamic_shapes is not None:
@@ -57,10 +58,10 @@ def capture(
             module = as_module(model)
             with recording_branches() as branches:
                 exported, dependence = export(module, args, kwargs, dynamic_shapes, as_array)
-            warn_of_branches(branches, exported.range_constraints, asked_ranges(dynamic_shapes))
+            warn_of_branches(branches, exported.range_constraints, asked)
             names, defaults = positional_names(module.forward), plain_defaults(module.forward)
         warn_of_sizes_from_data(dependence.sizes)
-        settings = Settings(dependence, asked_ranges(dynamic_shapes), dtypes)
+        settings = Settings(dependence, asked, dtypes)
         if observe is None:
             made = cached_translation(exported, settings)
         else:

@@ -35,7 +35,7 @@ class _CopyingBack(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        return on_clones(_at_risk(func, args, kwargs), func, args, kwargs, _copy_back)
+        return on_clones(_at_risk(func, args, kwargs), func, args, kwargs, copy_back)
 
 
 def _at_risk(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
@@ -59,8 +59,9 @@ def _is_row_major(x: Tensor) -> bool:
     return is_row_major(x) if has_example(x) else bool(is_contiguous_or_false(x))
 
 
-def _copy_back(target: Tensor, changed: Tensor) -> None:
-    (target if target.shape == changed.shape else target.resize_(changed.shape)).copy_(changed)
+def copy_back(target: Tensor, changed: Tensor) -> Tensor:
+    """As into an `out=`, which takes the result's shape."""
+    return (target if target.shape == changed.shape else target.resize_(changed.shape)).copy_(changed)
 
 
 def _tensors(tree: Any) -> list[Tensor]:

@@ -110,10 +110,9 @@ class HostSide:
 
     def as_float32(self, node: Node) -> Value:
         """For the GPU, a float that the host works out."""
-        named = {"dict": {"dtype": {"torch": "float32"}, "device": {"device": "cpu"}}}
-        call = ops.HostCall("aten.scalar_tensor.default", [{"operand": 0}], named)
-        attribute(value := Value(call, [self._argument(node)], DType.FLOAT32, ()), origin_of(node))
-        return value
+        named = {"dtype": {"torch": "float32"}, "device": {"device": "cpu"}}
+        type = TensorType(DType.FLOAT32, ())
+        return _glue(node, "aten.scalar_tensor.default", self._argument(node), type, **named)
 
     def result(self, node: Node) -> Any:
         """What the graph returns for `node`. A constant is copied on each call."""
@@ -133,7 +132,9 @@ class HostSide:
         return self.fixed[node]
 
 
-def _glue(node: Node, operator: str, operand: Value, type: TensorType) -> Value:
-    value = Value(ops.HostCall(operator, [{"operand": 0}], {"dict": {}}), [operand], type.dtype, type.shape)
+def _glue(node: Node, operator: str, operand: Value, type: TensorType, **named: Any) -> Value:
+    value = Value(
+        ops.HostCall(operator, [{"operand": 0}], {"dict": named}), [operand], type.dtype, type.shape
+    )
     attribute(value, origin_of(node))
     return value

@@ -138,8 +138,8 @@ def reciprocal(x: Value) -> Value:
 
 
 @translates(aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar, promote=True)
-def power(base: Operand, exponent: Operand) -> Value:
-    if isinstance(base, Value) and isinstance(exponent, int | float):
+def power(base: Value, exponent: Operand) -> Value:
+    if isinstance(exponent, int | float):
         if exponent < 0 and not base.dtype.is_float:
             raise UnsupportedError("PyTorch refuses integers to a negative power")
         if exponent == 0:
@@ -149,7 +149,7 @@ def power(base: Operand, exponent: Operand) -> Value:
         if exponent in (-2, -1, 1, 2, 3, 4):
             whole = math.prod([base] * (abs(int(exponent)) - 1), start=base)
             return whole if exponent > 0 else 1 / whole
-    if isinstance(base, Value) and isinstance(exponent, Expr) and not base.dtype.is_float:
+    if isinstance(exponent, Expr) and not base.dtype.is_float:
         size = as_value(exponent, DType.INT32)
         exponent = where(elementwise(Scalar.REQUIRE, size >= 0), size, 0).to(base.dtype)
     return elementwise(Scalar.POW, base, exponent)
